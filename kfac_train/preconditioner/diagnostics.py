@@ -1,0 +1,61 @@
+"""Measurements that show whether K-FAC is doing anything. They are taken only on request."""
+
+import contextlib
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from kfac_train.preconditioner.layer import Layer
+from kfac_train.preconditioner.solver import Problem, diagonal_shifts
+
+
+class PhaseTimer:
+    """Seconds for each phase of a step. Off, it costs nothing and never waits for a GPU."""
+
+    def __init__(self) -> None:
+        self.enabled = False
+        self.seconds: dict[str, float] = defaultdict(float)
+
+    @contextlib.contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        if not self.enabled:
+            yield
+            return
+        start = self._now()
+        yield
+        self.seconds[name] += self._now() - start
+
+    @staticmethod
+    def _now() -> float:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+
+def measure_layer(
+    layer: Layer, gradient: Tensor, direction: Tensor, scale: Tensor
+) -> dict[str, float]:
+    """One layer's diagnostics, keyed `<measure>/<layer>`."""
+    raw, solved = gradient.double().flatten(), direction.double().flatten()
+    measures = {"scale": scale.item()}
+    if lengths := (raw.norm() * solved.norm()).item():
+        cosine = min(1.0, max(-1.0, raw.dot(solved).item() / lengths))
+        measures["angle_degrees"] = math.degrees(math.acos(cosine))
+    if layer.solved_factors and layer.solved_damping:
+        problem = Problem(layer, layer.solved_factors, layer.solved_damping)
+        shifts = diagonal_shifts(problem, "inverse")
+        for name, factor, shift in zip(("input", "output"), layer.solved_factors, shifts):
+            with contextlib.suppress(torch.linalg.LinAlgError):
+                measures[f"{name}_condition"] = _condition(factor, shift)
+    return {f"{measure}/{layer.name or 'model'}": value for measure, value in measures.items()}
+
+
+def _condition(factor: Tensor, shift: Tensor) -> float:
+    """Largest over smallest eigenvalue of the damped factor, in its worst group."""
+    values = factor if factor.shape[-1] == 1 else torch.linalg.eigvalsh(factor)
+    values = values.flatten(1).clamp_min(0) + shift[:, None]
+    return (values.amax(1) / values.amin(1)).max().item()

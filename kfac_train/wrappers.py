@@ -1,0 +1,37 @@
+"""Seeing through DDP, FSDP and torch.compile."""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+# Matched by name, so that nothing heavy is imported to recognise a wrapper.
+_INNER_ATTRIBUTE = {
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "FullyShardedDataParallel": "module",
+    "OptimizedModule": "_orig_mod",
+}
+
+
+def class_names(module: object) -> list[str]:
+    """The names of an object's class and of its bases."""
+    return [base.__name__ for base in type(module).__mro__]
+
+
+def wrapper_chain(model: nn.Module) -> Iterator[nn.Module]:
+    """Each wrapper from the outside in, and last the model itself."""
+    yield model
+    for name in class_names(model):
+        if name in _INNER_ATTRIBUTE:
+            yield from wrapper_chain(getattr(model, _INNER_ATTRIBUTE[name]))
+            return
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model under all wrappers."""
+    return list(wrapper_chain(model))[-1]
+
+
+def plain_name(name: str) -> str:
+    """A submodule's or parameter's name as it would be had no part been compiled."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
