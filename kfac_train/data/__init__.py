@@ -1,0 +1,1 @@
+"""Reading data sets, and serving their examples by number."""

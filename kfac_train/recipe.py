@@ -1,0 +1,188 @@
+"""What the recipes share: flags in, a task built, and the one trainer run on it."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import nn
+
+from kfac_train import cli, distributed
+from kfac_train.allocator import keep_freed_memory
+from kfac_train.criteria import CriterionConfig, CriterionsFactory
+from kfac_train.data.examples import Examples
+from kfac_train.errors import UsageError
+from kfac_train.options import flag, option, option_types
+from kfac_train.training import Callback, Trainer
+from kfac_train.training.options import TrainingOptions
+
+ARMS = {
+    "kfac": {"optimizer": "sgd"},
+    "sgd": {"optimizer": "sgd", "kfac_update_freq": 0},
+    "adamw": {"optimizer": "adamw"},
+    "muon": {"optimizer": "muon"},
+}
+# A default on the left gives way when the user sets something on the right.
+_DISPLACED_BY = {
+    "kfac_step_size": ("kfac_step_control", "kfac_kl_clip"),
+    "kfac_relative_damping": ("kfac_damping",),
+}
+
+
+@dataclass(kw_only=True)
+class RecipeOptions(TrainingOptions):
+    """model and criterion"""
+
+    model: str = option("", "a name, or package.module:factory", on_resume="refuse")
+    criterion: str = option("", "a name, or package.module:Class", on_resume="refuse")
+    criterion_option: tuple[str, ...] = option(
+        (), "NAME=VALUE options of your own criterion", on_resume="ignore"
+    )
+
+
+@dataclass
+class Task:
+    """What a recipe makes of its options."""
+
+    description: str
+    make_model: Callable[[], nn.Module]
+    train_data: Examples
+    val_data: Examples | None
+    callbacks: Sequence[Callback] = ()
+    # Whether a parameter can go unused in a batch, which DDP must then search for.
+    may_idle: bool = True
+
+
+_Options = TypeVar("_Options", bound=RecipeOptions)
+
+
+class Job(NamedTuple):
+    options: Any
+    criterion: CriterionConfig
+
+
+@dataclass(kw_only=True)
+class Recipe(Generic[_Options]):
+    """A command, such as `python -m kfac_train.cifar`.
+
+    Attributes:
+        criteria: The registry's name for each name that `--criterion` takes; the first is the
+            default.
+        defaults: Values in place of the options' own, for all arms.
+        tuned: Values on top of those, for each of `ARMS`.
+        variants: More values on top, given the options so far and the arm.
+        search: For each arm, the range of each setting that `compare` searches.
+    """
+
+    name: str
+    description: str
+    options: type[_Options]
+    build_task: Callable[[_Options, torch.device], Task]
+    criteria: Mapping[str, str]
+    defaults: Mapping[str, Any]
+    tuned: Mapping[str, Mapping[str, Any]]
+    search: Mapping[str, Mapping[str, tuple[float, float]]]
+    variants: Callable[[Mapping[str, Any], str], Mapping[str, Any]] = field(
+        default=lambda values, arm: {}
+    )
+
+    def parser(self) -> cli.Parser:
+        parser = cli.Parser(f"kfac_train.{self.name}", self.description)
+        cli.add_options(parser, self.options, self._describe_default)
+        group = parser.add_argument_group("options of the criteria: " + ", ".join(self.criteria))
+        users: dict[str, dict[str, tuple[type, dataclasses.Field[Any]]]] = {}
+        for name, registered in self.criteria.items():
+            options = CriterionsFactory.lookup(registered).Options
+            for own in dataclasses.fields(options):
+                users.setdefault(own.name, {})[name] = options, own
+        for by_criterion in users.values():
+            defaults = [
+                f"{name} {self._describe_default(f)}" for name, (_, f) in by_criterion.items()
+            ]
+            cli.add_flag(group, *next(iter(by_criterion.values())), ", ".join(defaults))
+        return parser
+
+    def _base_defaults(self) -> dict[str, Any]:
+        return {"criterion": next(iter(self.criteria)), **self.defaults}
+
+    def _describe_default(self, field: dataclasses.Field[Any]) -> str:
+        shared = self._base_defaults().get(field.name, field.default)
+        by_arm = {arm: t[field.name] for arm, t in self.tuned.items() if field.name in t}
+        if by_arm:
+            return ", ".join(f"{arm} {cli.show(value)}" for arm, value in by_arm.items())
+        return "" if shared is None else cli.show(shared)
+
+    def read_flags(self, arguments: Sequence[str]) -> dict[str, Any]:
+        """The values that a command line gives, without defaults."""
+        return cli.parsed(self.parser(), arguments)
+
+    def resolve(self, given: Mapping[str, Any]) -> Job:
+        """Fill in the defaults of the arm that `given` selects, and check everything."""
+        arm = TrainingOptions(**{n: given[n] for n in ARMS["sgd"] if n in given}).arm
+        values = {**self._base_defaults(), **self.tuned[arm]}
+        values |= self.variants({**values, **given}, arm)
+        for name, rivals in _DISPLACED_BY.items():
+            if any(given.get(rival) not in (None, "fixed") for rival in rivals):
+                values.pop(name, None)
+        values |= given
+        own = option_types(self.options)
+        options = self.options(**{name: value for name, value in values.items() if name in own})
+        for_criterion = {name: value for name, value in values.items() if name not in own}
+        return Job(options, self._criterion(options, for_criterion, given))
+
+    def _criterion(
+        self, options: RecipeOptions, values: dict[str, Any], given: Mapping[str, Any]
+    ) -> CriterionConfig:
+        name = options.criterion
+        if name not in self.criteria and ":" not in name:
+            raise UsageError(
+                f"--criterion {name!r} is unknown: choose from {', '.join(self.criteria)}, "
+                "or give package.module:Class"
+            )
+        name = self.criteria.get(name, name)
+        criterion = CriterionsFactory.lookup(name)
+        types = option_types(criterion.Options)
+        values = {key: value for key, value in values.items() if key in types or key in given}
+        if options.criterion_option:
+            parser = cli.Parser(f"kfac_train.{self.name}", None)
+            cli.add_options(parser, criterion.Options)
+            pairs = [pair.partition("=") for pair in options.criterion_option]
+            try:
+                values |= cli.parsed(parser, [flag(key) + sign + text for key, sign, text in pairs])
+            except UsageError as error:
+                raise UsageError(f"--criterion-option: {error}") from None
+        return CriterionConfig(name, criterion.typed_options(CriterionConfig(name, values)))
+
+    def train(self, job: Job) -> dict[str, Any]:
+        options = job.options
+        device = distributed.choose_device(options.device)
+        with distributed.process_group(device, options.dist_backend, options.dist_timeout):
+            return RecipeTrainer(self.name, self.build_task(options, device), job).fit()
+
+    def run(self, arguments: Sequence[str]) -> dict[str, Any]:
+        return self.train(self.resolve(self.read_flags(arguments)))
+
+    def main(self) -> None:
+        keep_freed_memory()
+        cli.run_command(self.run)
+
+
+class RecipeTrainer(Trainer):
+    """The trainer, given a recipe's options whole so that all of them are saved and compared."""
+
+    def __init__(self, name: str, task: Task, job: Job) -> None:
+        super().__init__(
+            task.make_model,
+            task.train_data,
+            task.val_data,
+            criterion=job.criterion,
+            callbacks=task.callbacks,
+            options=job.options,
+        )
+        self._name = name
+        self._may_idle = task.may_idle
+        self._say(task.description)
+
+    def _make_options(self, settings: dict[str, Any]) -> TrainingOptions:
+        return settings["options"]  # type: ignore[no-any-return]

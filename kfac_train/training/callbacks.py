@@ -1,0 +1,99 @@
+"""Hooks into the trainer, and the one that owns the model."""
+
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from kfac_train.errors import UsageError
+from kfac_train.training.checkpoint import load_weights, model_weights
+from kfac_train.wrappers import unwrap
+
+if TYPE_CHECKING:
+    from kfac_train.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+class Callback:
+    """Override the hooks that you need. All but `on_save_checkpoint` run on every rank."""
+
+    def setup(self, trainer: "Trainer") -> None:
+        """The device is chosen, and the optimizer is not yet built."""
+
+    def on_train_start(self, trainer: "Trainer") -> None:
+        """Before the first step, and again whenever training goes on after a validation."""
+
+    def on_before_backward(self, trainer: "Trainer", loss: Any) -> None:
+        """With each batch's summed loss."""
+
+    def on_step_end(self, trainer: "Trainer") -> None:
+        """After each optimizer step."""
+
+    def on_validate_start(self, trainer: "Trainer") -> None:
+        """Before each validation."""
+
+    def on_validate_end(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
+        """With the metrics over all ranks."""
+
+    def on_save_checkpoint(self, trainer: "Trainer", checkpoint: dict[str, Any]) -> None:
+        """On rank 0: add tensors or plain values to the checkpoint."""
+
+    def on_load_checkpoint(self, trainer: "Trainer", checkpoint: dict[str, Any]) -> None:
+        """Take back what `on_save_checkpoint` added."""
+
+
+class ModelCallback(Callback):
+    """Builds the model on the device, switches its mode, and saves and loads its weights."""
+
+    def __init__(
+        self,
+        model: nn.Module | Callable[[], nn.Module],
+        *,
+        compile: bool = False,
+        strict: bool = True,
+    ) -> None:
+        if not callable(model):
+            raise ValueError(
+                f"model must be a torch.nn.Module or a factory of one, not {type(model).__name__}"
+            )
+        self._source = model
+        self.compile = compile
+        self.strict = strict
+
+    def setup(self, trainer: "Trainer") -> None:
+        model = self._source if isinstance(self._source, nn.Module) else self._source()
+        if not isinstance(model, nn.Module):
+            raise ValueError(f"the factory returned {type(model).__name__}, not a torch.nn.Module")
+        # Built on the CPU and then moved, so that a seed gives the same weights on any device.
+        model.to(trainer.device)
+        if mup := [name for name in dir(unwrap(model)) if name.startswith("mup_base_")]:
+            settings = ", ".join(f"{name}={getattr(unwrap(model), name)}" for name in mup)
+            logger.info("The model carries muP settings: %s", settings)
+        trainer.model = cast(nn.Module, torch.compile(model)) if self.compile else model
+
+    def on_train_start(self, trainer: "Trainer") -> None:
+        trainer.model.train()
+
+    def on_validate_start(self, trainer: "Trainer") -> None:
+        trainer.model.eval()
+
+    def on_before_backward(self, trainer: "Trainer", loss: Any) -> None:
+        if not isinstance(loss, Tensor):
+            raise UsageError(f"--criterion must give a scalar loss, but gave {type(loss).__name__}")
+        if loss.numel() != 1:
+            raise UsageError(
+                f"--criterion must give a scalar loss, but gave one of shape {tuple(loss.shape)}"
+            )
+        if not loss.requires_grad:
+            raise UsageError("--criterion gave a loss that does not depend on the model's weights")
+
+    def on_save_checkpoint(self, trainer: "Trainer", checkpoint: dict[str, Any]) -> None:
+        checkpoint["model"] = model_weights(trainer.model)
+
+    def on_load_checkpoint(self, trainer: "Trainer", checkpoint: dict[str, Any]) -> None:
+        if not checkpoint.get("model"):
+            raise UsageError("the checkpoint has no 'model' weights")
+        load_weights(trainer.model, checkpoint["model"], strict=self.strict)

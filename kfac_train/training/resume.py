@@ -1,0 +1,90 @@
+"""Finding the checkpoint to start from, and taking a run up where it left off."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+
+from kfac_train import console, distributed
+from kfac_train.errors import UsageError
+from kfac_train.options import flag
+from kfac_train.training.checkpoint import parse_checkpoint, read_bytes
+from kfac_train.training.options import TrainingOptions
+from kfac_train.training.run_folder import Checkpoints
+
+
+@dataclass
+class Progress:
+    """Where a run stands. It is saved with each checkpoint."""
+
+    step: int = 0
+    epoch: float = 0.0
+    train_seconds: float = 0.0
+    validated_step: int | None = None
+    val_metrics: dict[str, float] = field(default_factory=dict)
+    best_score: float | None = None
+
+
+def find_checkpoint(folder: Path, named: str | None) -> tuple[Path, dict[str, Any]] | None:
+    """Rank 0 chooses and reads it, so that other nodes need not see the folder."""
+
+    def choose() -> tuple[Path, bytes] | None:
+        try:
+            newest = Checkpoints(folder).newest()
+        except UsageError:
+            if named is None:
+                raise
+            newest = None
+        # A requeued job has the same --resume, and must go on from its own later progress.
+        if newest and (named is None or newest[2].get("settings", {}).get("resume") == named):
+            return newest[:2]
+        if named is None:
+            return None
+        try:
+            return Path(named), read_bytes(Path(named))
+        except UsageError as error:
+            raise UsageError(f"--resume: {error}") from None
+
+    found = distributed.from_rank_zero(choose)
+    return found and (found[0], parse_checkpoint(found[1], found[0]))
+
+
+def compare_settings(
+    saved: dict[str, Any], current: dict[str, Any], options: TrainingOptions
+) -> None:
+    """Name each setting that changed, and refuse those that the saved state cannot follow."""
+    policy = {f.name: f.metadata.get("on_resume") for f in dataclasses.fields(options)}
+    if "kfac_update_freq" in saved and bool(saved["kfac_update_freq"]) != bool(
+        options.kfac_update_freq
+    ):
+        policy["kfac_update_freq"] = "refuse"
+    changes = {
+        name: f"{'the number of processes' if name == 'world_size' else flag(name)} was "
+        f"{saved[name]!r} and is now {value!r}"
+        for name, value in current.items()
+        if name in saved and saved[name] != value and policy.get(name) != "ignore"
+    }
+    if refused := [text for name, text in changes.items() if policy.get(name) == "refuse"]:
+        raise UsageError(
+            f"{'; '.join(refused)}. Change it back, or start afresh in a new --log-dir"
+        )
+    for text in changes.values():
+        console.warn(f"resuming with a changed setting: {text}")
+
+
+def restore_optimizer(
+    optimizer: Optimizer, scheduler: LambdaLR, saved: dict[str, Any], step: int
+) -> None:
+    """Take the saved moments, but today's settings: the schedule is a function of the step."""
+    groups = optimizer.state_dict()["param_groups"]
+    if [len(g["params"]) for g in groups] != [len(g["params"]) for g in saved["param_groups"]]:
+        raise UsageError("its optimizer has other parameters than this run's")
+    optimizer.load_state_dict({"state": saved["state"], "param_groups": groups})
+    rates = [base * factor(step) for base, factor in zip(scheduler.base_lrs, scheduler.lr_lambdas)]
+    for group, rate in zip(optimizer.param_groups, rates):
+        group["lr"] = rate
+    position = {"last_epoch": step, "_step_count": step + 1, "_last_lr": rates}
+    scheduler.load_state_dict(scheduler.state_dict() | position)
