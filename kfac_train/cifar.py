@@ -66,14 +66,29 @@ RECIPE = Recipe(
     options=CifarOptions,
     build_task=build_task,
     criteria={"cross_entropy": "cross_entropy"},
-    defaults={"model": "resnet20", "epochs": 4, "label_smoothing": 0.1},
+    defaults={"model": "resnet20", "epochs": 4, "label_smoothing": 0.1, "warmup_fraction": 0.3},
     tuned={
         "kfac": {"base_lr": 0.4, "momentum": 0.6, "weight_decay": 2e-3, "kfac_step_size": 0.25},
         "sgd": {"base_lr": 0.2, "momentum": 0.9, "weight_decay": 1e-3},
         "adamw": {"base_lr": 0.01, "momentum": 0.9, "weight_decay": 0.05},
         "muon": {"base_lr": 0.05, "momentum": 0.8, "weight_decay": 0.01, "muon_companion_lr": 0.02},
     },
-    search={},
+    search={
+        "kfac": {
+            "base_lr": (0.06, 2),
+            "momentum": (0.3, 0.93),
+            "weight_decay": (2e-4, 2e-2),
+            "kfac_step_size": (0.04, 0.6),
+        },
+        "sgd": {"base_lr": (0.04, 2), "momentum": (0.5, 0.97), "weight_decay": (1e-4, 1e-2)},
+        "adamw": {"base_lr": (0.003, 0.3), "momentum": (0.4, 0.96), "weight_decay": (0.003, 1)},
+        "muon": {
+            "base_lr": (0.015, 0.5),
+            "momentum": (0.3, 0.95),
+            "weight_decay": (0.002, 0.3),
+            "muon_companion_lr": (0.003, 0.3),
+        },
+    },
     variants=_for_digits,
 )
 

@@ -51,7 +51,7 @@ def add_flag(group: Any, options_class: type, field: dataclasses.Field[Any], def
             "metavar": {int: "N", float: "X"}.get(kind.scalar, "TEXT"),
         }
     if kind.many:
-        keywords["nargs"] = "*"
+        keywords |= {"nargs": "*", "action": "extend"}
     group.add_argument(flag(field.name), **keywords)
 
 
@@ -76,9 +76,12 @@ def add_options(
                 add_flag(group, options_class, field, describe_default(field))
 
 
+def as_values(namespace: argparse.Namespace) -> dict[str, Any]:
+    return {name: tuple(v) if isinstance(v, list) else v for name, v in vars(namespace).items()}
+
+
 def parsed(parser: argparse.ArgumentParser, arguments: Iterable[str]) -> dict[str, Any]:
-    values = vars(parser.parse_args(list(arguments)))
-    return {name: tuple(v) if isinstance(v, list) else v for name, v in values.items()}
+    return as_values(parser.parse_args(list(arguments)))
 
 
 def as_arguments(values: Mapping[str, Any]) -> list[str]:

@@ -154,11 +154,13 @@ class Recipe(Generic[_Options]):
                 raise UsageError(f"--criterion-option: {error}") from None
         return CriterionConfig(name, criterion.typed_options(CriterionConfig(name, values)))
 
-    def train(self, job: Job) -> dict[str, Any]:
+    def train(self, job: Job, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
         options = job.options
         device = distributed.choose_device(options.device)
         with distributed.process_group(device, options.dist_backend, options.dist_timeout):
-            return RecipeTrainer(self.name, self.build_task(options, device), job).fit()
+            task = self.build_task(options, device)
+            task.callbacks = [*task.callbacks, *callbacks]
+            return RecipeTrainer(self.name, task, job).fit()
 
     def run(self, arguments: Sequence[str]) -> dict[str, Any]:
         return self.train(self.resolve(self.read_flags(arguments)))

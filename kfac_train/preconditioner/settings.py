@@ -14,7 +14,7 @@ Strategy = Literal["comm-opt", "mem-opt", "hybrid-opt"]
 
 UPDATE_FREQ = 10
 RELATIVE_DAMPING = 0.3
-FACTOR_DECAY = 0.8
+FACTOR_DECAY = 0.5
 KL_CLIP = 0.001
 MAX_ROWS = 1024
 MAX_FACTOR_DIM = 1024

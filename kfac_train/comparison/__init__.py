@@ -1,0 +1,1 @@
+"""Comparing optimizers fairly: equal search, time-to-target, and the report."""

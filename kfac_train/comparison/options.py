@@ -1,0 +1,47 @@
+"""The flags of `compare`."""
+
+from dataclasses import dataclass
+
+from kfac_train.errors import UsageError
+from kfac_train.options import NON_NEGATIVE, POSITIVE, Rule, check_options, option
+from kfac_train.recipe import ARMS
+
+
+@dataclass(kw_only=True)
+class CompareOptions:
+    """comparison"""
+
+    arms: tuple[str, ...] = option(tuple(ARMS), "the built-in arms to run")
+    arm: tuple[str, ...] = option(
+        (), '"name: flags" adds an arm, or fixes flags of a built-in one; may be repeated'
+    )
+    baselines: tuple[str, ...] = option(
+        (), "arms whose final score is a target; by default sgd, or else the last arm"
+    )
+    seeds: int = option(1, "seeds for the scored runs, none of them the search's", POSITIVE)
+    budgets: tuple[float, ...] = option(
+        (1.0,), "run lengths to try for each target, as shares of the recipe's length", POSITIVE
+    )
+    trials: int = option(0, "search trials for each arm; 0 compares the defaults", NON_NEGATIVE)
+    search_flags: str = option("", 'recipe flags for the search alone, as "--max-steps 200"')
+    search_holdout: float = option(
+        0.1,
+        "share of the training data that scores the search",
+        Rule(lambda share: 0 < share < 1, "between 0 and 1"),
+    )
+    refine: bool = option(False, "check rate and weight decay again without --search-flags")
+    refine_flags: str = option("", "recipe flags for that check alone")
+    curve_points: int = option(8, "validations in each scored run", POSITIVE)
+    timing_steps: int = option(
+        50, "steps of each arm in the timing pass; 0 uses each run's own clock", NON_NEGATIVE
+    )
+    retime: bool = option(False, "repeat the timing pass, for when the machine is idle")
+    confirm: bool = option(False, "run the first arm and the first baseline to the target, timed")
+    redraw: bool = option(False, "write the report and plots again, without training")
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        for name in set(self.arms) - set(ARMS):
+            raise UsageError(
+                f"--arms {name} is unknown: choose from {', '.join(ARMS)}, or use --arm"
+            )

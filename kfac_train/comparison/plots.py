@@ -1,0 +1,67 @@
+"""The comparison's pictures. Lines are means over seeds, and bands their range."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from kfac_train.comparison.outcome import Arm, Outcome
+from kfac_train.comparison.targets import target_of
+
+
+def _draw(axes: Any, arm: Arm, colour: str, steps: Sequence[float], values: Any, unit: str) -> None:
+    """`values` has a row for each seed."""
+    x = np.array(steps) * (arm.pace() if unit == "seconds" else 1)
+    values = np.array(values, dtype=float)
+    axes.plot(x, values.mean(0), "o-", color=colour, label=arm.name, markersize=4)
+    axes.fill_between(x, values.min(0), values.max(0), color=colour, alpha=0.2, linewidth=0)
+    if len(x) == 1:
+        axes.vlines(x, values.min(0), values.max(0), color=colour, alpha=0.4, linewidth=4)
+
+
+def _label(axes: Any, metric: str, unit: str) -> None:
+    axes.set(xlabel=unit, ylabel=f"validation {metric.replace('_', ' ')}")
+    axes.set_xlim(left=0)
+    axes.grid(alpha=0.3)
+    if "accuracy" in metric:
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+def _save(figure: Figure, outcome: Outcome, subject: str, path: Path) -> Path:
+    figure.suptitle(f"{outcome.title}: {subject}")
+    figure.supxlabel(outcome.machine, fontsize="x-small", color="grey")
+    if figure.axes[0].get_legend_handles_labels()[0]:
+        figure.axes[0].legend()
+    figure.savefig(path.with_suffix(".pdf"), metadata={"CreationDate": None})
+    figure.savefig(path, dpi=100)
+    return path
+
+
+def draw_curves(outcome: Outcome, folder: Path) -> Path:
+    metrics = list(dict.fromkeys([outcome.metric, "loss"]))
+    figure = Figure(figsize=(10, 3.6 * len(metrics) + 0.4), layout="constrained")
+    for row, metric in zip(figure.subplots(len(metrics), 2, squeeze=False, sharey="row"), metrics):
+        for axes, unit in zip(row, ("steps", "seconds")):
+            for number, arm in enumerate(outcome.arms):
+                if curves := [run.curve for run in arm.runs_of(arm.budgets()[-1]) if run.curve]:
+                    steps = sorted(set.intersection(*({p["step"] for p in c} for c in curves)))
+                    values = [[p[metric] for p in curve if p["step"] in steps] for curve in curves]
+                    _draw(axes, arm, f"C{number}", steps, values, unit)
+            _label(axes, metric, unit)
+    return _save(figure, outcome, "during each arm's longest run", folder / "curves.png")
+
+
+def draw_budgets(outcome: Outcome, folder: Path) -> Path:
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    for axes, unit in zip(figure.subplots(1, 2, sharey=True), ("steps", "seconds")):
+        for number, arm in enumerate(outcome.arms):
+            scores = [[run.score for run in arm.runs_of(steps)] for steps in arm.budgets()]
+            _draw(axes, arm, f"C{number}", arm.budgets(), list(zip(*scores)), unit)
+        for number, arm in enumerate(outcome.arms):
+            if arm.name in outcome.baselines and (target := target_of(outcome, arm.name)):
+                axes.axhline(target, color=f"C{number}", linestyle=":", linewidth=1)
+        _label(axes, outcome.metric, unit)
+    return _save(figure, outcome, "each point is a finished run", folder / "budgets.png")
