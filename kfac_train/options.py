@@ -20,6 +20,7 @@ class Rule(NamedTuple):
 POSITIVE = Rule(lambda value: value > 0, "positive")
 NON_NEGATIVE = Rule(lambda value: value >= 0, "0 or more")
 FRACTION = Rule(lambda value: 0 <= value < 1, "at least 0 and below 1")
+OPEN_FRACTION = Rule(lambda value: 0 < value < 1, "between 0 and 1")
 
 
 def option(default: Any, help: str, rule: Rule | None = None, *, on_resume: str = "warn") -> Any:

@@ -73,6 +73,7 @@ class Recipe(Generic[_Options]):
         tuned: Values on top of those, for each of `ARMS`.
         variants: More values on top, given the options so far and the arm.
         search: For each arm, the range of each setting that `compare` searches.
+        fine_tuning: In place of `tuned`, and as the centre of the search, if `is_fine_tuning`.
     """
 
     name: str
@@ -82,7 +83,9 @@ class Recipe(Generic[_Options]):
     criteria: Mapping[str, str]
     defaults: Mapping[str, Any]
     tuned: Mapping[str, Mapping[str, Any]]
-    search: Mapping[str, Mapping[str, tuple[float, float]]]
+    search: Mapping[str, Mapping[str, tuple[float, float]]] = field(default_factory=dict)
+    fine_tuning: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    is_fine_tuning: Callable[[Mapping[str, Any]], bool] = field(default=lambda values: False)
     variants: Callable[[Mapping[str, Any], str], Mapping[str, Any]] = field(
         default=lambda values, arm: {}
     )
@@ -120,7 +123,10 @@ class Recipe(Generic[_Options]):
     def resolve(self, given: Mapping[str, Any]) -> Job:
         """Fill in the defaults of the arm that `given` selects, and check everything."""
         arm = TrainingOptions(**{n: given[n] for n in ARMS["sgd"] if n in given}).arm
-        values = {**self._base_defaults(), **self.tuned[arm]}
+        values = self._base_defaults()
+        values |= (self.fine_tuning if self.is_fine_tuning(values | dict(given)) else self.tuned)[
+            arm
+        ]
         values |= self.variants({**values, **given}, arm)
         for name, rivals in _DISPLACED_BY.items():
             if any(given.get(rival) not in (None, "fixed") for rival in rivals):
@@ -130,6 +136,13 @@ class Recipe(Generic[_Options]):
         options = self.options(**{name: value for name, value in values.items() if name in own})
         for_criterion = {name: value for name, value in values.items() if name not in own}
         return Job(options, self._criterion(options, for_criterion, given))
+
+    def search_ranges(self, options: RecipeOptions) -> Mapping[str, tuple[float, float]]:
+        if not self.is_fine_tuning(vars(options)):
+            return self.search[options.arm]
+        centre = self.fine_tuning[options.arm]
+        rates = [name for name in centre if name.endswith(("_lr", "_step_size"))]
+        return {n: (centre[n] / 10, centre[n] * 10) for n in rates} | {"momentum": (0.5, 0.96)}
 
     def _criterion(
         self, options: RecipeOptions, values: dict[str, Any], given: Mapping[str, Any]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from kfac_train.errors import UsageError
-from kfac_train.options import NON_NEGATIVE, POSITIVE, Rule, check_options, option
+from kfac_train.options import NON_NEGATIVE, OPEN_FRACTION, POSITIVE, check_options, option
 from kfac_train.recipe import ARMS
 
 
@@ -27,7 +27,7 @@ class CompareOptions:
     search_holdout: float = option(
         0.1,
         "share of the training data that scores the search",
-        Rule(lambda share: 0 < share < 1, "between 0 and 1"),
+        OPEN_FRACTION,
     )
     refine: bool = option(False, "check rate and weight decay again without --search-flags")
     refine_flags: str = option("", "recipe flags for that check alone")

@@ -121,7 +121,7 @@ class Study:
         options = self.jobs[arm.name].options
         ranges = {
             name: bounds
-            for name, bounds in self.recipe.search[options.arm].items()
+            for name, bounds in self.recipe.search_ranges(options).items()
             if name not in self.flags[arm.name]
             and (name != "kfac_step_size" or self._has_fixed_steps(options))
         }

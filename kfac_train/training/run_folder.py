@@ -20,6 +20,7 @@ from kfac_train.training.checkpoint import (
     DamagedCheckpointError,
     parse_checkpoint,
     read_bytes,
+    read_checkpoint,
     write_checkpoint,
 )
 
@@ -132,3 +133,12 @@ class Checkpoints:
             ) from None
         for old in list(self.by_step().values())[:-keep]:
             old.unlink()
+
+
+def open_checkpoint(path: Path) -> dict[str, Any]:
+    """A checkpoint file, or the newest whole one in a run's folder."""
+    if not path.is_dir():
+        return read_checkpoint(path)
+    if newest := Checkpoints(path).newest():
+        return newest[2]
+    raise UsageError(f"{path} holds no checkpoint")
