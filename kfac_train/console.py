@@ -8,11 +8,11 @@ from kfac_train import distributed
 
 
 def say(message: str) -> None:
-    if distributed.rank() == 0:
+    if distributed.speaks():
         tqdm.write(message, file=sys.stdout)
         sys.stdout.flush()
 
 
 def warn(message: str) -> None:
-    if distributed.rank() == 0:
+    if distributed.speaks():
         tqdm.write(f"warning: {message}", file=sys.stderr)

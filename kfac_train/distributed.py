@@ -25,6 +25,11 @@ def rank() -> int:
     return dist.get_rank() if is_active() else 0
 
 
+def speaks() -> bool:
+    """Whether this is rank 0, or will be once the process group is up."""
+    return (rank() if is_active() else int(os.environ.get("RANK", 0))) == 0
+
+
 def world_size() -> int:
     return dist.get_world_size() if is_active() else 1
 

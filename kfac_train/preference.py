@@ -65,8 +65,6 @@ RECIPE = Recipe(
     criteria={name: name for name in ("dpo", "simpo", "cpo", "orpo")},
     defaults={"epochs": 1, "batch_size": 8, "clip_grad_norm": 1.0},
     tuned=FINE_TUNING,
-    fine_tuning=FINE_TUNING,
-    is_fine_tuning=lambda values: True,
 )
 
 if __name__ == "__main__":

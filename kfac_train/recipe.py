@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import nn
 
-from kfac_train import cli, distributed
+from kfac_train import cli, distributed, migration
 from kfac_train.allocator import keep_freed_memory
 from kfac_train.criteria import CriterionConfig, CriterionsFactory
 from kfac_train.data.examples import Examples
@@ -26,7 +26,8 @@ ARMS = {
 # A default on the left gives way when the user sets something on the right.
 _DISPLACED_BY = {
     "kfac_step_size": ("kfac_step_control", "kfac_kl_clip"),
-    "kfac_relative_damping": ("kfac_damping",),
+    "kfac_damping": ("kfac_relative_damping",),
+    "warmup_epochs": ("warmup_fraction",),
 }
 
 
@@ -73,7 +74,7 @@ class Recipe(Generic[_Options]):
         tuned: Values on top of those, for each of `ARMS`.
         variants: More values on top, given the options so far and the arm.
         search: For each arm, the range of each setting that `compare` searches.
-        fine_tuning: In place of `tuned`, and as the centre of the search, if `is_fine_tuning`.
+        fine_tuning: In place of `tuned` if `is_fine_tuning`.
     """
 
     name: str
@@ -104,6 +105,8 @@ class Recipe(Generic[_Options]):
                 f"{name} {self._describe_default(f)}" for name, (_, f) in by_criterion.items()
             ]
             cli.add_flag(group, *next(iter(by_criterion.values())), ", ".join(defaults))
+        if self.name in migration.KAISA:
+            migration.add_flags(parser)
         return parser
 
     def _base_defaults(self) -> dict[str, Any]:
@@ -117,30 +120,44 @@ class Recipe(Generic[_Options]):
         return "" if shared is None else cli.show(shared)
 
     def read_flags(self, arguments: Sequence[str]) -> dict[str, Any]:
-        """The values that a command line gives, without defaults."""
-        return cli.parsed(self.parser(), arguments)
+        """The values that a command line gives, in our own flags and without defaults."""
+        values = cli.parsed(self.parser(), arguments)
+        return migration.translate(values) if self.name in migration.KAISA else values
+
+    def _defaults_for(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Later layers win: the recipe's, its arm's, the variant's, the backend's, the preset's."""
+        preset = migration.KAISA[self.name] if "preset" in given else {}
+        values = self._base_defaults()
+        chosen = {**values, **preset, **given}
+        arm = TrainingOptions(**{name: given[name] for name in ARMS["sgd"] if name in given}).arm
+        theirs = arm == "kfac" and chosen.get("kfac_backend") == "kfac-pytorch"
+        # kfac-pytorch's step is close to SGD's in length, so SGD's rates suit it.
+        tuned = self.fine_tuning if self.is_fine_tuning(chosen) else self.tuned
+        values |= tuned["sgd" if theirs else arm]
+        values |= self.variants(chosen, "sgd" if theirs else arm)
+        if chosen.get("kfac_backend") == "kfac-pytorch":
+            values |= migration.BACKEND_DEFAULTS
+        values |= preset
+        for name, rivals in _DISPLACED_BY.items():
+            if any({**preset, **given}.get(rival) not in (None, "fixed") for rival in rivals):
+                values.pop(name, None)
+        return values
 
     def resolve(self, given: Mapping[str, Any]) -> Job:
         """Fill in the defaults of the arm that `given` selects, and check everything."""
-        arm = TrainingOptions(**{n: given[n] for n in ARMS["sgd"] if n in given}).arm
-        values = self._base_defaults()
-        values |= (self.fine_tuning if self.is_fine_tuning(values | dict(given)) else self.tuned)[
-            arm
-        ]
-        values |= self.variants({**values, **given}, arm)
-        for name, rivals in _DISPLACED_BY.items():
-            if any(given.get(rival) not in (None, "fixed") for rival in rivals):
-                values.pop(name, None)
-        values |= given
+        values = self._defaults_for(given) | dict(given)
+        values.pop("preset", None)
         own = option_types(self.options)
         options = self.options(**{name: value for name, value in values.items() if name in own})
         for_criterion = {name: value for name, value in values.items() if name not in own}
         return Job(options, self._criterion(options, for_criterion, given))
 
     def search_ranges(self, options: RecipeOptions) -> Mapping[str, tuple[float, float]]:
-        if not self.is_fine_tuning(vars(options)):
+        """The recipe's own, or else each rate ten times up and down from its default."""
+        fine_tuning = self.is_fine_tuning(vars(options))
+        if self.search and not fine_tuning:
             return self.search[options.arm]
-        centre = self.fine_tuning[options.arm]
+        centre = (self.fine_tuning if fine_tuning else self.tuned)[options.arm]
         rates = [name for name in centre if name.endswith(("_lr", "_step_size"))]
         return {n: (centre[n] / 10, centre[n] * 10) for n in rates} | {"momentum": (0.5, 0.96)}
 
@@ -176,7 +193,11 @@ class Recipe(Generic[_Options]):
             return RecipeTrainer(self.name, task, job).fit()
 
     def run(self, arguments: Sequence[str]) -> dict[str, Any]:
-        return self.train(self.resolve(self.read_flags(arguments)))
+        given = self.read_flags(arguments)
+        job = self.resolve(given)
+        if self.name in migration.KAISA:
+            migration.advise(self.name, given, job.options)
+        return self.train(job)
 
     def main(self) -> None:
         keep_freed_memory()

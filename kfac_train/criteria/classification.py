@@ -66,4 +66,9 @@ class CrossEntropy(Criterion):
         scores = target_scores(logits, targets, kept, with_others=smoothing > 0)
         correct = torch.sum(logits.argmax(-1) == targets)
         loss = smoothed_loss(scores, smoothing).sum()
-        return LossTerm(loss, kept.sum(), {"accuracy": correct, "nll": -scores.target.sum()})
+        return LossTerm(
+            loss,
+            kept.sum(),
+            summands={"accuracy": correct, "nll": -scores.target.sum()},
+            counters={"ignored_targets": (~kept).sum()},
+        )

@@ -27,10 +27,16 @@ def model_weights(model: nn.Module) -> dict[str, Tensor]:
     return {plain_name(name): value for name, value in unwrap(model).state_dict().items()}
 
 
-def load_weights(model: nn.Module, weights: Mapping[str, Tensor], *, strict: bool = True) -> None:
+def load_weights(
+    model: nn.Module,
+    weights: Mapping[str, Tensor],
+    *,
+    strict: bool = True,
+    leave: tuple[str, ...] = (),
+) -> None:
     """Load weights whose keys may carry a `model.` or `module.` prefix.
 
-    A strict load that does not fit changes nothing.
+    Keys that start with one of `leave` are passed over. A load that does not fit changes nothing.
     """
     model = unwrap(model)
     own = model.state_dict()
@@ -42,6 +48,8 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], *, strict: boo
         ),
         key=lambda candidate: len(candidate.keys() & names.keys()),
     )
+    weights = {name: value for name, value in weights.items() if not name.startswith(leave)}
+    names = {name: key for name, key in names.items() if not name.startswith(leave)}
     shared = [name for name in names if name in weights]
     problems = {
         "of another shape": [

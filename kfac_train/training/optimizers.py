@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from kfac_train.errors import UsageError
 from kfac_train.preconditioner import KFAC
+from kfac_train.preconditioner.kfac_pytorch import KFACPytorch
 from kfac_train.preconditioner.settings import Settings
 from kfac_train.training.muon import Muon
 from kfac_train.training.options import (
@@ -64,14 +65,19 @@ def build_preconditioner(
     options: TrainingOptions,
     plan: Plan,
     grad_scaler: torch.amp.GradScaler,
-) -> KFAC | None:
+) -> KFAC | KFACPytorch | None:
     if not options.kfac_update_freq:
         return None
     keywords = _scheduled(engine_keywords(options), options, plan)
-    keywords["skip_layers"] = options.kfac_skip_layers
-    keywords["grad_scaler"] = grad_scaler if grad_scaler.is_enabled() else None
+    attachments: dict[str, Any] = {
+        "skip_layers": options.kfac_skip_layers,
+        "grad_scaler": grad_scaler if grad_scaler.is_enabled() else None,
+    }
     try:
-        return KFAC(model, optimizer, **keywords)
+        if options.kfac_backend == "native":
+            return KFAC(model, optimizer, **keywords, **attachments)
+        attachments["accumulation_steps"] = options.batches_per_allreduce
+        return KFACPytorch(model, optimizer, Settings(**keywords), **attachments)
     except ValueError as error:
         raise UsageError(in_flag_terms(str(error))) from None
 
@@ -92,9 +98,9 @@ def _scheduled(keywords: dict[str, Any], options: TrainingOptions, plan: Plan) -
             getattr(start, name), options.kfac_damping_decay, options.kfac_damping_alpha, float
         )
     for name in ("update_freq", "factor_update_freq"):
-        if epochs := getattr(options, f"kfac_{name}_decay"):
-            alpha = getattr(options, f"kfac_{name}_alpha")
-            keywords[name] = stepped(
-                getattr(start, name), epochs, alpha, lambda v: max(1, round(v))
-            )
+        # Factor updates thin out with the decompositions, unless they have their own schedule.
+        source = name if getattr(options, f"kfac_{name}_decay") else "update_freq"
+        if epochs := getattr(options, f"kfac_{source}_decay"):
+            alpha = getattr(options, f"kfac_{source}_alpha")
+            keywords[name] = stepped(getattr(start, name), epochs, alpha, lambda v: max(1, round(v)))
     return keywords

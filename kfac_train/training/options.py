@@ -118,7 +118,7 @@ class KFACScheduleOptions:
     )
     kfac_update_freq_alpha: float = option(10.0, "their factor at each", POSITIVE)
     kfac_factor_update_freq_decay: tuple[float, ...] = option(
-        (), "epochs at which the steps between factor updates change", NON_NEGATIVE
+        (), "the same for factor updates; by default they follow the above", NON_NEGATIVE
     )
     kfac_factor_update_freq_alpha: float = option(10.0, "their factor at each", POSITIVE)
 
@@ -204,3 +204,10 @@ def check_kfac_options(options: KFACOptions) -> None:
         engine.Settings(**engine_keywords(options))
     except ValueError as error:
         raise UsageError(in_flag_terms(str(error))) from None
+    if options.kfac_backend == "native":
+        return
+    for name in ("relative_damping", "step_control", "step_size", "max_rows", "max_factor_dim"):
+        if getattr(options, f"kfac_{name}") != getattr(KFACOptions, f"kfac_{name}"):
+            raise UsageError(f"--kfac-backend kfac-pytorch has no {flag(f'kfac_{name}')}")
+    if options.kfac_damping is None:
+        raise UsageError("--kfac-backend kfac-pytorch needs --kfac-damping")

@@ -20,6 +20,7 @@ from kfac_train.criteria import CriterionConfig, CriterionsFactory
 from kfac_train.data.examples import DatasetExamples, Examples, derive_seed, hold_out
 from kfac_train.errors import DivergedError, Interrupted, UsageError
 from kfac_train.files import to_json, write_json
+from kfac_train.training import foreign_checkpoint
 from kfac_train.training.callbacks import Callback, ModelCallback
 from kfac_train.training.guards import (
     BAD_STEPS_TO_DISTRUST,
@@ -174,6 +175,11 @@ class Trainer:
         self._first_step = self.step
 
     def _load(self, checkpoint: dict[str, Any]) -> None:
+        if foreign_checkpoint.is_foreign(checkpoint):
+            self._call("on_load_checkpoint", checkpoint)
+            if not self._options.eval_only:
+                self._progress = foreign_checkpoint.adopt(checkpoint, self._learner, self._plan)
+            return
         if "progress" not in checkpoint:
             raise UsageError("no Trainer wrote it; open it with kfac_train.load_checkpoint")
         if not self._options.eval_only:
