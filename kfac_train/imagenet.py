@@ -83,7 +83,9 @@ def build_task(options: ImageOptions, device: torch.device) -> Task:
     listings = [train]
     if options.val_dir:
         val_dir = Path(options.val_dir).expanduser()
-        listings.append(distributed.from_rank_zero(lambda: list_images(val_dir, "--val-dir", classes)))
+        listings.append(
+            distributed.from_rank_zero(lambda: list_images(val_dir, "--val-dir", classes))
+        )
     pretrained = None
     if options.weights:
         pretrained = vision.read_pretrained(options.weights, options.model, options.download)

@@ -126,9 +126,9 @@ RECIPE = Recipe(
     defaults={
         "model": OWN_MODEL,
         "epochs": 2,
-        "batch_size": 16,
+        "batch_size": 32,
         "clip_grad_norm": 1.0,
-        "warmup_fraction": 0.2,
+        "warmup_fraction": 0.3,
     },
     tuned={
         "kfac": {"base_lr": 0.2, "momentum": 0.8, "weight_decay": 1e-4, "kfac_step_size": 0.1},
@@ -138,10 +138,10 @@ RECIPE = Recipe(
     },
     search={
         "kfac": {
-            "base_lr": (0.06, 2),
-            "momentum": (0.3, 0.95),
-            "weight_decay": (2e-5, 1e-2),
-            "kfac_step_size": (0.015, 0.4),
+            "base_lr": (0.15, 4),
+            "momentum": (0.4, 0.94),
+            "weight_decay": (1e-5, 3e-3),
+            "kfac_step_size": (0.008, 0.15),
         },
         "sgd": {"base_lr": (0.1, 3), "momentum": (0.5, 0.97), "weight_decay": (1e-5, 3e-3)},
         "adamw": {
@@ -151,7 +151,7 @@ RECIPE = Recipe(
             "beta2": (0.9, 0.998),
         },
         "muon": {
-            "base_lr": (0.004, 0.1),
+            "base_lr": (0.006, 0.15),
             "momentum": (0.5, 0.97),
             "weight_decay": (0.002, 0.3),
             "muon_companion_lr": (0.002, 0.06),

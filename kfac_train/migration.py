@@ -106,7 +106,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             keywords = {"type": alias.takes[0], "nargs": "+", "metavar": "X"}
         elif alias.takes:
             keywords = {"type": alias.takes, "metavar": "X"}
-        text = "this process's card" if alias.ours == "local_rank" else f"sets {flag(str(alias.ours))}"
+        text = (
+            "this process's card" if alias.ours == "local_rank" else f"sets {flag(str(alias.ours))}"
+        )
         group.add_argument(name, dest=name, help=alias.note or text, **keywords)
 
 
@@ -120,12 +122,16 @@ def translate(values: Mapping[str, Any]) -> dict[str, Any]:
         if alias.ours:
             value = alias.convert(values[name])
             if ours.setdefault(alias.ours, value) != value:
-                raise UsageError(f"{name} and another flag give {flag(alias.ours)} different values")
+                raise UsageError(
+                    f"{name} and another flag give {flag(alias.ours)} different values"
+                )
     if "local_rank" in ours:
         os.environ.setdefault("LOCAL_RANK", str(ours.pop("local_rank")))
     if ours.get("kfac_strategy") in ("comm-opt", "mem-opt") and "kfac_grad_worker_fraction" in ours:
         del ours["kfac_grad_worker_fraction"]
-        console.warn("--kfac-grad-worker-fraction changes nothing unless the strategy is hybrid-opt")
+        console.warn(
+            "--kfac-grad-worker-fraction changes nothing unless the strategy is hybrid-opt"
+        )
     if any(a.ours != "local_rank" for a in aliased.values()) and "preset" not in ours:
         console.warn(
             "where this command is silent, our defaults apply and not kfac-pytorch's: Nesterov "

@@ -85,7 +85,9 @@ def _images_under(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
 
 def _class_folders(root: Path, flag: str) -> dict[str, list[str]]:
     try:
-        found = {_normal(e.name): list(_images_under(Path(e))) for e in _visible(root) if e.is_dir()}
+        found = {
+            _normal(e.name): list(_images_under(Path(e))) for e in _visible(root) if e.is_dir()
+        }
     except OSError as error:
         raise UsageError(f"{flag} {error.filename} cannot be read: {first_line(error)}") from None
     if not any(found.values()):

@@ -36,7 +36,9 @@ def build_classifier(name: str, num_classes: int, image_size: int) -> nn.Module:
     try:
         return torchvision.models.get_model(name, **keywords)  # type: ignore[no-any-return]
     except (AssertionError, ValueError) as error:
-        raise UsageError(f"--model {name}, --image-size {image_size}: {first_line(error)}") from None
+        raise UsageError(
+            f"--model {name}, --image-size {image_size}: {first_line(error)}"
+        ) from None
 
 
 def _check_name(name: str) -> None:
@@ -84,11 +86,15 @@ def read_pretrained(source: str, model: str, may_download: bool) -> Pretrained:
 
 def _from_torchvision(name: str, model: str, may_download: bool) -> Pretrained:
     if model not in torchvision.models.list_models(torchvision.models):
-        raise UsageError(f"--weights {name!r} is not a file, and --model {model} is not torchvision's")
+        raise UsageError(
+            f"--weights {name!r} is not a file, and --model {model} is not torchvision's"
+        )
     known = torchvision.models.get_model_weights(model).__members__
     weights = known.get(name.rpartition(".")[2].upper())
     if weights is None:
-        raise UsageError(f"--weights {name!r} is not a file or one of {model}'s: {', '.join(known)}")
+        raise UsageError(
+            f"--weights {name!r} is not a file or one of {model}'s: {', '.join(known)}"
+        )
     cached = Path(torch.hub.get_dir()) / "checkpoints" / weights.url.rpartition("/")[2]
     try:
         if not (may_download or cached.exists()):

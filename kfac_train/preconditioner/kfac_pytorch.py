@@ -69,7 +69,9 @@ class AdapterReport(NamedTuple):
         return f"kfac-pytorch covers {share:.1%} of {self.trainable_weights:,} trainable weights"
 
     def __str__(self) -> str:
-        lines = [f"{name}: left to the optimizer: kfac-pytorch fails on it" for name in self.left_out]
+        lines = [
+            f"{name}: left to the optimizer: kfac-pytorch fails on it" for name in self.left_out
+        ]
         return "\n".join([*lines, self.summary()])
 
 

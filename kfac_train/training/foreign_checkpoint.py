@@ -34,9 +34,13 @@ def adopt(checkpoint: dict[str, Any], learner: Learner, plan: Plan) -> Progress:
         )
     restore_optimizer(learner.optimizer, learner.scheduler, _regrouped(checkpoint, learner), step)
     notes = [f"a kfac-pytorch checkpoint: its weights, momentum and epoch ({epoch}) carry over"]
-    notes.append("its data order does not, and its schedule's shape comes from this command's flags")
+    notes.append(
+        "its data order does not, and its schedule's shape comes from this command's flags"
+    )
     if (rate := scheduler["base_lrs"][0]) != learner.scheduler.base_lrs[0]:
-        notes.append(f"its peak rate was {rate:g}, and --base-lr now gives {learner.scheduler.base_lrs[0]:g}")
+        notes.append(
+            f"its peak rate was {rate:g}, and --base-lr now gives {learner.scheduler.base_lrs[0]:g}"
+        )
     preconditioner, factors = learner.preconditioner, checkpoint.get("preconditioner")
     if preconditioner and learner.options.kfac_backend == "native":
         preconditioner.load_state_dict(preconditioner.state_dict() | {"steps": step})
@@ -57,5 +61,7 @@ def _regrouped(checkpoint: dict[str, Any], learner: Learner) -> dict[str, Any]:
     numbers = [number for group in saved["param_groups"] for number in group["params"]]
     theirs = dict(zip(learner.model.parameters(), numbers))
     ours = [parameter for group in learner.optimizer.param_groups for parameter in group["params"]]
-    state = {i: saved["state"][theirs[p]] for i, p in enumerate(ours) if theirs.get(p) in saved["state"]}
+    state = {
+        i: saved["state"][theirs[p]] for i, p in enumerate(ours) if theirs.get(p) in saved["state"]
+    }
     return {"state": state, "param_groups": learner.optimizer.state_dict()["param_groups"]}

@@ -102,5 +102,7 @@ def _scheduled(keywords: dict[str, Any], options: TrainingOptions, plan: Plan) -
         source = name if getattr(options, f"kfac_{name}_decay") else "update_freq"
         if epochs := getattr(options, f"kfac_{source}_decay"):
             alpha = getattr(options, f"kfac_{source}_alpha")
-            keywords[name] = stepped(getattr(start, name), epochs, alpha, lambda v: max(1, round(v)))
+            keywords[name] = stepped(
+                getattr(start, name), epochs, alpha, lambda v: max(1, round(v))
+            )
     return keywords
