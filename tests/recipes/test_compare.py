@@ -1,0 +1,128 @@
+import csv
+import shlex
+from pathlib import Path
+
+import pytest
+from processes import DIGITS, start, wait_for
+
+from kfac_train import cifar, recipe
+from kfac_train.compare import compare
+from kfac_train.comparison import report, search, targets
+from kfac_train.comparison.outcome import Arm, Outcome, Run, Trial
+from kfac_train.errors import UsageError
+from kfac_train.files import read_json_lines
+
+
+def arguments(flags):
+    return ["cifar", *DIGITS, "--model", "toys:Viewing", "--log-dir", "out", *shlex.split(flags)]
+
+
+def runs(scores, seed=0):
+    return [Run(steps, seed, score, 1.0, []) for steps, score in scores.items()]
+
+
+@pytest.mark.parametrize(
+    ("scores", "expected"),
+    [
+        ({100: 0.5, 200: 0.9}, (175, False)),
+        ({100: 0.85, 200: 0.9}, (100, True)),
+        ({100: 0.5, 200: 0.7}, None),
+        ({100: None, 200: 0.9}, (200, True)),
+        ({100: 0.81, 200: 0.7, 300: 0.9}, (250, False)),  # A lucky short run does not count.
+    ],
+)
+def test_steps_to_target(scores, expected):
+    assert targets.steps_to_target(runs(scores), 0.8, True) == pytest.approx(expected)
+    losses = {steps: score and -score for steps, score in scores.items()}
+    assert targets.steps_to_target(runs(losses), -0.8, False) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("pace", "final", "words"),
+    [
+        (1.0, 0.9, "kfac wins, with 0.81 of sgd's"),
+        (1.2, 0.9, "inside the noise"),
+        (2.0, 0.9, "kfac loses, with 1.62"),
+        (1.0, 0.79, "kfac loses to sgd"),
+    ],
+)
+def test_the_verdict_is_plain(pace, final, words):
+    ours = runs({100: 0.5, 200: 0.9}, 1) + runs({100: 0.7, 200: final}, 2)
+    arms = [
+        Arm("kfac", True, runs=ours, seconds_per_step=pace),
+        Arm("sgd", False, runs=runs({200: 0.79}, 1) + runs({200: 0.81}, 2), seconds_per_step=1),
+    ]
+    assert words in report.findings(Outcome("", "", "", "accuracy", True, 200, ["sgd"], arms))
+
+
+def test_the_search_finds_an_optimum_past_diverged_trials_and_flags_an_edge():
+    ranges, trials = {"base_lr": (1e-3, 10), "momentum": (0.5, 0.99)}, []
+    for _ in range(12):
+        settings = search.propose(ranges, trials, higher_is_better=False)
+        rate, momentum = settings.values()
+        loss = max(rate / 0.03, 0.03 / rate) ** 0.3 + momentum
+        trials.append(Trial(settings, None if rate > 0.5 else loss))
+    best = search.best(trials, higher_is_better=False).settings
+    assert 0.015 < best["base_lr"] < 0.06
+    assert search.at_edge(best, ranges) == ["momentum"]
+
+
+def test_the_quick_comparison_its_files_and_redrawing(monkeypatch, capsys):
+    compare(
+        arguments(
+            '--max-steps 12 --kfac-update-freq 5 --arm "wild: --kfac-update-freq 0 --base-lr 1e9"'
+        )
+    )
+    outcome = Outcome.read(Path("out"))
+    assert [arm.name for arm in outcome.arms if arm.uses_kfac] == ["kfac"]
+    assert "wild diverged" in capsys.readouterr().out
+    with open("out/results.csv") as file:
+        rows = {row["arm"]: row for row in csv.DictReader(file)}
+    alone = cifar.RECIPE.run(
+        arguments("--max-steps 12 --optimizer muon --seed 1 --log-dir alone")[1:]
+    )
+    assert float(rows["muon"]["accuracy"]) == alone["val_accuracy"]
+
+    monkeypatch.setattr(recipe.Recipe, "train", None)
+    files = [Path("out", name) for name in ("report.md", "curves.png", "curves.pdf")]
+    before = [file.read_bytes() for file in files]
+    for file in files:
+        file.unlink()
+    compare(["cifar", "--redraw", "--log-dir", "out"])
+    assert [file.read_bytes() for file in files] == before
+
+
+def test_a_killed_search_resumes_and_never_sees_the_test_set(monkeypatch):
+    flags = arguments(
+        "--arms kfac sgd --max-steps 16 --trials 3 --search-flags '--max-steps 8' --refine "
+        "--budgets 0.25 0.5 --seeds 2 --curve-points 2 --confirm"
+    )
+    process = start("-m", "kfac_train.compare", *flags)
+    wait_for(lambda: len(read_json_lines(Path("out/results.jsonl"))) >= 4, process)
+    process.kill()
+    process.communicate()
+    done = [r for r in read_json_lines(Path("out/results.jsonl")) if "score" in r["value"]]
+
+    train, trained = recipe.Recipe.train, []
+
+    def watched(self, job, callbacks):
+        trained.append(job.options)
+        return train(self, job, callbacks)
+
+    monkeypatch.setattr(recipe.Recipe, "train", watched)
+    compare(flags)
+    assert not {r["key"] for r in done} & {Path(options.log_dir).name for options in trained}
+    assert all((options.holdout > 0) == (options.seed == 0) for options in trained)
+    outcome = Outcome.read(Path("out"))
+    assert [len(arm.trials) for arm in outcome.arms] == [3 + 5, 3 + 5]
+    assert {run.seed for arm in outcome.arms for run in arm.runs} == {1, 2}
+    assert Path("out/budgets.pdf").exists() and not Path("out/in-progress").exists()
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--arms lion", "--arm nothing", "--arm 'x: --nope'", "--baselines x", "--redraw", "--seeds 0"],
+)
+def test_mistakes(flags):
+    with pytest.raises(UsageError, match=flags.split()[0]):
+        compare(arguments(flags))
