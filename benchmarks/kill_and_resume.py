@@ -72,7 +72,7 @@ def kill_once(ranks: int, folder: Path, steps: int, aim_at_save: bool) -> bool:
 def run_to_end(ranks: int, folder: Path, steps: int) -> dict[str, torch.Tensor]:
     if any([process.wait() for process in launch(ranks, folder, steps)]):  # noqa: C419
         sys.exit("a run failed")
-    return torch.load(str(newest(folder)), weights_only=True)["model"]  # type: ignore[no-any-return]
+    return torch.load(str(newest(folder)), weights_only=True)["model"]
 
 
 def main() -> None:

@@ -49,7 +49,7 @@ class UNet(nn.Module):
 
 def image_case(model: nn.Module, batch: int, size: int, labels: Tensor) -> Case:
     images = torch.randn(batch, size, size, 3).permute(0, 3, 1, 2)
-    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model.to(memory_format=torch.channels_last)
     return model, lambda m: nn.functional.cross_entropy(m(images), labels), f"{batch} x {size}²"
 
 

@@ -1,4 +1,4 @@
-"""A ResNet-20 step at batch 128, interleaved with the fastest plain SGD step. Keep the machine idle."""
+"""A ResNet-20 step at batch 128, interleaved with the fastest plain SGD step."""
 
 import argparse
 from collections.abc import Callable
@@ -39,7 +39,7 @@ def training_step(
 
 
 def resnet20(device: torch.device) -> nn.Module:
-    return CifarResNet(20).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+    return CifarResNet(20).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def cifar_loss(device: torch.device, half: bool = False) -> Callable[[nn.Module], torch.Tensor]:

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from kfac_train import console
 from kfac_train.errors import DivergedError, UsageError
-from kfac_train.options import flag, option_types
+from kfac_train.options import OptionType, flag, option_types
 
 
 class Parser(argparse.ArgumentParser):
@@ -37,8 +37,7 @@ def show(value: Any) -> str:
     return " ".join(map(show, value)) if isinstance(value, list | tuple) else str(value)
 
 
-def add_flag(group: Any, options_class: type, field: dataclasses.Field[Any], default: str) -> None:
-    kind = option_types(options_class)[field.name]
+def add_flag(group: Any, kind: OptionType, field: dataclasses.Field[Any], default: str) -> None:
     text = field.metadata.get("help", "") + (f" (default: {default})" if default else "")
     keywords: dict[str, Any] = {"help": text.replace("%", "%%"), "default": argparse.SUPPRESS}
     if kind.scalar is bool:
@@ -66,6 +65,7 @@ def add_options(
 ) -> None:
     """A group of flags for each class that declares fields, titled by its docstring."""
     fields = {field.name: field for field in dataclasses.fields(options_class)}
+    kinds = option_types(options_class)
     bases = [base for base in options_class.__mro__ if getattr(base, "__annotations__", None)]
     # A recipe's own flags come first; the shared groups are inherited in reverse.
     shared = [base for base in reversed(bases) if base.__module__.endswith("training.options")]
@@ -73,7 +73,7 @@ def add_options(
         group = parser.add_argument_group(base.__doc__)
         for name in base.__annotations__:
             if field := fields.pop(name, None):
-                add_flag(group, options_class, field, describe_default(field))
+                add_flag(group, kinds[name], field, describe_default(field))
 
 
 def as_values(namespace: argparse.Namespace) -> dict[str, Any]:
@@ -103,7 +103,7 @@ class _ConsoleHandler(logging.Handler):
 
 def run_command(command: Callable[[list[str]], object]) -> None:
     """Run a command's body on `sys.argv`, with no traceback for what the user can put right."""
-    warnings.showwarning = lambda message, *_, **__: console.warn(str(message))  # type: ignore[assignment]
+    warnings.showwarning = lambda message, *_, **__: console.warn(str(message))
     logger = logging.getLogger("kfac_train")
     logger.addHandler(_ConsoleHandler())
     logger.setLevel(logging.INFO)

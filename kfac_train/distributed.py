@@ -137,7 +137,7 @@ def from_rank_zero(work: Callable[[], _Result]) -> _Result:
     dist.broadcast_object_list(outcome, src=0)
     if outcome[1] is not None:
         raise outcome[1]
-    return outcome[0]  # type: ignore[no-any-return]
+    return outcome[0]
 
 
 def broadcast_buffers(model: torch.nn.Module) -> None:

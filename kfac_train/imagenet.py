@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from kfac_train import distributed
 from kfac_train.data.examples import Examples, hold_out
 from kfac_train.data.folder_images import IMAGENET, Augmentation, FolderImages
 from kfac_train.data.image_files import list_images
@@ -76,16 +75,13 @@ def build_task(options: ImageOptions, device: torch.device) -> Task:
     if not options.train_dir:
         raise UsageError("--train-dir is required: give a folder with one folder for each class")
     train_dir = Path(options.train_dir).expanduser()
-    train = distributed.from_rank_zero(lambda: list_images(train_dir, "--train-dir"))
+    train = list_images(train_dir, "--train-dir")
     classes, size = train.classes, options.image_size
     if len(classes) < 2:
         raise UsageError(f"--train-dir {train_dir} has one class, {classes[0]!r}, and needs two")
     listings = [train]
     if options.val_dir:
-        val_dir = Path(options.val_dir).expanduser()
-        listings.append(
-            distributed.from_rank_zero(lambda: list_images(val_dir, "--val-dir", classes))
-        )
+        listings.append(list_images(Path(options.val_dir).expanduser(), "--val-dir", classes))
     pretrained = None
     if options.weights:
         pretrained = vision.read_pretrained(options.weights, options.model, options.download)

@@ -35,8 +35,11 @@ class Metric:
 
     def update(self, val: Number, n: Number = 1) -> None:
         """Record that `n` items had the mean `val`."""
-        if isinstance(n, Tensor) or n:  # The mean of nothing is often nan.
-            self.add(_widened(val) * _widened(n), n)
+        total = _widened(val) * _widened(n)
+        if isinstance(n, Tensor):  # The mean of nothing is often nan.
+            self.add(torch.where(n.reshape(()) > 0, total, 0.0), n)
+        elif n:
+            self.add(total, n)
 
     def add(self, total: Number, count: Number) -> None:
         """Record that `count` items had the sum `total`."""

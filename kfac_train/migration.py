@@ -14,7 +14,7 @@ from kfac_train.options import flag
 
 
 class Alias(NamedTuple):
-    """One of its flags. `takes` is a value's type, in a list for several, or `None` for a switch."""
+    """One of its flags. `takes` is a type, in a list for several values, or `None` for a switch."""
 
     ours: str | None
     takes: Any
@@ -56,7 +56,7 @@ ALIASES = {
     "--checkpoint-format": Alias(
         "checkpoint_format",
         str,
-        note="only finds its checkpoints in --log-dir, to resume from: ours are checkpoint-<step>.pt",
+        note="only finds its checkpoints in --log-dir to resume: ours are checkpoint-STEP.pt",
     ),
 }
 CHECKPOINT_FORMAT = "checkpoint_{epoch}.pth.tar"

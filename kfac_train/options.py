@@ -43,7 +43,6 @@ class OptionType(NamedTuple):
     optional: bool
 
 
-@functools.cache
 def option_types(options_class: type) -> dict[str, OptionType]:
     """Reads annotations of the forms T, Literal[...] and tuple[T, ...], each perhaps `| None`."""
     hints = typing.get_type_hints(options_class)
@@ -64,8 +63,9 @@ def option_types(options_class: type) -> dict[str, OptionType]:
 
 def check_options(options: Any) -> None:
     """Raise `UsageError` for the first field that breaks its type or its rule."""
+    kinds = option_types(type(options))
     for field in dataclasses.fields(options):
-        kind = option_types(type(options))[field.name]
+        kind = kinds[field.name]
         value, rule = getattr(options, field.name), field.metadata.get("rule")
         if value is None and kind.optional:
             continue

@@ -13,16 +13,17 @@ from kfac_train.allocator import keep_freed_memory
 from kfac_train.criteria import CriterionConfig, CriterionsFactory
 from kfac_train.data.examples import Examples
 from kfac_train.errors import UsageError
-from kfac_train.options import flag, option, option_types
+from kfac_train.options import OptionType, flag, option, option_types
 from kfac_train.training import Callback, Trainer
 from kfac_train.training.options import TrainingOptions
 
-ARMS = {
+ARMS: dict[str, dict[str, Any]] = {
     "kfac": {"optimizer": "sgd"},
     "sgd": {"optimizer": "sgd", "kfac_update_freq": 0},
-    "adamw": {"optimizer": "adamw"},
-    "muon": {"optimizer": "muon"},
+    "adamw": {"optimizer": "adamw", "kfac_update_freq": 0},
+    "muon": {"optimizer": "muon", "kfac_update_freq": 0},
 }
+SGD_SETTINGS = ("base_lr", "momentum", "weight_decay")
 # A default on the left gives way when the user sets something on the right.
 _DISPLACED_BY = {
     "kfac_step_size": ("kfac_step_control", "kfac_kl_clip"),
@@ -95,11 +96,11 @@ class Recipe(Generic[_Options]):
         parser = cli.Parser(f"kfac_train.{self.name}", self.description)
         cli.add_options(parser, self.options, self._describe_default)
         group = parser.add_argument_group("options of the criteria: " + ", ".join(self.criteria))
-        users: dict[str, dict[str, tuple[type, dataclasses.Field[Any]]]] = {}
+        users: dict[str, dict[str, tuple[OptionType, dataclasses.Field[Any]]]] = {}
         for name, registered in self.criteria.items():
             options = CriterionsFactory.lookup(registered).Options
             for own in dataclasses.fields(options):
-                users.setdefault(own.name, {})[name] = options, own
+                users.setdefault(own.name, {})[name] = option_types(options)[own.name], own
         for by_criterion in users.values():
             defaults = [
                 f"{name} {self._describe_default(f)}" for name, (_, f) in by_criterion.items()
@@ -127,6 +128,8 @@ class Recipe(Generic[_Options]):
     def _defaults_for(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Later layers win: the recipe's, its arm's, the variant's, the backend's, the preset's."""
         preset = migration.KAISA[self.name] if "preset" in given else {}
+        if given.get("optimizer", "sgd") != "sgd":  # The preset's rates and K-FAC are for SGD.
+            preset = {n: v for n, v in preset.items() if not n.startswith(("kfac_", *SGD_SETTINGS))}
         values = self._base_defaults()
         chosen = {**values, **preset, **given}
         arm = TrainingOptions(**{name: given[name] for name in ARMS["sgd"] if name in given}).arm
@@ -153,13 +156,28 @@ class Recipe(Generic[_Options]):
         return Job(options, self._criterion(options, for_criterion, given))
 
     def search_ranges(self, options: RecipeOptions) -> Mapping[str, tuple[float, float]]:
+        """What to search for the arm that these options select."""
+        fixed_steps = options.kfac_step_control in (None, "fixed") and not options.kfac_kl_clip
+        if options.arm != "kfac" or fixed_steps:
+            return self._ranges_of(options.arm, options)
+        # Other step controls keep the gradient's scale, and have settings of their own.
+        own = {
+            name: (value / 30, value * 30)
+            for name in ("kfac_kl_clip", "kfac_damping")
+            if (value := getattr(options, name))
+        }
+        return {**self._ranges_of("sgd", options), **own}
+
+    def _ranges_of(self, arm: str, options: RecipeOptions) -> Mapping[str, tuple[float, float]]:
         """The recipe's own, or else each rate ten times up and down from its default."""
         fine_tuning = self.is_fine_tuning(vars(options))
         if self.search and not fine_tuning:
-            return self.search[options.arm]
-        centre = (self.fine_tuning if fine_tuning else self.tuned)[options.arm]
+            return self.search[arm]
+        centre = (self.fine_tuning if fine_tuning else self.tuned)[arm]
         rates = [name for name in centre if name.endswith(("_lr", "_step_size"))]
-        return {n: (centre[n] / 10, centre[n] * 10) for n in rates} | {"momentum": (0.5, 0.96)}
+        decay = (1e-6, 3e-3) if arm in ("kfac", "sgd") else (1e-3, 0.3)
+        ranges = {name: (centre[name] / 10, centre[name] * 10) for name in rates}
+        return ranges | {"momentum": (0.5, 0.96), "weight_decay": decay}
 
     def _criterion(
         self, options: RecipeOptions, values: dict[str, Any], given: Mapping[str, Any]
@@ -221,4 +239,4 @@ class RecipeTrainer(Trainer):
         self._say(task.description)
 
     def _make_options(self, settings: dict[str, Any]) -> TrainingOptions:
-        return settings["options"]  # type: ignore[no-any-return]
+        return settings["options"]

@@ -6,7 +6,6 @@ from pathlib import Path
 from kfac_train.data.tokenizers import HuggingFaceTokenizer
 from kfac_train.errors import UsageError
 from kfac_train.models.language import HuggingFaceModel
-from kfac_train.models.transformer import Transformer
 from kfac_train.options import POSITIVE, option
 from kfac_train.recipe import RecipeOptions
 from kfac_train.training.language_state import SavedModel, is_checkpoint, open_language_model
@@ -57,7 +56,7 @@ def load_pretrained(options: TextOptions, tokenizer_name: str | None = None) -> 
         tokenizer = HuggingFaceTokenizer(tokenizer_name or options.model, flag)
         if len(tokenizer) > model.model.get_input_embeddings().num_embeddings:
             raise UsageError(f"{flag}'s tokenizer has more tokens than the model has embeddings")
-    limit = model.architecture["context"] if isinstance(model, Transformer) else model.max_context
+    limit = getattr(model, "max_context", None)
     if options.context and limit and options.context > limit:
         raise UsageError(f"--context {options.context} is over the model's limit of {limit}")
     return SavedModel(model, tokenizer, options.context or min(context, limit or context))

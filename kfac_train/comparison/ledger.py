@@ -1,7 +1,9 @@
 """Training runs, each done once: results are kept by their settings in results.jsonl."""
 
+import contextlib
 import dataclasses
 import hashlib
+import math
 import shutil
 import time
 from collections.abc import Mapping
@@ -33,6 +35,13 @@ def job_key(job: Job) -> str:
     }
     settings.pop("download", None)
     return hashlib.sha256(to_json(sorted(settings.items())).encode()).hexdigest()[:16]
+
+
+def _remove(run_folder: Path) -> None:
+    """A recorded run's checkpoints are of no more use, nor their parent once it is empty."""
+    shutil.rmtree(run_folder, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        run_folder.parent.rmdir()
 
 
 class _Ticker(Callback):
@@ -72,17 +81,16 @@ class Ledger:
         steps = values["max_steps"]
         key = job_key(self.recipe.resolve(values)) + tag
         self._steps_left -= steps
-        if known := self.recall(key):
-            return Run(**known)
         folder = self.folder / "in-progress" / key
+        if known := self.recall(key):
+            _remove(folder)
+            return Run(**known)
         output = {"log_dir": str(folder), "quiet": True, "val_freq": 0, "diagnostics_steps": 0}
         output |= {"val_steps": -(-steps // curve_points), "keep_checkpoints": 1}
         started = time.monotonic()
         run = self._train(self.recipe.resolve({**values, **output}), label)
         self.remember(key, dataclasses.asdict(run), label)
-        shutil.rmtree(folder)
-        if not any(folder.parent.iterdir()):
-            folder.parent.rmdir()
+        _remove(folder)
         self._steps_run += steps
         self._seconds_run += time.monotonic() - started
         left = max(0, self._steps_left) * self._seconds_run / self._steps_run
@@ -92,14 +100,17 @@ class Ledger:
 
     def _train(self, job: Job, label: str) -> Run:
         options = job.options
+        diverged = Run(options.max_steps, options.seed, None, 0.0, [])
         with tqdm(total=options.max_steps, desc=label, leave=False, disable=None) as bar:
             try:
                 summary = self.recipe.train(job, [_Ticker(bar)])
             except DivergedError:
-                return Run(options.max_steps, options.seed, None, 0.0, [])
+                return diverged
             except Interrupted:
                 console.warn(f"the comparison goes on with its own --log-dir {self.folder}")
                 raise
+        if not math.isfinite(summary["val_loss"]):
+            return diverged
         metric = CriterionsFactory.lookup(job.criterion.name).selection_metric
         curve = [
             {"step": record["step"]} | {m: round(record[f"val_{m}"], 5) for m in ("loss", metric)}

@@ -35,6 +35,7 @@ class Trial:
 class Arm:
     name: str
     uses_kfac: bool
+    full_steps: int
     settings: dict[str, Any] = field(default_factory=dict)
     trials: list[Trial] = field(default_factory=list)
     ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
@@ -63,7 +64,6 @@ class Outcome:
     machine: str
     metric: str
     higher_is_better: bool
-    full_steps: int
     baselines: list[str]
     arms: list[Arm]
 

@@ -55,7 +55,7 @@ def _time_to_target(outcome: Outcome, baseline: str) -> str:
     if target is None:
         return f"{baseline} diverged, so it sets no target."
     arrivals = {arm.name: targets.arrival(outcome, arm, baseline, target) for arm in outcome.arms}
-    reference = arrivals[baseline].seconds[0]
+    reference = statistics.fmean(arrivals[baseline].seconds)
     rows = []
     for name, arrival in arrivals.items():
         columns = [
@@ -73,8 +73,8 @@ def _time_to_target(outcome: Outcome, baseline: str) -> str:
     ]
     return "\n\n".join(
         [
-            f"To reach {baseline}'s {outcome.metric} after {outcome.full_steps} steps, "
-            f"{outcome.show(target)}:",
+            f"To reach {baseline}'s {outcome.metric} after "
+            f"{outcome.arm(baseline).full_steps} steps, {outcome.show(target)}:",
             table(["arm", "steps", "seconds", f"seconds / {baseline}"], rows),
             "\n".join(f"- {verdict}" for verdict in verdicts),
         ]
@@ -82,7 +82,7 @@ def _time_to_target(outcome: Outcome, baseline: str) -> str:
 
 
 def _has_budgets(outcome: Outcome) -> bool:
-    return len({steps for arm in outcome.arms for steps in arm.budgets()}) > 1
+    return any(arm.budgets() != [arm.full_steps] for arm in outcome.arms)
 
 
 def findings(outcome: Outcome) -> str:
@@ -92,7 +92,8 @@ def findings(outcome: Outcome) -> str:
     else:
         parts.append("\n".join(f"- {targets.score_verdict(outcome, *p)}" for p in _pairs(outcome)))
     timed = [
-        f"{arm.name} took {run.train_seconds:.1f} s for {run.steps} steps, to {outcome.show(run.score)}"
+        f"{arm.name} took {run.train_seconds:.1f} s for {run.steps} steps, "
+        f"to {outcome.show(run.score)}"
         for arm in outcome.arms
         if (run := arm.confirmation)
     ]
@@ -104,7 +105,7 @@ def findings(outcome: Outcome) -> str:
         if arm.at_edge
     ]
     if not any(arm.trials for arm in outcome.arms):
-        parts.append("These are the recipe's defaults. --trials 12 tunes every arm equally.")
+        parts.append("No settings were searched. --trials 12 tunes every arm equally.")
     return "\n\n".join(filter(None, parts))
 
 
@@ -123,6 +124,8 @@ def _method(outcome: Outcome) -> str:
             f"- Figures are means over seeds {', '.join(map(str, seeds))}, with their range.",
             "- Each length is a run of its own with a full schedule. Time-to-target is "
             "interpolated between lengths; ≤ means that the shortest one reached it.",
+            "- A target is a baseline's mean at full length. The baseline is credited where it "
+            "gets there sooner, and is never charged more than its full length.",
             f"- Seconds are {clock}. They include data and all of K-FAC's work, and leave out "
             "validation and checkpoints.",
             "- Trials are scored on data cut from the training set, on a seed of their own.",

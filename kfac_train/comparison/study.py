@@ -17,10 +17,15 @@ from kfac_train.comparison.timing import describe_machine, time_jobs
 from kfac_train.criteria import CriterionsFactory
 from kfac_train.data.examples import hold_out
 from kfac_train.errors import UsageError
-from kfac_train.recipe import ARMS, Recipe
+from kfac_train.options import flag
+from kfac_train.recipe import ARMS, SGD_SETTINGS, Recipe
 from kfac_train.training.plan import Plan
 
 Values = dict[str, Any]
+
+
+def _wants_kfac(values: Values) -> bool:
+    return bool(values.get("kfac_update_freq", values.get("optimizer", "sgd") == "sgd"))
 
 
 class Study:
@@ -44,27 +49,32 @@ class Study:
         self.full_steps = self._steps(self.flags[self.baselines[0]])
         self.ledger = Ledger(recipe, folder, self._planned_steps())
 
-    def _read(self, text: str, flag: str) -> Values:
+    def _read(self, text: str, source: str) -> Values:
         try:
             return self.recipe.read_flags(shlex.split(text))
         except ValueError as error:
-            raise UsageError(f"{flag} {text!r}: {error}") from None
+            raise UsageError(f"{source} {text!r}: {error}") from None
 
     def _arm_flags(self) -> dict[str, Values]:
         if "optimizer" in self.shared:
             raise UsageError('each arm has its own --optimizer: use --arms, or --arm "name: flags"')
-        flags: dict[str, Values] = {}
-        for name in self.options.arms:
-            # Shared K-FAC flags must not turn K-FAC on in the baselines.
-            wanted = {k: v for k, v in self.shared.items() if name == "kfac" or "kfac_" not in k}
-            flags[name] = wanted | ARMS[name]
+        for name in set(SGD_SETTINGS) & set(self.shared):
+            console.warn(
+                f'{flag(name)} is forced on every arm, and is unlikely to suit all: --arm "kfac: '
+                f'{flag(name)} ..." sets it for one'
+            )
+        own: dict[str, Values] = {name: ARMS[name] for name in self.options.arms}
         for text in self.options.arm:
             name, colon, rest = (part.strip() for part in text.partition(":"))
             if not (name and colon):
                 raise UsageError(f'--arm {text!r} must look like "name: flags"')
-            flags[name] = flags.get(name, self.shared | ARMS.get(name, {})) | self._read(
-                rest, "--arm"
-            )
+            own[name] = own.get(name, ARMS.get(name, {})) | self._read(rest, "--arm")
+        # Shared K-FAC flags must not turn K-FAC on in the baselines.
+        without_kfac = {name: v for name, v in self.shared.items() if not name.startswith("kfac_")}
+        flags = {
+            name: (self.shared if _wants_kfac(values) else without_kfac) | values
+            for name, values in own.items()
+        }
         if not flags:
             raise UsageError("--arms is empty: name some, or add one with --arm")
         return flags
@@ -75,8 +85,8 @@ class Study:
         data = hold_out(data, options.holdout)[0] if options.holdout else data
         return Plan(options, len(data)).total_steps
 
-    def _tuning_flags(self, name: str, text: str, flag: str) -> Values:
-        extra = self._read(text, flag)
+    def _tuning_flags(self, name: str, text: str, source: str) -> Values:
+        extra = self._read(text, source)
         values = {**self.flags[name], "holdout": self.options.search_holdout}
         if "epochs" in extra:
             values.pop("max_steps", None)
@@ -100,9 +110,11 @@ class Study:
             machine=describe_machine(self.device),
             metric=self.criterion.selection_metric,
             higher_is_better=self.criterion.higher_is_better,
-            full_steps=self.full_steps,
             baselines=self.baselines,
-            arms=[Arm(name, bool(job.options.kfac_update_freq)) for name, job in self.jobs.items()],
+            arms=[
+                Arm(name, bool(job.options.kfac_update_freq), self._steps(self.flags[name]))
+                for name, job in self.jobs.items()
+            ],
         )
         for arm in outcome.arms:
             self._tune(arm)
@@ -123,7 +135,6 @@ class Study:
             name: bounds
             for name, bounds in self.recipe.search_ranges(options).items()
             if name not in self.flags[arm.name]
-            and (name != "kfac_step_size" or self._has_fixed_steps(options))
         }
         arm.settings = {name: getattr(options, name) for name in ranges}
         if self.options.trials and ranges:
@@ -132,11 +143,6 @@ class Study:
             arm.at_edge = search.at_edge(arm.settings, ranges)
         if self.options.refine:
             self._refine(arm)
-
-    @staticmethod
-    def _has_fixed_steps(options: Any) -> bool:
-        fixed = options.kfac_step_control in (None, "fixed") and options.kfac_kl_clip is None
-        return fixed and options.kfac_backend == "native"
 
     def _search(self, arm: Arm) -> None:
         base = self._tuning_flags(arm.name, self.options.search_flags, "--search-flags")
@@ -176,7 +182,7 @@ class Study:
         """A run of this share of the full length, with its whole schedule fitted into it."""
         options = self.jobs[arm.name].options
         values = self.flags[arm.name] | arm.settings
-        values["max_steps"] = max(1, round(share * self._steps(self.flags[arm.name])))
+        values["max_steps"] = max(1, round(share * arm.full_steps))
         values["lr_decay"] = tuple(share * epoch for epoch in options.lr_decay)
         if options.warmup_epochs:
             values["warmup_epochs"] = share * options.warmup_epochs
@@ -202,9 +208,11 @@ class Study:
         self._score(arm, ladder[start])
         for baseline in self.baselines:
             target = targets.target_of(outcome, baseline)
-            if target is None or baseline == arm.name:
+            if target is None:
                 continue
-            for rungs, wanted in ((ladder[start:], True), (ladder[start::-1], False)):
+            # A baseline may reach its own target early too, if it levels off.
+            longer = [] if baseline == arm.name else ladder[start:]
+            for rungs, wanted in ((longer, True), (ladder[start::-1], False)):
                 for share in rungs:
                     scores = self._score(arm, share)
                     if all(
@@ -242,6 +250,6 @@ class Study:
             if not arrival.reached:
                 return
             steps = math.ceil(statistics.fmean(arrival.steps))
-            values = self._scored_flags(arm, steps / self._steps(self.flags[arm.name]))
+            values = self._scored_flags(arm, steps / arm.full_steps)
             values["seed"] = self.jobs[arm.name].options.seed + self.options.seeds + 1
             arm.confirmation = self.ledger.run(values, f"{arm.name}, end to end", tag="-timed")

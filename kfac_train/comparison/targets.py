@@ -57,18 +57,18 @@ class Arrival:
 
 
 def target_of(outcome: Outcome, baseline: str) -> float | None:
-    return mean_score(outcome.arm(baseline).runs_of(outcome.full_steps))
+    arm = outcome.arm(baseline)
+    return mean_score(arm.runs_of(arm.full_steps))
 
 
 def arrival(outcome: Outcome, arm: Arm, baseline: str, target: float) -> Arrival:
-    seeds = sorted({run.seed for run in arm.runs})
-    if arm.name == baseline:
-        return Arrival(arm, [outcome.full_steps] * len(seeds), upper_bound=False)
+    """A baseline's seeds that end below their own mean are charged only their full length."""
     found = [
         steps_to_target([r for r in arm.runs if r.seed == seed], target, outcome.higher_is_better)
-        for seed in seeds
+        for seed in sorted({run.seed for run in arm.runs})
     ]
-    return Arrival(arm, [f[0] if f else math.inf for f in found], any(f and f[1] for f in found))
+    missed = arm.full_steps if arm.name == baseline else math.inf
+    return Arrival(arm, [f[0] if f else missed for f in found], any(f and f[1] for f in found))
 
 
 def time_verdict(ours: Arrival, theirs: Arrival) -> str:
@@ -99,7 +99,7 @@ def time_verdict(ours: Arrival, theirs: Arrival) -> str:
 
 def score_verdict(outcome: Outcome, ours: Arm, theirs: Arm) -> str:
     """One plain sentence on two arms' scores after the same number of steps."""
-    runs = [arm.runs_of(outcome.full_steps) for arm in (ours, theirs)]
+    runs = [arm.runs_of(arm.full_steps) for arm in (ours, theirs)]
     means = [mean_score(some) for some in runs]
     if means[0] is None or means[1] is None:
         failed = [arm.name for arm, mean in zip((ours, theirs), means) if mean is None]
@@ -110,7 +110,7 @@ def score_verdict(outcome: Outcome, ours: Arm, theirs: Arm) -> str:
         side = "ahead of" if reaches(means[0], means[1], outcome.higher_is_better) else "behind"
     own, other = ([run.score or 0.0 for run in some] for some in runs)
     text = (
-        f"At equal steps {ours.name} is {side} {theirs.name} ({outcome.show(means[0])} against "
+        f"At full length {ours.name} is {side} {theirs.name} ({outcome.show(means[0])} against "
         f"{outcome.show(means[1])}), at {ours.pace() / theirs.pace():.2f} times the cost of a step."
     )
     if len(own) == 1:

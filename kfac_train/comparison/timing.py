@@ -7,7 +7,8 @@ import time
 from collections.abc import Callable, Mapping
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, cast
 
 import torch
 
@@ -44,6 +45,8 @@ def stepper(recipe: Recipe[Any], job: Job) -> Callable[[], object]:
     if options.compile:
         model = torch.compile(model)
     learner = Learner(model, job.criterion, options, plan, device, may_idle=task.may_idle)
+    for callback in task.callbacks:  # They set the model's modes, and so the cost of a step.
+        callback.on_train_start(cast(Any, SimpleNamespace(model=model)))
     batches = task.train_data.batches(plan.training_requests(0))
     numbers = itertools.count()
     return lambda: learner.step(

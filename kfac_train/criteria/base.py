@@ -119,7 +119,9 @@ class CriterionsFactory:
     _classes: ClassVar[dict[str, type[Criterion]]] = {}
 
     @classmethod
-    def register(cls, name: str, criterion: _Class | None = None) -> Callable[[_Class], _Class]:
+    def register(
+        cls, name: str, criterion: type[Criterion] | None = None
+    ) -> Callable[[_Class], _Class]:
         """`register(name, cls)`, or `@register(name)` on a class."""
 
         def add(criterion: _Class) -> _Class:
@@ -129,7 +131,7 @@ class CriterionsFactory:
             return criterion
 
         if criterion is not None:
-            add(criterion)
+            cls.register(name)(criterion)
         return add
 
     @classmethod

@@ -92,7 +92,7 @@ class DPO(PreferenceCriterion):
     def rewards(self, answers: Answers, batch: Any) -> Tensor:
         with torch.no_grad():
             reference = answer_log_probs(self.reference, batch)
-        return self.options.beta * (answers.summed - reference.summed)  # type: ignore[no-any-return]
+        return self.options.beta * (answers.summed - reference.summed)
 
     def state_dict(self) -> dict[str, Any]:
         return {"reference_sha256": self._reference_id}
@@ -114,7 +114,7 @@ class SimPO(PreferenceCriterion):
         gamma: float = option(1.0, "margin that the rewards should reach", NON_NEGATIVE)
 
     def rewards(self, answers: Answers, batch: Any) -> Tensor:
-        return self.options.beta * answers.averaged  # type: ignore[no-any-return]
+        return self.options.beta * answers.averaged
 
     def losses(self, margins: Tensor, answers: Answers) -> Tensor:
         return -F.logsigmoid(margins - self.options.gamma)
@@ -130,10 +130,10 @@ class CPO(PreferenceCriterion):
         nll_weight: float = option(1.0, "weight of the chosen answer's summed NLL", NON_NEGATIVE)
 
     def rewards(self, answers: Answers, batch: Any) -> Tensor:
-        return self.options.beta * answers.summed  # type: ignore[no-any-return]
+        return self.options.beta * answers.summed
 
     def losses(self, margins: Tensor, answers: Answers) -> Tensor:
-        return -F.logsigmoid(margins) - self.options.nll_weight * answers.summed[0]  # type: ignore[no-any-return]
+        return -F.logsigmoid(margins) - self.options.nll_weight * answers.summed[0]
 
 
 @CriterionsFactory.register("orpo")
@@ -149,4 +149,4 @@ class ORPO(PreferenceCriterion):
         return log_probs - torch.log(-torch.expm1(log_probs))
 
     def losses(self, margins: Tensor, answers: Answers) -> Tensor:
-        return -answers.averaged[0] - self.options.odds_weight * F.logsigmoid(margins)  # type: ignore[no-any-return]
+        return -answers.averaged[0] - self.options.odds_weight * F.logsigmoid(margins)

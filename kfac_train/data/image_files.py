@@ -11,11 +11,25 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 
-from kfac_train import console
+from kfac_train import console, distributed
 from kfac_train.errors import UsageError, first_line
 
-SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp")
-SUFFIXES += (".ppm", ".pgm", ".avif", ".heic")
+SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jpe",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".webp",
+    ".ppm",
+    ".pgm",
+    ".avif",
+    ".heic",
+)
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 MAX_PIXELS = 80_000_000
 # Up to this many, every image is decoded before training. Past it, only headers are read.
@@ -103,18 +117,28 @@ def _class_folders(root: Path, flag: str) -> dict[str, list[str]]:
 
 
 def _problems(paths: Sequence[str]) -> dict[str, str]:
+    """Why each unreadable image is so. The ranks share the work of opening them."""
+    refusals = []
+
     def check(path: str) -> str | None:
         try:
             open_image(Path(path), header_only=len(paths) > DECODE_UP_TO)
         except UnreadableImageError as error:
             return str(error)
+        except UsageError as error:
+            refusals.append(str(error))
         return None
 
-    problems = {}
+    problems: dict[str, str] = {}
+    mine = paths[distributed.rank() :: distributed.world_size()]
     with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(8) as pool:
-        for start in range(0, len(paths), 1024):
-            some = paths[start : start + 1024]
+        for start in range(0, len(mine), 1024):
+            some = mine[start : start + 1024]
             problems |= {path: why for path, why in zip(some, pool.map(check, some)) if why}
+    for refused, found in distributed.gather_json([refusals, problems]):
+        if refused:
+            raise UsageError(refused[0])
+        problems |= found
     return problems
 
 
@@ -132,7 +156,8 @@ def list_images(root: Path, flag: str, classes: Sequence[str] | None = None) -> 
         console.warn(why)
     if problems:
         console.warn(f"{flag}: {len(problems)} unreadable images are left out")
-    names, labels = [], []
+    names: list[bytes] = []
+    labels: list[int] = []
     for name, paths in folders.items():
         names += [os.fsencode(os.path.relpath(p, root)) for p in paths if p not in problems]
         labels += [classes.index(name)] * (len(names) - len(labels))

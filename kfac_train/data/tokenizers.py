@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateError
+
 from kfac_train import huggingface
 
 UNKNOWN, END_OF_LINE = "<unk>", "<eos>"
@@ -90,7 +92,10 @@ class HuggingFaceTokenizer(Tokenizer):
         if not self.inner.chat_template:
             return super().render_chat(messages)
         render = self.inner.apply_chat_template
-        return str(render(messages, tokenize=False, add_generation_prompt=True))
+        try:
+            return str(render(messages, tokenize=False, add_generation_prompt=True))
+        except TemplateError as error:
+            raise ValueError(f"the model's chat template refuses it: {error}") from None
 
     def state_dict(self) -> dict[str, Any]:
         """Its files, whole, so that a checkpoint needs no hub."""

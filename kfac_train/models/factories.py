@@ -54,8 +54,9 @@ def fit_to_images(
     for memory_format in formats:
         try:
             with torch.no_grad():
-                model(images.contiguous())  # Gives lazy layers their shapes.
-                model.to(memory_format=memory_format)  # type: ignore[call-overload]
+                if any(map(nn.parameter.is_lazy, model.parameters())):
+                    model(images.contiguous())
+                model.to(memory_format=memory_format)
                 output = model(images.contiguous(memory_format=memory_format))
             break
         except (RuntimeError, AssertionError, ValueError, TypeError) as error:

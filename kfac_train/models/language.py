@@ -25,7 +25,7 @@ class LanguageModel(nn.Module):
 
 
 def _logits(output: Any) -> Tensor:
-    return getattr(output, "logits", output)  # type: ignore[no-any-return]
+    return getattr(output, "logits", output)
 
 
 def score_tokens(

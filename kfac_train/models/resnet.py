@@ -25,7 +25,7 @@ class Block(nn.Module):
         out = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
         if self.padding:
             x = F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, self.padding, self.padding))
-        return out.add_(x).relu_()  # type: ignore[no-any-return]
+        return out.add_(x).relu_()
 
 
 class CifarResNet(nn.Module):
@@ -47,4 +47,4 @@ class CifarResNet(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.layer3(self.layer2(self.layer1(self.bn1(self.conv1(x)).relu_())))
-        return self.linear(F.adaptive_avg_pool2d(x, 1).flatten(1))  # type: ignore[no-any-return]
+        return self.linear(F.adaptive_avg_pool2d(x, 1).flatten(1))

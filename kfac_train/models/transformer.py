@@ -25,7 +25,7 @@ class FullHead(nn.Linear):
         return target_scores(self(hidden), targets, kept, with_others=with_others)
 
     def log_probs(self, hidden: Tensor) -> Tensor:
-        return self(hidden).float().log_softmax(-1)  # type: ignore[no-any-return]
+        return self(hidden).float().log_softmax(-1)
 
 
 class AdaptiveHead(nn.Module):
@@ -77,7 +77,7 @@ class Block(nn.Module):
         query, key, value = projected.permute(2, 0, 3, 1, 4)
         mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.dropout(self.attention_out(mixed.transpose(1, 2).flatten(2)))
-        return x + self.dropout(self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(x)))))  # type: ignore[no-any-return]
+        return x + self.dropout(self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(x)))))
 
 
 class Transformer(LanguageModel):
@@ -105,6 +105,7 @@ class Transformer(LanguageModel):
             "dropout": dropout,
             "cutoffs": list(cutoffs),
         }
+        self.max_context = context
         self.tokens = nn.Embedding(vocab_size, width)
         self.positions = nn.Embedding(context, width)
         for embedding in (self.tokens, self.positions):
@@ -117,7 +118,7 @@ class Transformer(LanguageModel):
 
     def _hidden(self, tokens: Tensor) -> Tensor:
         positions = torch.arange(tokens.shape[1], device=tokens.device)
-        return self.norm(self.blocks(self.tokens(tokens) + self.positions(positions)))  # type: ignore[no-any-return]
+        return self.norm(self.blocks(self.tokens(tokens) + self.positions(positions)))
 
     def forward(self, tokens: Tensor, targets: Tensor, with_others: bool = False) -> Scores:
         return self.head.scores(self._hidden(tokens), targets, with_others)

@@ -34,7 +34,7 @@ def build_classifier(name: str, num_classes: int, image_size: int) -> nn.Module:
     elif name in ("googlenet", "inception_v3"):
         keywords |= {"aux_logits": False, "init_weights": True, "transform_input": True}
     try:
-        return torchvision.models.get_model(name, **keywords)  # type: ignore[no-any-return]
+        return torchvision.models.get_model(name, **keywords)
     except (AssertionError, ValueError) as error:
         raise UsageError(
             f"--model {name}, --image-size {image_size}: {first_line(error)}"

@@ -54,6 +54,16 @@ def _is_recording() -> bool:
     return torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active()
 
 
+def _backward_reaches(weight: Tensor) -> bool:
+    """False in a pass for input gradients alone, as in saliency or adversarial training."""
+    try:
+        node = torch.autograd.graph.get_gradient_edge(weight).node
+        return bool(torch._C._will_engine_execute_node(node))
+    except (RuntimeError, AttributeError):
+        # autograd.grad was asked for this very weight, or a compiled graph hides the answer.
+        return weight.requires_grad
+
+
 class _Source:
     """The place where one layer's rows enter."""
 
@@ -65,19 +75,19 @@ class _Source:
         self.wanted = False
 
     def _record(self, inputs: Tensor, output_grad: Tensor) -> None:
-        if self.wanted:
+        if self.wanted and _backward_reaches(self.weight):
             capture = self.capture
             scaler = capture.grad_scaler
             # Unlike get_scale(), this leaves the scale on the device.
-            scale = scaler and scaler.scale(torch.ones((), device=output_grad.device))
+            scale = scaler.scale(torch.ones((), device=output_grad.device)) if scaler else None
             with capture.timer.phase("statistics"):
                 self.statistics.add(inputs, output_grad, capture.sampler, scale)
 
     def observe(self, inputs: Tensor, output: Tensor) -> Tensor:
         # A compiled graph always carries the tap, so that one graph serves every step.
-        if (torch.compiler.is_compiling() or self.wanted) and self.weight.requires_grad:
-            if _is_recording() and not output.is_nested:
-                return tap(output, inputs, self.listener, self.capture.ticket)
+        wanted = (torch.compiler.is_compiling() or self.wanted) and self.weight.requires_grad
+        if wanted and _is_recording() and not output.is_nested:
+            return tap(output, inputs, self.listener, self.capture.ticket)
         return output
 
     def after_forward(
@@ -128,7 +138,7 @@ class Capture:
             for module, layer in coverage.called
         ]
         for attention, layers in coverage.attentions.items():
-            sources = [layer and self._sources[layer] for layer in layers]
+            sources = [self._sources[layer] if layer else None for layer in layers]
             self._handles.append(
                 ObservedAttention(
                     attention, partial(_any_wanted, sources), partial(_observe_projection, sources)

@@ -117,7 +117,9 @@ def _obstacle(module: nn.Module) -> str | None:
         if type(module).forward is not base.forward:
             return f"overrides the forward of {base.__name__}; see register_layer_kind"
         # A parametrisation can have side effects when its weight is read.
-        weights = [None] if hasattr(module, "parametrizations") else [kind(module).weight]
+        if hasattr(module, "parametrizations"):
+            return "re-parametrised weight"
+        weights = [kind(module).weight]
     elif isinstance(module, nn.RNNBase | nn.RNNCellBase):
         return "recurrent layer"
     elif any("Norm" in name for name in class_names(module)):

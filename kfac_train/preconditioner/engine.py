@@ -248,7 +248,7 @@ class KFAC:
             elif layer.failures_in_a_row >= MAX_FAILURES_IN_A_ROW:
                 raise torch.linalg.LinAlgError(
                     f"K-FAC could not decompose the factors of layer {layer.name!r} "
-                    f"{layer.failures_in_a_row} times in a row: raise the damping, or skip the layer"
+                    f"{layer.failures_in_a_row} times in a row: raise the damping, or skip it"
                 )
         exchange.share_decompositions(solved, self._settings.method)
 

@@ -3,6 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
@@ -70,6 +71,14 @@ def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
         yield bucket
 
 
+def _timeout_of(group: Any) -> timedelta | None:
+    """A new group would otherwise wait its backend's default. torch has no public way to ask."""
+    try:
+        return group._get_backend(group._device_types[0]).options._timeout
+    except (AttributeError, IndexError, RuntimeError):
+        return None
+
+
 class Exchange:
     """Moves factors, decompositions and directions between ranks. Alone, it does nothing."""
 
@@ -104,6 +113,7 @@ class Exchange:
             if len(ranks) > 1 and (self.rank in ranks or not members_only):
                 handle = dist.new_group(
                     [self._global_rank(rank) for rank in ranks],
+                    timeout=_timeout_of(self._everyone.handle or dist.group.WORLD),
                     use_local_synchronization=members_only,
                 )
                 if self.rank in ranks:

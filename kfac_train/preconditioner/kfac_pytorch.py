@@ -109,13 +109,14 @@ class KFACPytorch:
         self._layers: list[nn.Module] = list(self._library._layers)
         if not self._layers:
             raise UsageError("--kfac-backend kfac-pytorch supports no layer of this --model")
+        self._solved_layers: dict[str, Any] | None = None
         self._handles = [handle for module in self._layers for handle in self._guard(module)]
 
     def _guard(self, module: nn.Module) -> list[Any]:
         for parameter in module.parameters():  # It views weights, which fails in channels_last.
             parameter.data = parameter.data.contiguous()
         # Its backward hook raises if the layer's output is changed in place. A tap does not.
-        _, hook = module._backward_hooks.popitem()  # type: ignore[attr-defined]
+        _, hook = module._backward_hooks.popitem()
         listener = Listener(lambda saved, grad: hook(module, (), (grad.contiguous(),)))
         return [
             module.register_forward_pre_hook(_prepare, prepend=True),
@@ -129,7 +130,10 @@ class KFACPytorch:
             self._library.reset_batch()
             self._model.zero_grad()
             return False
+        decomposes = self._library.steps % self._library.inv_update_steps == 0
         self._library.step()
+        if decomposes:
+            self._solved_layers = self._library.state_dict()["layers"]
         return True
 
     def request_diagnostics(self) -> None:
@@ -145,19 +149,26 @@ class KFACPytorch:
 
     def state_dict(self) -> dict[str, Any]:
         state = self._library.state_dict()
-        return {"steps": state["steps"], "layers": state["layers"]}
+        return {"steps": state["steps"], "layers": state["layers"], "solved": self._solved_layers}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Takes the factors and the step, and keeps today's settings."""
+        """Decomposes the factors that were last decomposed, and keeps today's settings."""
+        self._solved_layers = self._load(
+            state["steps"], state.get("solved") or state["layers"], True
+        )
+        self._load(state["steps"], state["layers"], False)
+
+    def _load(self, steps: int, saved: dict[str, Any], decompose: bool) -> dict[str, Any]:
         device = next(self._model.parameters()).device
         layers = {
             plain_name(name).removeprefix("module."): {
                 side: None if factor is None else factor.to(device) for side, factor in pair.items()
             }
-            for name, pair in state["layers"].items()
+            for name, pair in saved.items()
         }
         whole = all(factor is not None for pair in layers.values() for factor in pair.values())
-        self._library.load_state_dict({"steps": state["steps"], "layers": layers}, whole)
+        self._library.load_state_dict({"steps": steps, "layers": layers}, decompose and whole)
+        return layers
 
     def close(self) -> None:
         while self._handles:

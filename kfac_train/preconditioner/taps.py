@@ -69,4 +69,4 @@ def tap(value: Tensor, saved: Tensor, listener: Listener, ticket: Tensor | None 
     # `.data` has its own version counter: a model that reuses its input's memory must not
     # start to raise because it is being watched.
     saved = saved.detach() if torch.compiler.is_compiling() else saved.data
-    return _Tap.apply(value, saved, listener.address, ticket)  # type: ignore[no-any-return]
+    return _Tap.apply(value, saved, listener.address, ticket)

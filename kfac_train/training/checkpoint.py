@@ -66,7 +66,8 @@ def load_weights(
             f"{len(keys)} {what} (such as {keys[0]})" for what, keys in problems.items() if keys
         ]
         raise UsageError(f"the weights do not fit the model: {', '.join(found)}")
-    model.load_state_dict(own | {names[name]: weights[name] for name in shared})
+    own.update({names[name]: weights[name] for name in shared})  # In place: it carries versions.
+    model.load_state_dict(own)
 
 
 def gather_state(

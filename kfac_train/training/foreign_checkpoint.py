@@ -6,7 +6,8 @@ from kfac_train import console
 from kfac_train.errors import UsageError
 from kfac_train.training.learner import Learner
 from kfac_train.training.plan import Plan
-from kfac_train.training.resume import Progress, restore_optimizer
+from kfac_train.training.progress import Progress
+from kfac_train.training.resume import restore_optimizer
 
 
 def is_foreign(checkpoint: dict[str, Any]) -> bool:

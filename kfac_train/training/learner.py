@@ -76,8 +76,13 @@ class Learner:
     def score(self, batch: Any) -> LossTerm:
         batch = tree_map_only(Tensor, lambda t: t.to(self.device, non_blocking=True), batch)
         dtype = AUTOCAST_TYPES.get(self.options.precision)
-        with torch.autocast(self.device.type, dtype, enabled=dtype is not None):
-            term = self.criterion(batch)
+        try:
+            with torch.autocast(self.device.type, dtype, enabled=dtype is not None):
+                term = self.criterion(batch)
+        except ValueError as error:
+            if "more than 1 value per channel" not in str(error):
+                raise
+            raise UsageError("this model's BatchNorm needs a --batch-size of 2 or more") from None
         if not isinstance(term, LossTerm):
             raise UsageError(f"--criterion must return a LossTerm, not {type(term).__name__}")
         return term

@@ -1,7 +1,6 @@
 """Finding the checkpoint to start from, and taking a run up where it left off."""
 
 import dataclasses
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,25 +14,18 @@ from kfac_train.training.checkpoint import parse_checkpoint, read_bytes
 from kfac_train.training.options import TrainingOptions
 from kfac_train.training.run_folder import Checkpoints
 
-
-@dataclass
-class Progress:
-    """Where a run stands. It is saved with each checkpoint."""
-
-    step: int = 0
-    epoch: float = 0.0
-    train_seconds: float = 0.0
-    validated_step: int | None = None
-    val_metrics: dict[str, float] = field(default_factory=dict)
-    best_score: float | None = None
+# Saved and compared with the settings, though no flag sets them.
+COUNTS = {"world_size": "the number of processes", "examples": "the number of training examples"}
 
 
-def find_checkpoint(folder: Path, named: str | None) -> tuple[Path, dict[str, Any]] | None:
+def find_checkpoint(
+    folder: Path, named: str | None, eval_only: bool
+) -> tuple[Path, dict[str, Any]] | None:
     """Rank 0 chooses and reads it, so that other nodes need not see the folder."""
 
     def choose() -> tuple[Path, bytes] | None:
         try:
-            newest = Checkpoints(folder).newest()
+            newest = None if named and eval_only else Checkpoints(folder).newest()
         except UsageError:
             if named is None:
                 raise
@@ -61,9 +53,12 @@ def compare_settings(
         options.kfac_update_freq
     ):
         policy["kfac_update_freq"] = "refuse"
+    # Scoring does not depend on how the model was trained.
+    training = {f.name for f in dataclasses.fields(TrainingOptions)} - {"holdout", "precision"}
+    if options.eval_only:
+        policy |= dict.fromkeys(training | set(COUNTS), "ignore")
     changes = {
-        name: f"{'the number of processes' if name == 'world_size' else flag(name)} was "
-        f"{saved[name]!r} and is now {value!r}"
+        name: f"{COUNTS.get(name) or flag(name)} was {saved[name]!r} and is now {value!r}"
         for name, value in current.items()
         if name in saved and saved[name] != value and policy.get(name) != "ignore"
     }

@@ -6,8 +6,8 @@ import os
 import re
 import shutil
 import tempfile
-import time
 from collections.abc import Iterator
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,9 @@ RUNS = Path("runs")
 BEST = "checkpoint-best.pt"
 # The loader workers of a killed run keep its lock until they notice, which takes up to 5 seconds.
 LOCK_WAIT_SECONDS = 6
+RESTART_COUNTS = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
+
+_handed_out: set[Path] = set()
 
 
 def _job_identity() -> str | None:
@@ -43,11 +46,29 @@ def _job_identity() -> str | None:
 
 def default_folder(name: str, settings: dict[str, Any]) -> Path:
     """A new folder under runs/, or the one that an earlier attempt of this job made."""
-    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-"
-    if job := _job_identity():
-        key = hashlib.sha256((job + to_json(settings)).encode()).hexdigest()[:8]
-        return min(RUNS.glob(f"{name}-*-{key}"), default=RUNS / f"{stem}{key}")
-    return RUNS / f"{stem}{os.urandom(2).hex()}"
+    stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S-%f}"[:-3]
+    if not (job := _job_identity()):
+        return RUNS / f"{stem}-{os.urandom(2).hex()}"
+    key = hashlib.sha256((job + to_json(settings)).encode()).hexdigest()[:8]
+    restarted = any(os.environ.get(count, "0") != "0" for count in RESTART_COUNTS)
+    # A job may fit several models with the same settings. A restart meets them in the same order.
+    for folder in sorted(RUNS.glob(f"{name}-*-{key}")):
+        finished = (folder / "summary.json").exists()
+        if not finished or (restarted and folder.absolute() not in _handed_out):
+            break
+    else:
+        folder = RUNS / f"{stem}-{key}"
+    _handed_out.add(folder.absolute())
+    return folder
+
+
+def refuse_foreign_config(folder: Path) -> None:
+    """A Hugging Face model's folder, say, has a config.json that we must not replace."""
+    config = folder / "config.json"
+    if config.is_file() and b'"kfac_update_freq"' not in config.read_bytes():
+        raise UsageError(
+            f"--log-dir {folder} has a config.json that is not a run's: choose another"
+        )
 
 
 @contextlib.contextmanager
@@ -67,6 +88,7 @@ def lock_folder(folder: Path) -> filelock.BaseFileLock:
     lock = filelock.FileLock(folder / ".lock")
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
+        refuse_foreign_config(folder)
         tempfile.TemporaryFile(dir=folder).close()
         try:
             lock.acquire(timeout=LOCK_WAIT_SECONDS)
@@ -109,14 +131,25 @@ class Checkpoints:
             )
         return None
 
-    def set_aside_after(self, step: int) -> None:
-        """Move away checkpoints from a future that the run has turned back from."""
-        later = [path for number, path in self.by_step().items() if number > step]
-        if later:
+    def make_way_for(self, origin: Path | None, step: int, *, named: bool) -> None:
+        """Move aside what a run that goes on from `origin` would replace or be confused by.
+
+        That is the future it has turned back from, or, if it comes from elsewhere, the whole of
+        the run that was here.
+        """
+        ours = self.by_step()
+        if origin and origin.resolve().parent != self.folder.resolve():
+            names = (BEST, "metrics.jsonl", "summary.json", "config.json")
+            doomed = [*ours.values(), *(self.folder / name for name in names)] if ours else []
+        else:
+            doomed = [path for number, path in ours.items() if number > step]
+            if doomed and named and origin and origin.name != BEST:
+                doomed.append(self.folder / BEST)
+        if doomed:
             aside = Path(tempfile.mkdtemp(prefix="set-aside-", dir=self.folder))
-            for path in later:
+            for path in filter(Path.exists, doomed):
                 path.rename(aside / path.name)
-            console.warn(f"checkpoints after step {step} were moved to {aside}")
+            console.warn(f"checkpoints that this run does not follow from were moved to {aside}")
 
     def save(self, checkpoint: dict[str, Any], step: int, *, is_best: bool, keep: int) -> None:
         path = self.path_for(step)
@@ -128,7 +161,7 @@ class Checkpoints:
                     shutil.copyfileobj(source, copy)
         except (OSError, RuntimeError) as error:  # torch.save reports a full disk as RuntimeError.
             raise UsageError(
-                f"cannot save {path}: {first_line(error.__context__ or error)}. Earlier checkpoints "
+                f"cannot save {path}: {first_line(error.__context__ or error)}. Earlier ones "
                 "are intact: free some space in --log-dir and run the same command again"
             ) from None
         for old in list(self.by_step().values())[:-keep]:

@@ -5,7 +5,6 @@ import dataclasses
 import itertools
 import json
 import math
-import os
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -32,9 +31,16 @@ from kfac_train.training.guards import (
 from kfac_train.training.learner import Learner
 from kfac_train.training.options import TrainingOptions
 from kfac_train.training.plan import Plan
-from kfac_train.training.records import FolderRecords, Records, describe
-from kfac_train.training.resume import Progress, compare_settings, find_checkpoint
-from kfac_train.training.run_folder import Checkpoints, default_folder, lock_folder, writing_to
+from kfac_train.training.progress import Progress
+from kfac_train.training.records import FolderRecords, Records
+from kfac_train.training.resume import compare_settings, find_checkpoint
+from kfac_train.training.run_folder import (
+    BEST,
+    Checkpoints,
+    default_folder,
+    lock_folder,
+    writing_to,
+)
 
 
 def _as_examples(data: Any) -> Examples:
@@ -121,6 +127,8 @@ class Trainer:
             if options.eval_only:
                 self._validate()
             else:
+                if not distributed.from_rank_zero(self._clear_folder):
+                    self._progress.best_score = None
                 distributed.from_rank_zero(lambda: self._open_records(cleanup))
                 self._train()
             return self._summarise()
@@ -142,7 +150,8 @@ class Trainer:
             self._criterion
         )
         settings = dataclasses.asdict(options) | dataclasses.asdict(criterion_options)
-        self._settings = json.loads(to_json(settings | {"world_size": distributed.world_size()}))
+        settings |= {"world_size": distributed.world_size(), "examples": len(self._train_data)}
+        self._settings = json.loads(to_json(settings))
         torch.manual_seed(derive_seed("weights", options.seed))
         self._call("setup")
         self._learner = Learner(
@@ -159,16 +168,17 @@ class Trainer:
     def _resume(self) -> None:
         options = self._options
         self._resumed_from: Path | None = None
-        if found := find_checkpoint(self.log_dir, options.resume):
+        if found := find_checkpoint(self.log_dir, options.resume, options.eval_only):
             self._resumed_from, checkpoint = found
             try:
                 self._load(checkpoint)
             except ValueError as error:
                 raise UsageError(f"cannot resume from {self._resumed_from}: {error}") from None
-            if self._resumed_from == Checkpoints(self.log_dir).path_for(self.step):
+            if (
+                self._resumed_from.resolve()
+                == Checkpoints(self.log_dir).path_for(self.step).resolve()
+            ):
                 self._saved_step = self.step
-            elif self._resumed_from.parent != self.log_dir:
-                self._progress.best_score = None  # That best checkpoint is in another folder.
             self._say(f"Resumed from {self._resumed_from} at step {self.step}")
         elif options.eval_only:
             raise UsageError("--eval-only needs --resume FILE, or a --log-dir with a checkpoint")
@@ -182,8 +192,7 @@ class Trainer:
             return
         if "progress" not in checkpoint:
             raise UsageError("no Trainer wrote it; open it with kfac_train.load_checkpoint")
-        if not self._options.eval_only:
-            compare_settings(checkpoint["settings"], self._settings, self._options)
+        compare_settings(checkpoint["settings"], self._settings, self._options)
         self._call("on_load_checkpoint", checkpoint)
         self._learner.criterion.load_state_dict(checkpoint["criterion"])
         self._progress = Progress(**checkpoint["progress"])
@@ -192,11 +201,17 @@ class Trainer:
         if not self._options.eval_only:
             self._learner.load_state_dict(checkpoint, self.step)
 
+    def _clear_folder(self) -> bool:
+        """Ready the folder for this run, and say whether it has a best checkpoint to beat."""
+        origin = self._resumed_from
+        named = origin == Path(self._options.resume or "")
+        with writing_to(self.log_dir):
+            Checkpoints(self.log_dir).make_way_for(origin, self.step, named=named)
+            write_json(self.log_dir / "config.json", self._settings)
+        return (self.log_dir / BEST).exists()
+
     def _open_records(self, cleanup: contextlib.ExitStack) -> None:
         plan, preconditioner = self._plan, self._learner.preconditioner
-        with writing_to(self.log_dir):
-            Checkpoints(self.log_dir).set_aside_after(self.step)
-            write_json(self.log_dir / "config.json", self._settings)
         self._say(
             f"Training for {plan.total_steps:,} steps of {plan.examples_per_step:,} examples on "
             f"{distributed.world_size()} x {self.device.type}, in {self.log_dir}"
@@ -232,7 +247,7 @@ class Trainer:
                     self._validate()
                     self._call("on_train_start")
                 due = plan.is_due(self.step, options.checkpoint_freq, options.checkpoint_steps)
-                if due or last or self._is_best():
+                if due or last or progress.new_best(self._learner.criterion) is not None:
                     self._save()
         if self._saved_step != self.step:
             self._save()
@@ -246,12 +261,15 @@ class Trainer:
             watched.request_diagnostics()
         rate = self.optimizer.param_groups[0]["lr"]
         started = time.perf_counter()
-        result = learner.step(
-            self.step,
-            list(itertools.islice(data, options.batches_per_allreduce)),
-            lambda loss: self._call("on_before_backward", loss),
-            stop_requested=bool(self._stop.signal_number),
-        )
+        try:
+            result = learner.step(
+                self.step,
+                list(itertools.islice(data, options.batches_per_allreduce)),
+                lambda loss: self._call("on_before_backward", loss),
+                stop_requested=bool(self._stop.signal_number),
+            )
+        except torch.linalg.LinAlgError as error:
+            raise self._diverged(str(error)) from None
         progress.train_seconds += time.perf_counter() - started
         progress.step += 1
         progress.epoch = self._plan.epoch_at(self.step)
@@ -267,12 +285,9 @@ class Trainer:
         if self.step % options.log_steps == 0 or self.step == self._plan.total_steps:
             metrics = learner.tally.read(progress.train_seconds - self._logged_seconds)
             self._logged_seconds = progress.train_seconds
-            self._records.write("train", self._place(), metrics | {"lr": rate})
+            self._records.write("train", self._progress.place(), metrics | {"lr": rate})
         self._call("on_step_end")
         return result.stop_requested
-
-    def _place(self) -> dict[str, Any]:
-        return {name: getattr(self._progress, name) for name in ("step", "epoch", "train_seconds")}
 
     def _validation_is_due(self) -> bool:
         options, plan = self._options, self._plan
@@ -284,38 +299,33 @@ class Trainer:
             return
         self._call("on_validate_start")
         requests = self._plan.validation_requests(len(self._val_data))
-        with contextlib.closing(self._val_data.batches(requests)) as batches:
-            metrics = self._learner.evaluate(
-                itertools.takewhile(lambda _: not self._stop.signal_number, batches)
-            )
+        try:
+            with contextlib.closing(self._val_data.batches(requests)) as batches:
+                metrics = self._learner.evaluate(
+                    itertools.takewhile(lambda _: not self._stop.signal_number, batches)
+                )
+        except Exception:
+            # The training so far is sound. Other ranks could not be asked to join in a save.
+            if distributed.world_size() == 1 and not self._options.eval_only:
+                self._save()
+            raise
         if distributed.sum_over_ranks([self._stop.signal_number])[0]:
             raise self._interrupted()
-        if not self._options.eval_only and not math.isfinite(metrics.get("loss", 0.0)):
-            raise self._diverged()
+        if not math.isfinite(metrics.get("loss", 0.0)):
+            was_finite = math.isfinite(self._progress.val_metrics.get("loss", math.nan))
+            if (was_finite or self._health.bad_steps_in_a_row) and not self._options.eval_only:
+                raise self._diverged()
+            console.warn("the validation loss is not finite: check the validation data")
         self._progress.validated_step, self._progress.val_metrics = self.step, metrics
-        self._records.write("val", self._place(), metrics)
+        self._records.write("val", self._progress.place(), metrics)
         self._call("on_validate_end", metrics)
-
-    def _is_best(self) -> bool:
-        progress, criterion = self._progress, self._learner.criterion
-        score = progress.val_metrics.get(criterion.selection_metric)
-        if score is None or progress.validated_step != self.step:
-            return False
-        if progress.best_score is None:
-            return True
-        return (
-            score > progress.best_score
-            if criterion.higher_is_better
-            else score < progress.best_score
-        )
 
     def _save(self) -> None:
         if self._health.bad_steps_in_a_row >= min(BAD_STEPS_TO_DISTRUST, max(1, self.step)):
             raise self._diverged()
-        is_best = self._is_best()
-        if is_best:
-            metric = self._learner.criterion.selection_metric
-            self._progress.best_score = self._progress.val_metrics[metric]
+        best = self._progress.new_best(self._learner.criterion)
+        if is_best := best is not None:
+            self._progress.best_score = best
 
         def write() -> None:
             if not all_finite(self.model.parameters()):
@@ -332,13 +342,13 @@ class Trainer:
         distributed.from_rank_zero(write)
         self._saved_step = self.step
 
-    def _diverged(self) -> DivergedError:
+    def _diverged(self, cause: str = "the loss exploded or is not finite") -> DivergedError:
         kept = "No checkpoint had been written"
         if self._saved_step is not None:
             path = Checkpoints(self.log_dir).path_for(self._saved_step)
             kept = f"The last good checkpoint is {path}"
         return DivergedError(
-            f"training diverged at step {self.step}: the loss exploded or is not finite. {kept}. "
+            f"training diverged at step {self.step}: {cause}. {kept}. "
             "Lower --base-lr, lengthen the warm-up, or check the data"
         )
 
@@ -353,15 +363,16 @@ class Trainer:
 
     def _summarise(self) -> dict[str, Any]:
         progress, checkpoints = self._progress, Checkpoints(self.log_dir)
-        path = self._resumed_from if self._options.eval_only else checkpoints.path_for(self.step)
-        summary = {
-            "steps": self.step,
-            "resumed_from_step": self._first_step,
-            "skipped_steps": self._health.skipped_steps,
-            "train_seconds": progress.train_seconds,
-            "checkpoint": os.path.relpath(str(path), self.log_dir),
-            "val_examples": 0 if self._val_data is None else len(self._val_data),
-        } | {f"val_{name}": value for name, value in progress.val_metrics.items()}
+        path = checkpoints.path_for(self.step)
+        if self._options.eval_only and self._resumed_from:
+            path = self._resumed_from
+        summary = progress.summary(
+            path,
+            self.log_dir,
+            resumed_from_step=self._first_step,
+            skipped_steps=self._health.skipped_steps,
+            val_examples=0 if self._val_data is None else len(self._val_data),
+        )
 
         def write() -> Path:
             # Scoring a checkpoint must not replace the summary of the run that made it.
@@ -373,12 +384,5 @@ class Trainer:
 
         file = distributed.from_rank_zero(write)
         self._records.close()
-        self._say(f"Done: {self.step:,} steps in {progress.train_seconds:.1f} s of training")
-        if progress.val_metrics:
-            self._say(
-                f"  {summary['val_examples']:,} validation examples: {describe(progress.val_metrics)}"
-            )
-        self._say(f"  checkpoint  {path}\n  summary     {file}")
-        if not self._options.eval_only:
-            self._say(f"  curves      tensorboard --logdir {self.log_dir}, or metrics.jsonl there")
+        self._say(progress.closing_message(path, file))
         return summary

@@ -86,6 +86,8 @@ def test_forwards_without_backward_leave_no_trace(expected):
     model(unused)
     del unused
     assert alive() is None
+    probe = images(2, seed=3).requires_grad_()
+    torch.autograd.grad(model(probe).sum(), probe)
     torch.func.vmap(torch.func.grad(lambda x: model(x[None]).sum()))(images(2))
     loss.backward()
     preconditioner.step()

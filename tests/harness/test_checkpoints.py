@@ -6,12 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
+import torchvision
 from oracles import assert_same
 from processes import ROOT, checkpoints, final_weights
-from toys import SignalAt, fit, mlp, records
+from toys import SignalAt, fit, mlp, points, records
 
 from kfac_train import KFAC, load_checkpoint, save_checkpoint
 from kfac_train.errors import UsageError
+from kfac_train.training import run_folder
 
 
 def stop(at, folder="run", **settings):
@@ -163,3 +165,41 @@ def test_a_run_folder_of_format_1_opens_and_goes_on():
     resumed = fit("old/stopped", **same)
     assert resumed["resumed_from_step"] == 13
     assert resumed["val_loss"] == pytest.approx(expected["val_loss"], rel=1e-3)
+
+
+def test_a_job_may_fit_twice_with_the_same_settings(monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    folds = [fit(None, train=points(seed=seed), epochs=1) for seed in (1, 2)]
+    assert [fold["resumed_from_step"] for fold in folds] == [0, 0]
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    monkeypatch.setattr(run_folder, "_handed_out", set())
+    for seed, fold in zip((1, 2), folds):
+        assert fit(None, train=points(seed=seed), epochs=1) == fold | {"resumed_from_step": 8}
+
+
+def test_other_peoples_files_in_the_folder_are_never_lost():
+    fit("other", seed=1)
+    fit(epochs=1)
+    before = {path.name: path.read_bytes() for path in Path("run").glob("c*")}
+    fit(resume="other/checkpoint-00000016.pt", keep_checkpoints=1)
+    assert {path.name: path.read_bytes() for path in Path("run").glob("set-aside-*/c*")} == before
+    assert fit(resume="other/checkpoint-00000016.pt", eval_only=True)["steps"] == 16
+    Path("config.json").write_text("{}")
+    with pytest.raises(UsageError, match="config.json"):
+        fit(".")
+
+
+def test_trouble_in_validation_loses_no_training(capsys):
+    with pytest.raises(RuntimeError):
+        fit(val=[(torch.zeros(5), 0)])
+    poisoned = points()
+    poisoned.tensors[0][0] = torch.nan
+    summary = fit(val=poisoned)
+    assert (summary["resumed_from_step"], summary["steps"]) == (8, 24)
+    assert "validation data" in capsys.readouterr().err
+
+
+def test_a_model_with_versioned_state_loads():
+    model = torchvision.models.mnasnet0_5(num_classes=2)
+    save_checkpoint(model, torch.optim.SGD(model.parameters()), None, None, "file.pt", extra=1)
+    assert load_checkpoint(model, None, None, None, "file.pt") == 1

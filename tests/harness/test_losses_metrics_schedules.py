@@ -31,7 +31,7 @@ def test_accuracy():
 def test_metrics_are_weighted_and_leave_their_arguments_alone():
     metric, bag, value = Metric("loss"), MetricBag(), torch.tensor(1.0, requires_grad=True)
     assert metric.avg.isnan()
-    for val, n in ((value, 3), (5.0, 1), (math.nan, 0)):
+    for val, n in ((value, 3), (5.0, 1), (math.nan, 0), (math.nan, torch.tensor(0))):
         metric.update(val, n=n)
         bag.update("loss", val, n)
     assert (metric.avg, value, bag.averages()) == (2.0, 1.0, {"loss": 2.0})

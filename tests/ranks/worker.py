@@ -15,6 +15,7 @@ from toys import fit, mlp, points
 
 from kfac_train import KFAC, Metric, MetricBag, load_checkpoint, save_checkpoint
 from kfac_train.models.transformer import Transformer
+from kfac_train.preconditioner.exchange import _timeout_of
 
 SETTINGS = {"max_rows": None, "update_freq": 4, "factor_update_freq": 2, "max_factor_dim": 6}
 VARIANTS = [
@@ -121,6 +122,7 @@ def main():
 
     for settings, expected in zip(VARIANTS, alone):
         parts, resumed = build(settings), build(settings)
+        assert _timeout_of(parts[2]._exchange._team.handle or dist.group.WORLD).seconds == 120
         train(parts, range(12))
         if rank == 0:
             save_checkpoint(*parts, None, "own.pt")

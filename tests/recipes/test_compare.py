@@ -40,19 +40,31 @@ def test_steps_to_target(scores, expected):
 @pytest.mark.parametrize(
     ("pace", "final", "words"),
     [
-        (1.0, 0.9, "kfac wins, with 0.81 of sgd's"),
+        (1.0, 0.9, "kfac wins, with 0.82 of sgd's"),
         (1.2, 0.9, "inside the noise"),
-        (2.0, 0.9, "kfac loses, with 1.62"),
+        (2.0, 0.9, "kfac loses, with 1.64"),
         (1.0, 0.79, "kfac loses to sgd"),
     ],
 )
 def test_the_verdict_is_plain(pace, final, words):
     ours = runs({100: 0.5, 200: 0.9}, 1) + runs({100: 0.7, 200: final}, 2)
+    theirs = runs({100: 0.6, 200: 0.79}, 1) + runs({100: 0.6, 200: 0.81}, 2)
+    assert words in findings(ours, theirs, pace)
+
+
+def findings(ours, theirs, pace=1):
     arms = [
-        Arm("kfac", True, runs=ours, seconds_per_step=pace),
-        Arm("sgd", False, runs=runs({200: 0.79}, 1) + runs({200: 0.81}, 2), seconds_per_step=1),
+        Arm("kfac", True, 200, runs=ours, seconds_per_step=pace),
+        Arm("sgd", False, 200, runs=theirs, seconds_per_step=1),
     ]
-    assert words in report.findings(Outcome("", "", "", "accuracy", True, 200, ["sgd"], arms))
+    return report.findings(Outcome("", "", "", "accuracy", True, ["sgd"], arms))
+
+
+def test_a_baseline_that_levels_off_is_credited_like_any_arm():
+    same = [run for seed in (1, 2) for run in runs({50: 0.5, 100: 0.75, 200: 0.75}, seed)]
+    assert "kfac takes 1.00 of sgd's seconds, a gap that is inside the noise" in findings(
+        same, same
+    )
 
 
 def test_the_search_finds_an_optimum_past_diverged_trials_and_flags_an_edge():

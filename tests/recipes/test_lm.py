@@ -112,17 +112,14 @@ def test_windows_make_each_token_a_target_once():
 
 @pytest.mark.parametrize("flags", ["", "--tokenizer word --criterion adaptive_loss"])
 def test_it_learns_and_samples_from_the_checkpoint_alone(flags, capsys):
-    assert run(f"--max-steps 120 --log-dir run {flags}")["val_perplexity"] < 1.5
+    assert run(f"--max-steps 200 --log-dir run {flags}")["val_perplexity"] < 1.5
     Path("text.txt").unlink()
-    left = {
-        name
-        for name, state in torch.load(checkpoints("run")[-1])["preconditioner"]["layers"].items()
-        if not state["factors"]
-    }
-    assert left <= {"head.softmax.tail.1.0", "head.softmax.tail.1.1"}
+    layers = torch.load(checkpoints("run")[-1])["preconditioner"]["layers"]
+    heads = ["head.softmax.head", "head.softmax.tail.0.1"] if flags else ["head"]
+    assert all(layers[name]["solved_factors"] for name in heads)
     capsys.readouterr()
-    sample(["run", "--prompt", "and the cat", "--temperature", "0", "--tokens", "12"])
-    assert capsys.readouterr().out.startswith("and the cat sat on the mat")
+    sample(["run", "--prompt", "the café", "--temperature", "0", "--tokens", "12"])
+    assert capsys.readouterr().out.startswith("the café is open")
 
 
 def test_resume_with_dropout_is_exact_and_refuses_other_text():
@@ -130,6 +127,8 @@ def test_resume_with_dropout_is_exact_and_refuses_other_text():
     run(f"{flags} --log-dir whole")
     run(f"{flags} --log-dir resumed --resume {checkpoints('whole')[0]}")
     assert_same(final_weights("resumed"), final_weights("whole"))
+    with pytest.raises(UsageError, match="--heads was 2"):
+        run("--log-dir whole --eval-only --heads 4")
     Path("other.txt").write_text(TEXT.replace("c", "k"), "utf-8")
     with pytest.raises(UsageError, match="vocabulary"):
         run(f"{flags} --log-dir whole", "other.txt")
@@ -142,7 +141,7 @@ def test_a_hugging_face_model_is_tuned_and_exported(tiny_gpt2):
     Path("data").mkdir()
     Path("data/train.txt").write_text(TEXT, "utf-8")
     Path("data/Valid.txt").write_text("the cat sat\n")
-    summary = run("--model model --max-steps 30 --base-lr 0.1 --log-dir run", "data")
+    summary = run("--model model --max-steps 60 --base-lr 0.3 --log-dir run", "data")
     shutil.rmtree("model")
     export(["run", "tuned"])
     tokens = AutoTokenizer.from_pretrained("tuned")("the cat sat\n", return_tensors="pt").input_ids
