@@ -1,0 +1,77 @@
+#!/usr/bin/env bash
+# The training experiments. Run from the checkout's root, with the data sets under data/:
+#
+#     benchmarks/experiments.sh NAME [more flags for compare]
+#
+# Each keeps its runs in benchmarks/results/NAME and runs only what is missing there. Delete that
+# folder to start afresh. Add --retime when the machine is idle.
+set -euo pipefail
+name=${1:?give the name of an experiment}
+shift
+export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
+more=(--log-dir "benchmarks/results/$name" "$@")
+compare() { python -m kfac_train.compare "$@" "${more[@]}"; }
+
+cifar=(cifar --data-dir data/cifar10 --no-download)
+short_search=(--trials 12 --search-flags "--model resnet8 --max-steps 300")
+
+case $name in
+cifar-resnet8)
+    compare "${cifar[@]}" --model resnet8 --max-steps 600 --arms kfac sgd muon \
+        "${short_search[@]}" --budgets 0.3 0.5 0.7 --seeds 3 --curve-points 3
+    ;;
+cifar-defaults)
+    compare "${cifar[@]}" --model resnet8 --max-steps 200 --arms kfac sgd --curve-points 1 \
+        --arm "kfac-pytorch: --kfac-backend kfac-pytorch" --timing-steps 20
+    ;;
+lm-shakespeare)
+    compare lm --data data/tinyshakespeare --max-steps 400 --trials 12 \
+        --search-flags "--max-steps 200" --search-holdout 0.03 --baselines sgd adamw \
+        --budgets 0.35 0.5 0.7 --seeds 3 --curve-points 2
+    ;;
+lm-wikitext)
+    compare lm --data data/wikitext-2-small --tokenizer word --criterion adaptive_loss \
+        --max-steps 150 --curve-points 1 --timing-steps 20
+    ;;
+dpo)
+    arms=()
+    for rate in 0.003 0.01 0.03; do arms+=(--arm "kfac $rate: --base-lr $rate"); done
+    for rate in 2e-5 6e-5 2e-4; do arms+=(--arm "adamw $rate: --optimizer adamw --base-lr $rate"); done
+    for rate in 0.003 0.01 0.03; do arms+=(--arm "sgd $rate: --kfac-update-freq 0 --base-lr $rate"); done
+    compare preference --data data/preferences/politeness.json --model distilbert/distilgpt2 \
+        --max-steps 16 --arms "${arms[@]}" --curve-points 1 --timing-steps 0
+    ;;
+fine-tuning)
+    [ -d data/small-folder ] || python benchmarks/make_image_folder.py data/cifar10 data/small-folder
+    arms=()
+    for rate in 3e-4 1e-3 3e-3; do arms+=(--arm "adamw $rate: --optimizer adamw --base-lr $rate"); done
+    compare imagenet --train-dir data/small-folder/train --val-dir data/small-folder/val \
+        --weights timm/resnet18.a1_in1k --image-size 64 --augmentation flip --epochs 3 --workers 0 \
+        --arms kfac "${arms[@]}" --curve-points 1 --timing-steps 0
+    ;;
+
+# These have not been run. Together they take some fifteen core-hours.
+cifar-resnet20)
+    mkdir -p "benchmarks/results/$name" # It shares the search of cifar-resnet8.
+    cp -n benchmarks/results/cifar-resnet8/results.jsonl "benchmarks/results/$name/" || true
+    compare "${cifar[@]}" --model resnet20 --epochs 8 "${short_search[@]}" --refine \
+        --refine-flags "--epochs 2" --budgets 0.25 0.35 0.5 0.7 --seeds 3 --confirm
+    ;;
+cifar-30-epochs)
+    compare "${cifar[@]}" --model resnet20 --epochs 30 --arms kfac sgd
+    ;;
+cifar-ablations)
+    # Damping this strong leaves the gradient's direction as it is.
+    compare "${cifar[@]}" --model resnet8 --max-steps 600 --arms kfac sgd "${short_search[@]}" \
+        --arm "no curvature: --kfac-relative-damping 1e6" \
+        --arm "classic: --kfac-step-control kl --kfac-kl-clip 0.001"
+    ;;
+cifar-batch-32 | cifar-batch-512)
+    compare "${cifar[@]}" --model resnet8 --epochs 2 --batch-size "${name##*-}" --arms kfac sgd \
+        --trials 12 --search-flags "--epochs 1"
+    ;;
+*)
+    echo "no experiment is named $name" >&2
+    exit 2
+    ;;
+esac
