@@ -18,11 +18,11 @@ short_search=(--trials 12 --search-flags "--model resnet8 --max-steps 300")
 case $name in
 cifar-resnet8)
     compare "${cifar[@]}" --model resnet8 --max-steps 600 --arms kfac sgd muon \
-        "${short_search[@]}" --budgets 0.3 0.5 0.7 --seeds 3 --curve-points 3
+        "${short_search[@]}" --budgets 0.3 0.5 0.7 --seeds 3 --curve-points 2
     ;;
-cifar-defaults)
-    compare "${cifar[@]}" --model resnet8 --max-steps 200 --arms kfac sgd --curve-points 1 \
-        --arm "kfac-pytorch: --kfac-backend kfac-pytorch" --timing-steps 20
+kfac-pytorch)
+    compare "${cifar[@]}" --model resnet8 --max-steps 200 --arms kfac --curve-points 1 \
+        --arm "kfac-pytorch: --kfac-backend kfac-pytorch" --budgets 0.25 0.5 --timing-steps 20
     ;;
 lm-shakespeare)
     compare lm --data data/tinyshakespeare --max-steps 400 --trials 12 \
@@ -35,16 +35,16 @@ lm-wikitext)
     ;;
 dpo)
     arms=()
-    for rate in 0.003 0.01 0.03; do arms+=(--arm "kfac $rate: --base-lr $rate"); done
-    for rate in 2e-5 6e-5 2e-4; do arms+=(--arm "adamw $rate: --optimizer adamw --base-lr $rate"); done
-    for rate in 0.003 0.01 0.03; do arms+=(--arm "sgd $rate: --kfac-update-freq 0 --base-lr $rate"); done
+    for rate in 0.01 0.03 0.1; do arms+=(--arm "kfac $rate: --base-lr $rate"); done
+    for rate in 3e-5 1e-4 3e-4; do arms+=(--arm "adamw $rate: --optimizer adamw --base-lr $rate"); done
+    for rate in 0.01 0.03 0.1; do arms+=(--arm "sgd $rate: --kfac-update-freq 0 --base-lr $rate"); done
     compare preference --data data/preferences/politeness.json --model distilbert/distilgpt2 \
         --max-steps 16 --arms "${arms[@]}" --curve-points 1 --timing-steps 0
     ;;
 fine-tuning)
     [ -d data/small-folder ] || python benchmarks/make_image_folder.py data/cifar10 data/small-folder
     arms=()
-    for rate in 3e-4 1e-3 3e-3; do arms+=(--arm "adamw $rate: --optimizer adamw --base-lr $rate"); done
+    for rate in 1e-3 3e-3 1e-2; do arms+=(--arm "adamw $rate: --optimizer adamw --base-lr $rate"); done
     compare imagenet --train-dir data/small-folder/train --val-dir data/small-folder/val \
         --weights timm/resnet18.a1_in1k --image-size 64 --augmentation flip --epochs 3 --workers 0 \
         --arms kfac "${arms[@]}" --curve-points 1 --timing-steps 0

@@ -67,11 +67,17 @@ RECIPE = Recipe(
     build_task=build_task,
     criteria={"cross_entropy": "cross_entropy"},
     defaults={"model": "resnet20", "epochs": 4, "label_smoothing": 0.1, "warmup_fraction": 0.3},
+    # The best of each arm's search in benchmarks/results/cifar-resnet8. AdamW's are not searched.
     tuned={
-        "kfac": {"base_lr": 0.4, "momentum": 0.6, "weight_decay": 2e-3, "kfac_step_size": 0.25},
-        "sgd": {"base_lr": 0.2, "momentum": 0.9, "weight_decay": 1e-3},
-        "adamw": {"base_lr": 0.01, "momentum": 0.9, "weight_decay": 0.05},
-        "muon": {"base_lr": 0.05, "momentum": 0.8, "weight_decay": 0.01, "muon_companion_lr": 0.02},
+        "kfac": {"base_lr": 0.41, "momentum": 0.86, "weight_decay": 7.6e-4, "kfac_step_size": 0.16},
+        "sgd": {"base_lr": 0.23, "momentum": 0.89, "weight_decay": 1e-4},
+        "adamw": {"base_lr": 0.04, "momentum": 0.8, "weight_decay": 0.05},
+        "muon": {
+            "base_lr": 0.18,
+            "momentum": 0.86,
+            "weight_decay": 0.0086,
+            "muon_companion_lr": 0.084,
+        },
     },
     search={
         "kfac": {

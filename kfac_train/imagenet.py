@@ -128,10 +128,10 @@ RECIPE = Recipe(
         "muon": {"base_lr": 0.01, "momentum": 0.9, "weight_decay": 0.01, "muon_companion_lr": 1e-3},
     },
     fine_tuning={
-        "kfac": {"base_lr": 0.03, "momentum": 0.8, "weight_decay": 1e-4, "kfac_step_size": 0.1},
-        "sgd": {"base_lr": 0.02, "momentum": 0.9, "weight_decay": 1e-4},
-        "adamw": {"base_lr": 1e-3, "momentum": 0.9, "weight_decay": 0.01},
-        "muon": {"base_lr": 3e-3, "momentum": 0.9, "weight_decay": 0.0, "muon_companion_lr": 1e-3},
+        "kfac": {"base_lr": 0.4, "momentum": 0.8, "weight_decay": 1e-4, "kfac_step_size": 0.12},
+        "sgd": {"base_lr": 0.1, "momentum": 0.9, "weight_decay": 1e-4},
+        "adamw": {"base_lr": 3e-3, "momentum": 0.9, "weight_decay": 0.01},
+        "muon": {"base_lr": 0.03, "momentum": 0.9, "weight_decay": 0.0, "muon_companion_lr": 3e-3},
     },
     is_fine_tuning=lambda values: bool(values.get("weights")),
 )

@@ -50,6 +50,8 @@ def load_pretrained(options: TextOptions, tokenizer_name: str | None = None) -> 
             model, tokenizer, context = open_language_model(Path(options.model))
         except UsageError as error:
             raise UsageError(f"--model: {error}") from None
+        if tokenizer_name not in (None, tokenizer.kind):
+            raise UsageError(f"--model {options.model} has its own tokenizer: drop --tokenizer")
     else:
         model, context = HuggingFaceModel.pretrained(options.model), PRETRAINED_CONTEXT
         flag = "--tokenizer" if tokenizer_name else "--model"

@@ -89,12 +89,12 @@ def load_corpus(
 
 
 def _blocks(file: Path, encoding: str | None) -> Iterator[str]:
-    """The text, ending in one line break however many the file has."""
+    """The text, ending in one line break, whatever white space the file ends in."""
     held = ""
     for block in filter(None, read_blocks(file, encoding)):
         yield held
         held = block
-    yield held.rstrip("\n") + "\n" if held.strip() else ""
+    yield held.rstrip() + "\n" if held.strip() else ""
 
 
 def _ready(tokenizer: str | Tokenizer, file: Path, encoding: str | None) -> Tokenizer:

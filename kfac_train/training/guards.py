@@ -4,6 +4,7 @@ import contextlib
 import math
 import signal
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from kfac_train.data.examples import STOP_SIGNALS
 BAD_STEPS_TO_STOP = 10
 BAD_STEPS_TO_DISTRUST = 3
 EXPLOSION_FACTOR = 100
+INSIST_AFTER_SECONDS = 2
 
 
 class StopRequest:
@@ -23,6 +25,7 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.signal_number = 0
+        self._first_at = math.inf
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
@@ -37,6 +40,10 @@ class StopRequest:
                 signal.signal(number, handler)
 
     def _remember(self, number: int, frame: object) -> None:
+        # A launcher may pass on the same Ctrl-C at once. A later one is a person insisting.
+        if number == signal.SIGINT and time.monotonic() - self._first_at > INSIST_AFTER_SECONDS:
+            raise KeyboardInterrupt
+        self._first_at = min(self._first_at, time.monotonic())
         self.signal_number = number
 
 

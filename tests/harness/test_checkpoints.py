@@ -13,7 +13,7 @@ from toys import SignalAt, fit, mlp, points, records
 
 from kfac_train import KFAC, load_checkpoint, save_checkpoint
 from kfac_train.errors import UsageError
-from kfac_train.training import run_folder
+from kfac_train.training import guards, run_folder
 
 
 def stop(at, folder="run", **settings):
@@ -203,3 +203,9 @@ def test_a_model_with_versioned_state_loads():
     model = torchvision.models.mnasnet0_5(num_classes=2)
     save_checkpoint(model, torch.optim.SGD(model.parameters()), None, None, "file.pt", extra=1)
     assert load_checkpoint(model, None, None, None, "file.pt") == 1
+
+
+def test_a_later_ctrl_c_insists(monkeypatch):
+    monkeypatch.setattr(guards, "INSIST_AFTER_SECONDS", -1)
+    with pytest.raises(KeyboardInterrupt):
+        fit(callbacks=[SignalAt(2, signal.SIGINT), SignalAt(2, signal.SIGINT)])
