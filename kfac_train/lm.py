@@ -130,11 +130,17 @@ RECIPE = Recipe(
         "clip_grad_norm": 1.0,
         "warmup_fraction": 0.3,
     },
+    # The best of each arm's search in benchmarks/results/lm-shakespeare.
     tuned={
-        "kfac": {"base_lr": 0.2, "momentum": 0.8, "weight_decay": 1e-4, "kfac_step_size": 0.1},
-        "sgd": {"base_lr": 0.5, "momentum": 0.9, "weight_decay": 1e-4},
-        "adamw": {"base_lr": 0.008, "momentum": 0.9, "weight_decay": 0.1},
-        "muon": {"base_lr": 0.02, "momentum": 0.9, "weight_decay": 0.01, "muon_companion_lr": 0.01},
+        "kfac": {"base_lr": 0.6, "momentum": 0.89, "weight_decay": 1e-5, "kfac_step_size": 0.052},
+        "sgd": {"base_lr": 0.5, "momentum": 0.86, "weight_decay": 1e-5},
+        "adamw": {"base_lr": 0.011, "momentum": 0.76, "weight_decay": 0.021, "beta2": 0.983},
+        "muon": {
+            "base_lr": 0.043,
+            "momentum": 0.89,
+            "weight_decay": 0.021,
+            "muon_companion_lr": 0.014,
+        },
     },
     search={
         "kfac": {
