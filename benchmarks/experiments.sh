@@ -17,7 +17,7 @@ short_search=(--trials 12 --search-flags "--model resnet8 --max-steps 300")
 
 case $name in
 cifar-resnet8)
-    compare "${cifar[@]}" --model resnet8 --max-steps 600 --arms kfac sgd muon \
+    compare "${cifar[@]}" --model resnet8 --max-steps 600 \
         "${short_search[@]}" --budgets 0.3 0.5 0.7 --seeds 3 --curve-points 2
     ;;
 kfac-pytorch)
@@ -27,7 +27,7 @@ kfac-pytorch)
 lm-shakespeare)
     compare lm --data data/tinyshakespeare --max-steps 400 --trials 12 \
         --search-flags "--max-steps 200" --search-holdout 0.03 --baselines sgd adamw \
-        --budgets 0.35 0.5 0.7 --seeds 3 --curve-points 2
+        --budgets 0.35 0.5 0.7 --seeds 3 --curve-points 2 --timing-steps 100
     ;;
 lm-wikitext)
     compare lm --data data/wikitext-2-small --tokenizer word --criterion adaptive_loss \

@@ -1,8 +1,10 @@
 """Train a causal language model on text, with K-FAC unless --kfac-update-freq is 0."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -117,6 +119,13 @@ def build_task(options: LMOptions, device: torch.device) -> Task:
     )
 
 
+def _for_own_model(values: Mapping[str, Any], arm: str) -> dict[str, Any]:
+    """Factors in blocks as wide as the model train it as well as whole ones, for half the work."""
+    if arm != "kfac" or values["model"] != OWN_MODEL:
+        return {}
+    return {"kfac_max_factor_dim": max(values.get("width", 0), LMOptions.width)}
+
+
 RECIPE = Recipe(
     name="lm",
     description=__doc__,
@@ -165,6 +174,7 @@ RECIPE = Recipe(
     },
     fine_tuning=FINE_TUNING,
     is_fine_tuning=lambda values: not _is_new(values["model"]),
+    variants=_for_own_model,
 )
 
 if __name__ == "__main__":
