@@ -52,9 +52,9 @@ class KFAC:
         relative_damping: The multiple of each factor's mean eigenvalue that is added to it.
         factor_decay: The weight of the past in the factors' running average.
         step_control: "fixed" (the default) gives each layer's result the norm `step_size` times
-            the root of its matrix's shorter side, and "graft" `step_size` times its raw
-            gradient's norm. "kl" scales all by min(1, sqrt(kl_clip / Σ lr² v·g)). "none" leaves
-            the result as solved.
+            the root of its matrix's shorter side (or of an embedding's distinct tokens in the
+            batch, if more), and "graft" `step_size` times its raw gradient's norm. "kl" scales
+            all by min(1, sqrt(kl_clip / Σ lr² v·g)). "none" leaves the result as solved.
         step_size: See `step_control`.
         kl_clip: Selects "kl".
         method: "inverse" (Cholesky) or "eigen".

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from kfac_train.preconditioner.kinds import Embedding
 from kfac_train.preconditioner.layer import Layer
 from kfac_train.preconditioner.settings import Settings
 from kfac_train.preconditioner.solver import stack_scalars
@@ -32,10 +33,18 @@ def step_scales(
         if settings.step_control == "graft":
             length = torch.linalg.vector_norm(gradients[layer])
         else:
-            length = math.sqrt(layer.shorter_side)
+            length = _fixed_length(layer, gradients[layer])
         norm = torch.linalg.vector_norm(direction)
         scales[layer] = (size * length / norm).nan_to_num(nan=0.0, posinf=0.0)
     return scales
+
+
+def _fixed_length(layer: Layer, gradient: Tensor) -> Tensor | float:
+    if not isinstance(layer.kind, Embedding):
+        return math.sqrt(layer.shorter_side)
+    # Each token has weights of its own, which would barely move if thousands shared one step.
+    tokens = gradient.any(dim=1).sum()
+    return tokens.clamp_min(layer.shorter_side).to(gradient.dtype).sqrt()
 
 
 def _kl_term(

@@ -65,6 +65,15 @@ def test_step_controls(layer):
     assert_close(stepped(layer, step_control=None, kl_clip=1e9), v)
 
 
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize(("distinct", "length"), [(2, 2.0), (25, 5.0)])
+def test_an_embeddings_fixed_step_follows_the_tokens_looked_up(distinct, length, sparse):
+    table = nn.Embedding(1000, 4, padding_idx=0, sparse=sparse).double()
+    tokens = torch.arange(distinct + 1).repeat(3)
+    solved(table, lambda: wavy(table(tokens)), step_control="fixed", step_size=0.3)
+    assert table.weight.grad.to_dense().norm().item() == pytest.approx(0.3 * length)
+
+
 def test_kl_clip_uses_each_groups_live_rate(layer):
     a, g, raw = by_hand(layer, batch())
     v = dense_solve(a, g, raw)
