@@ -120,10 +120,14 @@ def build_task(options: LMOptions, device: torch.device) -> Task:
 
 
 def _for_own_model(values: Mapping[str, Any], arm: str) -> dict[str, Any]:
-    """Factors in blocks as wide as the model train it as well as whole ones, for half the work."""
     if arm != "kfac" or values["model"] != OWN_MODEL:
         return {}
-    return {"kfac_max_factor_dim": max(values.get("width", 0), LMOptions.width)}
+    return {
+        # Blocks as wide as the model train it as well as whole factors, for half the work.
+        "kfac_max_factor_dim": max(values.get("width", 0), LMOptions.width),
+        # Its curvature goes stale within ten steps, which makes the result touchy about the rate.
+        "kfac_update_freq": 5,
+    }
 
 
 RECIPE = Recipe(

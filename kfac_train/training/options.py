@@ -65,7 +65,7 @@ class KFACOptions:
     kfac_update_freq: int | None = option(
         None,
         "steps between decompositions; 0 turns K-FAC off; "
-        f"by default {engine.UPDATE_FREQ} with sgd and 0 otherwise",
+        f"by default {engine.UPDATE_FREQ} with sgd (5 for lm's transformer) and 0 otherwise",
         NON_NEGATIVE,
     )
     kfac_factor_update_freq: int | None = option(
