@@ -21,8 +21,11 @@ cifar-resnet8)
         "${short_search[@]}" --budgets 0.3 0.5 0.7 --seeds 3 --curve-points 2
     ;;
 kfac-pytorch)
-    compare "${cifar[@]}" --model resnet8 --max-steps 200 --arms kfac --curve-points 1 \
-        --arm "kfac-pytorch: --kfac-backend kfac-pytorch" --budgets 0.25 0.5 --timing-steps 20
+    compare "${cifar[@]}" --model resnet8 --max-steps 200 --arms \
+        --arm "kfac: --momentum 0.9 --weight-decay 5e-4" \
+        --arm "kfac-pytorch: --kfac-backend kfac-pytorch --momentum 0.9 --weight-decay 5e-4" \
+        --trials 8 --search-flags "--max-steps 100" --budgets 0.25 0.5 0.7 --curve-points 1 \
+        --timing-steps 20
     ;;
 lm-shakespeare)
     compare lm --data data/tinyshakespeare --max-steps 400 --trials 12 \
@@ -36,10 +39,15 @@ lm-wikitext)
 dpo)
     arms=()
     for rate in 0.01 0.03 0.1; do arms+=(--arm "kfac $rate: --base-lr $rate"); done
-    for rate in 3e-5 1e-4 3e-4; do arms+=(--arm "adamw $rate: --optimizer adamw --base-lr $rate"); done
+    for rate in 3e-5 1e-4 3e-4 1e-3; do arms+=(--arm "adamw $rate: --optimizer adamw --base-lr $rate"); done
     for rate in 0.01 0.03 0.1; do arms+=(--arm "sgd $rate: --kfac-update-freq 0 --base-lr $rate"); done
     compare preference --data data/preferences/politeness.json --model distilbert/distilgpt2 \
         --max-steps 16 --arms "${arms[@]}" --curve-points 1 --timing-steps 0
+    ;;
+dpo-longer)
+    compare preference --data data/preferences/politeness.json --model distilbert/distilgpt2 \
+        --max-steps 48 --arms kfac adamw --arm "adamw 1e-3: --optimizer adamw --base-lr 1e-3" \
+        --curve-points 1 --timing-steps 10
     ;;
 fine-tuning)
     [ -d data/small-folder ] || python benchmarks/make_image_folder.py data/cifar10 data/small-folder

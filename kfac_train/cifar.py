@@ -67,11 +67,11 @@ RECIPE = Recipe(
     build_task=build_task,
     criteria={"cross_entropy": "cross_entropy"},
     defaults={"model": "resnet20", "epochs": 4, "label_smoothing": 0.1, "warmup_fraction": 0.3},
-    # The best of each arm's search in benchmarks/results/cifar-resnet8. AdamW's are not searched.
+    # The best of each arm's search in benchmarks/results/cifar-resnet8.
     tuned={
         "kfac": {"base_lr": 0.41, "momentum": 0.86, "weight_decay": 7.6e-4, "kfac_step_size": 0.16},
         "sgd": {"base_lr": 0.23, "momentum": 0.89, "weight_decay": 1e-4},
-        "adamw": {"base_lr": 0.04, "momentum": 0.8, "weight_decay": 0.05},
+        "adamw": {"base_lr": 0.029, "momentum": 0.82, "weight_decay": 0.003},
         "muon": {
             "base_lr": 0.18,
             "momentum": 0.86,

@@ -145,7 +145,12 @@ RECIPE = Recipe(
     },
     # The best of each arm's search in benchmarks/results/lm-shakespeare.
     tuned={
-        "kfac": {"base_lr": 0.6, "momentum": 0.89, "weight_decay": 1e-5, "kfac_step_size": 0.052},
+        "kfac": {
+            "base_lr": 0.92,
+            "momentum": 0.88,
+            "weight_decay": 5.3e-5,
+            "kfac_step_size": 0.036,
+        },
         "sgd": {"base_lr": 0.5, "momentum": 0.86, "weight_decay": 1e-5},
         "adamw": {"base_lr": 0.011, "momentum": 0.76, "weight_decay": 0.021, "beta2": 0.983},
         "muon": {
