@@ -18,7 +18,8 @@ short_search=(--trials 12 --search-flags "--model resnet8 --max-steps 300")
 case $name in
 cifar-resnet8)
     compare "${cifar[@]}" --model resnet8 --max-steps 600 \
-        "${short_search[@]}" --budgets 0.3 0.5 0.7 --seeds 3 --curve-points 2
+        "${short_search[@]}" --budgets 0.3 0.5 0.7 --seeds 3 --curve-points 2 \
+        --timing-steps 100 --confirm
     ;;
 kfac-pytorch)
     compare "${cifar[@]}" --model resnet8 --max-steps 200 --arms \
@@ -34,7 +35,7 @@ lm-shakespeare)
     ;;
 lm-wikitext)
     compare lm --data data/wikitext-2-small --tokenizer word --criterion adaptive_loss \
-        --max-steps 150 --curve-points 1 --timing-steps 20
+        --max-steps 150 --curve-points 1 --timing-steps 30
     ;;
 dpo)
     arms=()
@@ -55,7 +56,7 @@ fine-tuning)
     for rate in 1e-3 3e-3 1e-2; do arms+=(--arm "adamw $rate: --optimizer adamw --base-lr $rate"); done
     compare imagenet --train-dir data/small-folder/train --val-dir data/small-folder/val \
         --weights timm/resnet18.a1_in1k --image-size 64 --augmentation flip --epochs 3 --workers 0 \
-        --arms kfac "${arms[@]}" --curve-points 1 --timing-steps 0
+        --arms kfac "${arms[@]}" --curve-points 1 --timing-steps 20
     ;;
 
 # These have not been run. Together they take some fifteen core-hours.
