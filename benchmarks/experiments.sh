@@ -59,7 +59,7 @@ fine-tuning)
         --arms kfac "${arms[@]}" --curve-points 1 --timing-steps 20
     ;;
 
-# These have not been run. Together they take some fifteen core-hours.
+# The rest have not been run. Together they take some fifteen core-hours.
 cifar-resnet20)
     mkdir -p "benchmarks/results/$name" # It shares the search of cifar-resnet8.
     cp -n benchmarks/results/cifar-resnet8/results.jsonl "benchmarks/results/$name/" || true

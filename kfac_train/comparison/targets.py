@@ -79,7 +79,11 @@ def time_verdict(ours: Arrival, theirs: Arrival) -> str:
             return f"{we} loses to {they}: it misses the target within its budgets, on some seed."
         return f"Neither {we} nor {they} reaches the target on every seed."
     if not theirs.reached:
-        return f"{we} reaches the target on every seed, and {they} does not within its budgets."
+        hits = sum(map(math.isfinite, theirs.steps))
+        return (
+            f"{we} reaches the target on every seed, and {they} on {hits} of "
+            f"{len(theirs.steps)} within its budgets."
+        )
     if ours.upper_bound and theirs.upper_bound:
         return f"{we} and {they} both reach it at their shortest budget: try shorter --budgets."
     ratio = statistics.fmean(ours.seconds) / statistics.fmean(theirs.seconds)
