@@ -69,6 +69,9 @@ def process_group(
         yield
     finally:
         dist.destroy_process_group()
+        # gloo's threads live while DDP holds the group, and need the GIL to free the last
+        # collective's tensors. If Python is already exiting by then, they abort the process.
+        time.sleep(0.2)
 
 
 def _agree_on_prefix(store: dist.Store, own_rank: int, size: int, timeout_seconds: float) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 from datetime import timedelta
 
 import torch
@@ -137,6 +138,7 @@ def main():
     check_validation_scores_the_saved_model()
     check_resume_is_exact()
     dist.destroy_process_group()
+    time.sleep(0.2)  # As in `distributed.process_group`.
     print("agreed")
 
 
