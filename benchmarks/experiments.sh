@@ -63,7 +63,8 @@ fine-tuning)
 cifar-resnet20)
     mkdir -p "benchmarks/results/$name" # It shares the search of cifar-resnet8.
     cp -n benchmarks/results/cifar-resnet8/results.jsonl "benchmarks/results/$name/" || true
-    compare "${cifar[@]}" --model resnet20 --epochs 8 "${short_search[@]}" --refine \
+    # 8 epochs, given in steps because --epochs would be part of each trial's key.
+    compare "${cifar[@]}" --model resnet20 --max-steps 3120 "${short_search[@]}" --refine \
         --refine-flags "--epochs 2" --budgets 0.25 0.35 0.5 0.7 --seeds 3 --confirm
     ;;
 cifar-30-epochs)
