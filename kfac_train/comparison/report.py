@@ -66,8 +66,8 @@ def _time_to_target(outcome: Outcome, baseline: str) -> str:
         if arrival.reached:
             rows.append([name, *("≤ " * arrival.upper_bound + spread(*c) for c in columns)])
         else:
-            misses = sum(steps == float("inf") for steps in arrival.steps)
-            rows.append([name, f"not reached on {misses} of {len(arrival.steps)} seeds", "", ""])
+            missed = f"not reached on {arrival.misses} of {len(arrival.steps)} seeds"
+            rows.append([name, missed, "", ""])
     verdicts = [
         targets.time_verdict(arrivals[a.name], arrivals[b.name]) for a, b in _pairs(outcome)
     ]

@@ -48,6 +48,10 @@ class Arrival:
     upper_bound: bool
 
     @property
+    def misses(self) -> int:
+        return self.steps.count(math.inf)
+
+    @property
     def reached(self) -> bool:
         return all(map(math.isfinite, self.steps))
 
@@ -79,10 +83,10 @@ def time_verdict(ours: Arrival, theirs: Arrival) -> str:
             return f"{we} loses to {they}: it misses the target within its budgets, on some seed."
         return f"Neither {we} nor {they} reaches the target on every seed."
     if not theirs.reached:
-        hits = sum(map(math.isfinite, theirs.steps))
+        seeds = len(theirs.steps)
         return (
-            f"{we} reaches the target on every seed, and {they} on {hits} of "
-            f"{len(theirs.steps)} within its budgets."
+            f"{we} reaches the target on every seed, and {they} on {seeds - theirs.misses} of "
+            f"{seeds} within its budgets."
         )
     if ours.upper_bound and theirs.upper_bound:
         return f"{we} and {they} both reach it at their shortest budget: try shorter --budgets."
