@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from kfac_train.preconditioner import settings as defaults
+from kfac_train.preconditioner.batching import are_finite
 from kfac_train.preconditioner.capture import Capture
 from kfac_train.preconditioner.diagnostics import PhaseTimer, measure_layer
 from kfac_train.preconditioner.discovery import discover
@@ -23,7 +24,7 @@ from kfac_train.preconditioner.settings import (
     StepControl,
     Strategy,
 )
-from kfac_train.preconditioner.solver import Problem, Solution, precondition, solve, stack_scalars
+from kfac_train.preconditioner.solver import Problem, precondition, solve
 from kfac_train.preconditioner.statistics import RowSampler
 from kfac_train.preconditioner.step_control import step_scales
 from kfac_train.wrappers import unwrap
@@ -184,16 +185,14 @@ class KFAC:
         """
         statistics = self._capture.statistics.values()
         checked = [p.grad for p in rates if p.grad is not None]
-        checked = [grad._values() if grad.is_sparse else grad for grad in checked]
-        checked += [t.diagonal(dim1=-2, dim2=-1) for s in statistics for t in s.sums or ()]
-        sums = [t.sum(dtype=torch.promote_types(t.dtype, torch.float32)) for t in checked]
+        checked += [factor for s in statistics for factor in s.sums or ()]
         terms, *by_layer, total = self._exchange.sum_numbers(
             [
                 self._capture.examples() if num_terms is None else float(num_terms),
                 *(s.rows for s in statistics),
                 *(layer.weight.grad is not None for layer in self._layers),
             ],
-            on_device=stack_scalars(sums).isfinite().logical_not().sum(),
+            on_device=are_finite(checked).logical_not().sum(),
         )
         rows = {}
         for layer, count, has_gradient in zip(self._layers, by_layer, by_layer[len(statistics) :]):
@@ -230,7 +229,7 @@ class KFAC:
         exchange = self._exchange
         mine = [p for p in problems if exchange.placement.solver_rank[p.layer] == exchange.rank]
         retried, failed = dict.fromkeys(self._layers, False), dict.fromkeys(self._layers, False)
-        for problem, solution in zip(mine, self._solve(mine)):
+        for problem, solution in zip(mine, solve(mine, self._settings.method)):
             retried[problem.layer] = solution.retried
             failed[problem.layer] = solution.decomposition is None
             problem.layer.decomposition = solution.decomposition or problem.layer.decomposition
@@ -252,18 +251,15 @@ class KFAC:
                 )
         exchange.share_decompositions(solved, self._settings.method)
 
-    def _solve(self, problems: list[Problem]) -> list[Solution]:
-        return solve(problems, self._settings.method, batched=self._layers[0].weight.is_cuda)
-
     def _apply(self, layers: list[Layer], rates: dict[Tensor, float]) -> None:
         self._warn_of_unseen(layers)
         gradients = {layer: layer.read_gradient() for layer in layers if layer.solved_factors}
         damping = self._settings.damping_at(self._steps)
         with self._timer.phase("preconditioning"):
+            held = {layer: g for layer, g in gradients.items() if self._holds(layer)}
+            solved = precondition(held, self._settings.method, damping)
             directions = {
-                layer: precondition(layer, gradient, self._settings.method, damping).contiguous()
-                if self._holds(layer)
-                else layer.empty(gradient.shape)
+                layer: solved[layer] if layer in solved else layer.empty(gradient.shape)
                 for layer, gradient in gradients.items()
             }
             self._exchange.share_directions(directions)
@@ -271,7 +267,7 @@ class KFAC:
         if self._timer.enabled:
             self._measure(gradients, directions, scales)
         for layer, direction in directions.items():
-            layer.write_gradient(direction.mul_(scales[layer]))
+            layer.write_gradient(direction, scales[layer])
 
     def _holds(self, layer: Layer) -> bool:
         return self._exchange.placement.holds(self._exchange.rank, layer)
@@ -358,7 +354,7 @@ class KFAC:
                 if damping.relative == layer.solved_damping.relative:
                     damping = layer.solved_damping
                 problems.append(Problem(layer, layer.solved_factors, damping))
-        for (layer, _, _), solution in zip(problems, self._solve(problems)):
+        for (layer, _, _), solution in zip(problems, solve(problems, self._settings.method)):
             if solution.decomposition is None:
                 raise ValueError(f"the saved factors of layer {layer.name!r} cannot be decomposed")
             layer.decomposition = solution.decomposition

@@ -86,13 +86,15 @@ class Layer:
             column = self.kind.bias_view(self.bias.grad).reshape(*matrix.shape[:2], 1)
         return torch.cat([matrix, column.to(self.dtype)], dim=2)
 
-    def write_gradient(self, matrix: Tensor) -> None:
-        """Copy into `.grad`, which keeps its strides and any place in a DDP bucket."""
+    def write_gradient(self, matrix: Tensor, scale: Tensor) -> None:
+        """Put their product into `.grad`, which keeps its strides and any place in a DDP bucket."""
+        if self.bias is not None:
+            matrix, column = matrix[:, :, :-1], matrix[:, :, -1]
+            if self.bias.grad is not None:
+                bias = self.kind.bias_view(self.bias.grad)
+                torch.mul(column.reshape(bias.shape), scale, out=bias)
         view = self._weight_grad_view()
-        view.copy_(matrix[:, :, : view.shape[2:].numel()].reshape(view.shape))
-        if self.bias is not None and self.bias.grad is not None:
-            bias = self.kind.bias_view(self.bias.grad)
-            bias.copy_(matrix[:, :, -1].reshape(bias.shape))
+        torch.mul(matrix.reshape(view.shape), scale, out=view)
 
     def blend_factors(self, fresh: Factors, decay: float) -> None:
         """Fold one batch into the running average, which starts from the first."""

@@ -1,11 +1,26 @@
 """Gathering chosen convolution patches straight from the input, without unfolding it."""
 
+import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+# The offset of a tap that falls on zero padding. Any sum that includes it is negative.
+_OUTSIDE = -(1 << 56)
+
+
+class _Axis(NamedTuple):
+    length: int
+    output_length: int
+    taps: int
+    stride: int
+    dilation: int
+    padding: int
+    padding_mode: str
+    transposed: bool
 
 
 def gather_positions(images: Tensor, index: Tensor) -> Tensor:
@@ -19,41 +34,46 @@ def gather_positions(images: Tensor, index: Tensor) -> Tensor:
 
 def gather_patches(conv: Any, inputs: Tensor, output_size: Sequence[int], index: Tensor) -> Tensor:
     """The patches behind flat (batch, *output space) positions, as (rows, taps, channels)."""
-    stride = math.prod(output_size)
-    sources = (index // stride)[:, None]
-    inside = torch.ones_like(sources, dtype=torch.bool)
+    sources = (index // math.prod(output_size) * inputs.shape[2:].numel())[:, None]
     for axis, output_length in enumerate(output_size):
-        stride //= output_length
-        length = inputs.shape[2 + axis]
-        table, valid = _axis_table(conv, axis, length, output_length, index.device)
-        along = index // stride % output_length
-        sources = (sources[:, :, None] * length + table[along][:, None]).flatten(1)
-        inside = (inside[:, :, None] & valid[along][:, None]).flatten(1)
-    patches = gather_positions(inputs, sources.flatten()).unflatten(0, sources.shape)
-    return patches.mul_(inside[:, :, None].to(patches.dtype))
+        geometry = _Axis(
+            inputs.shape[2 + axis],
+            output_length,
+            conv.kernel_size[axis],
+            conv.stride[axis],
+            conv.dilation[axis],
+            _leading_padding(conv, axis),
+            conv.padding_mode,
+            conv.transposed,
+        )
+        table = _offsets(geometry, inputs.shape[3 + axis :].numel(), index.device)
+        along = index // math.prod(output_size[axis + 1 :]) % output_length
+        sources = (sources[:, :, None] + table.index_select(0, along)[:, None]).flatten(1)
+    patches = gather_positions(inputs, sources.clamp_min(0).flatten()).unflatten(0, sources.shape)
+    return patches.mul_((sources >= 0)[:, :, None].to(patches.dtype))
 
 
-def _axis_table(
-    conv: Any, axis: int, length: int, output_length: int, device: torch.device
-) -> tuple[Tensor, Tensor]:
-    """For each (output position, tap) on one axis: the input position, and whether it counts."""
-    taps = torch.arange(conv.kernel_size[axis], device=device) * conv.dilation[axis]
-    outputs = torch.arange(output_length, device=device)[:, None]
-    stride, padding = conv.stride[axis], _leading_padding(conv, axis)
-    if conv.transposed:
-        spread = outputs + padding - taps
-        source = spread // stride
-        valid = spread % stride == 0
+@functools.lru_cache(maxsize=256)
+def _offsets(axis: _Axis, spacing: int, device: torch.device) -> Tensor:
+    """For each (output position, tap) on one axis: what it adds to the flat input position."""
+    taps = torch.arange(axis.taps, device=device) * axis.dilation
+    outputs = torch.arange(axis.output_length, device=device)[:, None]
+    if axis.transposed:
+        spread = outputs + axis.padding - taps
+        source = spread // axis.stride
+        valid = spread % axis.stride == 0
     else:
-        source = outputs * stride + taps - padding
+        source = outputs * axis.stride + taps - axis.padding
         valid = torch.ones_like(source, dtype=torch.bool)
-    if conv.padding_mode == "zeros":
-        valid &= (source >= 0) & (source < length)
-    elif conv.padding_mode == "circular":
-        source %= length
-    elif conv.padding_mode == "reflect":
-        source = length - 1 - (length - 1 - source.abs()).abs()
-    return source.clamp(0, length - 1), valid  # The clamp is also replicate padding.
+    last = axis.length - 1
+    if axis.padding_mode == "zeros":
+        valid &= (source >= 0) & (source <= last)
+    elif axis.padding_mode == "circular":
+        source %= axis.length
+    elif axis.padding_mode == "reflect":
+        source = last - (last - source.abs()).abs()
+    # The clamp is also replicate padding.
+    return torch.where(valid, source.clamp(0, last) * spacing, _OUTSIDE)
 
 
 def _leading_padding(conv: Any, axis: int) -> int:

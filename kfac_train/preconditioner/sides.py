@@ -54,7 +54,7 @@ class Side:
         blocks = rows.reshape(len(rows), -1, self.block_size).transpose(0, 1)
         if blocks.stride(-1) != 1:
             blocks = blocks.contiguous()
-        return (blocks.mT @ blocks).view(self.shape)
+        return blocks.mT.bmm(blocks).view(self.shape)
 
     def mean_eigenvalues(self, factor: Tensor) -> Tensor:
         """Trace over dimension, for each group."""
@@ -67,7 +67,7 @@ def multiply_right(matrix: Tensor, blocks: Tensor) -> Tensor:
     if size == 1:
         return matrix * blocks.flatten(1)[:, None]
     if count == 1:
-        return matrix @ blocks[:, 0]
+        return matrix.bmm(blocks[:, 0])
     return (matrix.unflatten(2, (count, size)).transpose(1, 2) @ blocks).transpose(1, 2).flatten(2)
 
 
@@ -76,4 +76,6 @@ def multiply_left(blocks: Tensor, matrix: Tensor) -> Tensor:
     _, count, size, _ = blocks.shape
     if size == 1:
         return blocks.flatten(1)[:, :, None] * matrix
+    if count == 1:
+        return blocks[:, 0].bmm(matrix)
     return (blocks @ matrix.unflatten(1, (count, size))).flatten(1, 2)

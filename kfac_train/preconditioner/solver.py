@@ -10,7 +10,6 @@ fails too, the caller gets `None` and keeps the decomposition that it has.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from kfac_train.preconditioner.batching import are_finite, batches_of_alike, joined
 from kfac_train.preconditioner.layer import Factors, Layer
 from kfac_train.preconditioner.settings import Damping, Method
 from kfac_train.preconditioner.sides import multiply_left, multiply_right
@@ -26,7 +26,6 @@ from kfac_train.preconditioner.sides import multiply_left, multiply_right
 NEGLIGIBLE = 1e-24
 # A nearly dead group would take over its layer's step if it were damped by its own scale alone.
 GROUP_SCALE_FLOOR = 0.01
-MAX_BATCH_ELEMENTS = 1 << 26
 
 
 class Problem(NamedTuple):
@@ -51,7 +50,8 @@ def diagonal_shifts(problem: Problem, method: Method) -> list[Tensor]:
     scales = []
     for side, factor in zip(problem.layer.sides, problem.factors):
         means = side.mean_eigenvalues(factor)
-        means = means.maximum(means.mean() * GROUP_SCALE_FLOOR)
+        if side.groups > 1:
+            means = means.maximum(means.mean() * GROUP_SCALE_FLOOR)
         scales.append(torch.where(means > NEGLIGIBLE, means, 1.0))
     value = problem.damping.value
     if problem.damping.relative:
@@ -62,16 +62,12 @@ def diagonal_shifts(problem: Problem, method: Method) -> list[Tensor]:
     return [math.sqrt(value) * balance, math.sqrt(value) / balance]
 
 
-def solve(problems: Sequence[Problem], method: Method, *, batched: bool) -> list[Solution]:
-    """Decompose each problem, with one host synchronisation for all unless some fail.
-
-    `batched` solves equal-sized factors in one call. That pays on a GPU. On a CPU it does not,
-    and a result's last bits could depend on its neighbours, which would spoil an exact resume.
-    """
+def solve(problems: Sequence[Problem], method: Method) -> list[Solution]:
+    """Decompose each problem, with one host synchronisation for all unless some fail."""
     factors = [factor for problem in problems for factor in problem.factors]
     shifts = [shift for problem in problems for shift in diagonal_shifts(problem, method)]
     parts: dict[int, list[Tensor] | None] = {}
-    for batch in _batches(factors, batched):
+    for batch in batches_of_alike(range(len(factors)), lambda i: [factors[i]]):
         results = _attempt([factors[i] for i in batch], [shifts[i] for i in batch], method)
         parts.update(zip(batch, results))
     failed = _failures(parts)
@@ -91,27 +87,11 @@ def solve(problems: Sequence[Problem], method: Method, *, batched: bool) -> list
     return solutions
 
 
-def _batches(factors: Sequence[Tensor], batched: bool) -> list[list[int]]:
-    alike: dict[object, list[int]] = defaultdict(list)
-    for i, factor in enumerate(factors):
-        alike[(factor.shape, factor.dtype, factor.device) if batched else i].append(i)
-    batches = []
-    for members in alike.values():
-        size = max(1, MAX_BATCH_ELEMENTS // factors[members[0]].numel())
-        batches += [members[start : start + size] for start in range(0, len(members), size)]
-    return batches
-
-
 def _failures(parts: dict[int, list[Tensor] | None]) -> list[int]:
-    totals = {i: sum(t.mean() for t in part) for i, part in parts.items() if part}
-    finite = dict(zip(totals, stack_scalars(list(totals.values())).isfinite().tolist()))
-    return [i for i in parts if not finite.get(i)]
-
-
-def stack_scalars(scalars: Sequence[Tensor | int]) -> Tensor:
-    """Scalars that may lie on several devices, as one vector."""
-    tensors = [torch.as_tensor(scalar) for scalar in scalars]
-    return torch.stack([t.to(tensors[0].device) for t in tensors]) if tensors else torch.empty(0)
+    owners = [i for i, part in parts.items() for _ in part or ()]
+    finite = are_finite([tensor for part in parts.values() for tensor in part or ()]).tolist()
+    spoilt = {i for i, good in zip(owners, finite) if not good}
+    return [i for i, part in parts.items() if not part or i in spoilt]
 
 
 def _attempt(
@@ -145,13 +125,37 @@ def _eigen(matrices: Tensor, shift: Tensor) -> list[Tensor]:
     return [vectors, values.clamp_min(0) + shift]
 
 
-def precondition(layer: Layer, gradient: Tensor, method: Method, damping: Damping) -> Tensor:
-    """(G ⊗ A)⁻¹ g with damping, as G⁻¹ g A⁻¹ on a gradient of shape (groups, outputs, inputs)."""
+def precondition(
+    gradients: dict[Layer, Tensor], method: Method, damping: Damping
+) -> dict[Layer, Tensor]:
+    """(G ⊗ A)⁻¹ g with damping, for gradients of shape (groups, outputs, inputs)."""
+    operands = {layer: [gradient, *_decomposition(layer)] for layer, gradient in gradients.items()}
+    directions: dict[Layer, Tensor] = {}
+    for batch in batches_of_alike(operands, operands.__getitem__):
+        # Layers of one shape are to the maths what the groups of one layer are.
+        gradient, *decomposition = map(joined, zip(*(operands[layer] for layer in batch)))
+        result = _multiply(batch[0], gradient, decomposition, method, damping)
+        directions.update(zip(batch, result.contiguous().chunk(len(batch))))
+    return directions
+
+
+def _decomposition(layer: Layer) -> list[Tensor]:
+    """The layer's, cut down to the columns that a sparse gradient has."""
     assert layer.decomposition is not None
+    if (columns := layer.sparse_columns()) is None:
+        return layer.decomposition
     half = len(layer.decomposition) // 2
-    inputs, outputs = layer.decomposition[:half], layer.decomposition[half:]
-    if (columns := layer.sparse_columns()) is not None:
-        inputs = [tensor[:, columns] for tensor in inputs]
+    return [tensor[:, columns] for tensor in layer.decomposition[:half]] + layer.decomposition[
+        half:
+    ]
+
+
+def _multiply(
+    layer: Layer, gradient: Tensor, decomposition: list[Tensor], method: Method, damping: Damping
+) -> Tensor:
+    """G⁻¹ g A⁻¹."""
+    half = len(decomposition) // 2
+    inputs, outputs = decomposition[:half], decomposition[half:]
     _, height, width = gradient.shape
     extra_columns, extra_rows = (side.padded_dim - side.dim for side in layer.sides)
     if extra_columns or extra_rows:
@@ -164,4 +168,4 @@ def precondition(layer: Layer, gradient: Tensor, method: Method, damping: Dampin
             curvature += damping.value
         rotated = multiply_left(outputs[0].mT, multiply_right(gradient, inputs[0])) / curvature
         result = multiply_left(outputs[0], multiply_right(rotated, inputs[0].mT))
-    return result[:, :height, :width]
+    return result[:, :height, :width] if extra_columns or extra_rows else result

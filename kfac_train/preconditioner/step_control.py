@@ -1,14 +1,15 @@
 """Choosing the length of the preconditioned gradient."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from kfac_train.preconditioner.batching import stack_scalars
 from kfac_train.preconditioner.kinds import Embedding
 from kfac_train.preconditioner.layer import Layer
 from kfac_train.preconditioner.settings import Settings
-from kfac_train.preconditioner.solver import stack_scalars
 
 
 def step_scales(
@@ -27,24 +28,24 @@ def step_scales(
         ).sum()
         scale = (settings.at("kl_clip", step) / change.abs()).sqrt().clamp_max(1)
         return {layer: scale.to(direction.device) for layer, direction in directions.items()}
-    size = settings.at("step_size", step)
-    scales = {}
-    for layer, direction in directions.items():
-        if settings.step_control == "graft":
-            length = torch.linalg.vector_norm(gradients[layer])
-        else:
-            length = _fixed_length(layer, gradients[layer])
-        norm = torch.linalg.vector_norm(direction)
-        scales[layer] = (size * length / norm).nan_to_num(nan=0.0, posinf=0.0)
-    return scales
+    if not directions:
+        return {}
+    norms = torch._foreach_norm(list(directions.values()))
+    if settings.step_control == "graft":
+        torch._foreach_div_(norms, torch._foreach_norm([gradients[layer] for layer in directions]))
+    else:
+        _divide_by_fixed_lengths(norms, [(layer, gradients[layer]) for layer in directions])
+    scales = (settings.at("step_size", step) / stack_scalars(norms)).nan_to_num(nan=0.0, posinf=0.0)
+    return {layer: scale.to(norm) for layer, scale, norm in zip(directions, scales, norms)}
 
 
-def _fixed_length(layer: Layer, gradient: Tensor) -> Tensor | float:
-    if not isinstance(layer.kind, Embedding):
-        return math.sqrt(layer.shorter_side)
-    # Each token has weights of its own, which would barely move if thousands shared one step.
-    tokens = gradient.any(dim=1).sum()
-    return tokens.clamp_min(layer.shorter_side).to(gradient.dtype).sqrt()
+def _divide_by_fixed_lengths(norms: Sequence[Tensor], layers: list[tuple[Layer, Tensor]]) -> None:
+    torch._foreach_div_(list(norms), [math.sqrt(layer.shorter_side) for layer, _ in layers])
+    for norm, (layer, gradient) in zip(norms, layers):
+        if isinstance(layer.kind, Embedding):
+            # Each token has weights of its own, which would barely move if thousands shared a step.
+            tokens = gradient.any(dim=1).sum().to(norm.dtype)
+            norm.div_((tokens / layer.shorter_side).clamp_min(1).sqrt())
 
 
 def _kl_term(

@@ -8,10 +8,10 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from kfac_train.data.examples import STOP_SIGNALS
+from kfac_train.preconditioner.batching import are_finite
 
 # One bad batch is skipped. This many in a row, or a few at the very end, is divergence.
 BAD_STEPS_TO_STOP = 10
@@ -66,5 +66,4 @@ class Health:
 
 def all_finite(tensors: Iterable[Tensor | None]) -> bool:
     """With one host synchronisation."""
-    sums = [t.sum(dtype=torch.float32) for t in tensors if t is not None and t.is_floating_point()]
-    return not sums or bool(torch.stack(sums).isfinite().all())
+    return bool(are_finite([t for t in tensors if t is not None and t.is_floating_point()]).all())

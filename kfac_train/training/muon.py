@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from kfac_train.preconditioner.batching import batches_of_alike
+
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 NEWTON_SCHULZ_STEPS = 5
 
@@ -21,15 +23,16 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if device.type != "cpu" or native() else torch.float32
 
 
-def orthogonalise(matrix: Tensor) -> Tensor:
-    tall = matrix.shape[0] > matrix.shape[1]
-    x = (matrix.T if tall else matrix).to(fastest_dtype(matrix.device))
-    x = x / x.norm().clamp_min(1e-7)
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """For a stack of them, shaped (count, rows, columns)."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = (matrices.mT if tall else matrices).to(fastest_dtype(matrices.device))
+    x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp_min(1e-7)
     a, b, c = NEWTON_SCHULZ
     for _ in range(NEWTON_SCHULZ_STEPS):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.T if tall else x
+        gram = x.bmm(x.mT)
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if tall else x
 
 
 class Muon(torch.optim.Optimizer):
@@ -53,24 +56,25 @@ class Muon(torch.optim.Optimizer):
             loss = closure() if closure else None
         for group in self.param_groups:
             parameters = [p for p in group["params"] if p.grad is not None]
-            if group["muon"]:
-                for parameter in parameters:
-                    self._muon_step(parameter, parameter.grad, group)
-            elif parameters:
-                self._adamw_step(parameters, group)
+            if parameters:
+                (self._muon_step if group["muon"] else self._adamw_step)(parameters, group)
         return loss
 
-    def _muon_step(self, weight: Tensor, grad: Tensor, group: dict[str, Any]) -> None:
-        state = self.state[weight]
-        if not state:
-            state["momentum_buffer"] = torch.zeros_like(weight)
-        average = state["momentum_buffer"].lerp_(grad, 1 - group["momentum"])
-        update = (grad.lerp(average, group["momentum"]) if group["nesterov"] else average).flatten(
-            1
-        )
-        rate = group["lr"] * math.sqrt(max(1, update.shape[0] / update.shape[1]))
-        weight.mul_(1 - group["lr"] * group["weight_decay"])
-        weight.add_(orthogonalise(update).reshape(weight.shape), alpha=-rate)
+    def _muon_step(self, weights: list[Any], group: dict[str, Any]) -> None:
+        for weight in weights:
+            if not self.state[weight]:
+                self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+        averages = [self.state[weight]["momentum_buffer"] for weight in weights]
+        grads, momentum = [weight.grad for weight in weights], group["momentum"]
+        torch._foreach_lerp_(averages, grads, 1 - momentum)
+        updates = torch._foreach_lerp(grads, averages, momentum) if group["nesterov"] else averages
+        torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+        for batch in batches_of_alike(zip(weights, updates), lambda pair: pair[1:]):
+            stack = torch.stack([update for _, update in batch])
+            results = orthogonalise(stack.flatten(2))
+            rate = group["lr"] * math.sqrt(max(1, results.shape[1] / results.shape[2]))
+            for (weight, _), result in zip(batch, results.reshape(stack.shape)):
+                weight.add_(result, alpha=-rate)
 
     def _adamw_step(self, parameters: list[Any], group: dict[str, Any]) -> None:
         states = [self.state[parameter] for parameter in parameters]

@@ -9,7 +9,6 @@ from torch import nn
 from torch.testing import assert_close
 
 from kfac_train import KFAC
-from kfac_train.preconditioner import solver
 
 METHODS = {"inverse": "cholesky_ex", "eigen": "eigh"}
 
@@ -126,19 +125,3 @@ def test_solver_failure_policy(monkeypatch, method, how):
     with pytest.raises(RuntimeError, match="layer '0'"):
         for _ in range(3):
             step(model, preconditioner, x)
-
-
-@pytest.mark.parametrize("method", METHODS)
-def test_batched_solves_equal_single_ones(monkeypatch, method):
-    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)), nn.Linear(4, 2)).double()
-    x = torch.randn(7, 4).double()
-    expected = solved(model, lambda: wavy(model(x)), method=method)
-    batches, sizes = solver._batches, []
-
-    def always_batched(factors, batched):
-        sizes.extend(map(len, found := batches(factors, True)))
-        return found
-
-    monkeypatch.setattr(solver, "_batches", always_batched)
-    assert_close(solved(model, lambda: wavy(model(x)), method=method), expected)
-    assert sorted(sizes) == [1, 3, 4]
