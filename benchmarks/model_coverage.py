@@ -13,6 +13,7 @@ import torchvision
 from step_cost import WARM_UP_STEPS, training_step
 from torch import Tensor, nn
 
+from kfac_train import distributed
 from kfac_train.allocator import keep_freed_memory
 from kfac_train.comparison.report import table
 from kfac_train.comparison.timing import describe_machine, time_interleaved
@@ -66,13 +67,15 @@ def build(name: str, batch: int) -> Case:
     return image_case(torchvision.models.get_model(name), batch, 224, torch.randint(1000, (batch,)))
 
 
-def measure(name: str, batch: int) -> list[str]:
+def measure(name: str, batch: int, device: torch.device) -> list[str]:
     torch.manual_seed(0)
-    model, loss, shape = build(name, batch)
+    with device:
+        model, loss, shape = build(name, batch)
     plain, _ = training_step(copy.deepcopy(model), loss, None, lr=0.002)
     step, preconditioner = training_step(model, loss, {}, lr=0.002)
     assert preconditioner is not None
     plain()
+    plain()  # The second step is the first with momentum, and loads kernels of its own.
     losses = [step()]
     preconditioner.load_state_dict(preconditioner.state_dict() | {"steps": WARM_UP_STEPS})
     seconds = time_interleaved({"sgd": plain, "kfac": lambda: losses.append(step())}, 10)
@@ -82,7 +85,7 @@ def measure(name: str, batch: int) -> list[str]:
         shape,
         f"{report.covered_share:.1%} of {report.trainable_weights / 1e6:.1f} M",
         f"{report.memory_bytes / 1e6:.0f}",
-        f"{seconds['sgd']:.2f}",
+        f"{1e3 * seconds['sgd']:.0f}",
         f"{seconds['kfac'] / seconds['sgd']:.2f}",
         f"{losses[0]:.2f} to {losses[-1]:.2f}",
     ]
@@ -93,11 +96,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=names)
     parser.add_argument("--batch", type=int, default=8)
+    parser.add_argument("--device", default="auto")
     options = parser.parse_args()
     keep_freed_memory()
-    print(describe_machine(torch.device("cpu")))
-    header = ["model", "batch", "covered weights", "K-FAC MB", "SGD step, s", "over SGD", "loss"]
-    print(table(header, [measure(name, options.batch) for name in options.models]))
+    device = distributed.choose_device(options.device)
+    print(describe_machine(device))
+    header = ["model", "batch", "covered weights", "K-FAC MB", "SGD step, ms", "over SGD", "loss"]
+    print(table(header, [measure(name, options.batch, device) for name in options.models]))
 
 
 if __name__ == "__main__":

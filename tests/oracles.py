@@ -109,6 +109,13 @@ def small_cnn(inplace=False):
     ).double()
 
 
+def repeating_model():
+    """Equal shapes of each storage: diagonal, grouped, and padded blocks with a bias."""
+    convolutions = [nn.Conv1d(6, 6, 3, padding=1, groups=2) for _ in range(2)]
+    linears = [nn.Linear(10, 10) for _ in range(3)]
+    return nn.Sequential(nn.Embedding(9, 10, sparse=True), *convolutions, *linears).double()
+
+
 def images(count=12, seed=0):
     generator = torch.Generator().manual_seed(seed)
     return torch.randn(count, 2, 5, 5, dtype=torch.float64, generator=generator)

@@ -13,8 +13,9 @@ from typing import Any
 from filelock import FileLock
 from tqdm import tqdm
 
-from kfac_train import console
+from kfac_train import console, distributed
 from kfac_train.comparison.outcome import Run
+from kfac_train.comparison.timing import describe_machine
 from kfac_train.criteria import CriterionsFactory
 from kfac_train.errors import DivergedError, Interrupted
 from kfac_train.files import read_json_lines, to_json, write_json_lines
@@ -100,7 +101,8 @@ class Ledger:
 
     def _train(self, job: Job, label: str) -> Run:
         options = job.options
-        diverged = Run(options.max_steps, options.seed, None, 0.0, [])
+        machine = describe_machine(distributed.choose_device(options.device))
+        diverged = Run(options.max_steps, options.seed, None, 0.0, [], machine)
         with tqdm(total=options.max_steps, desc=label, leave=False, disable=None) as bar:
             try:
                 summary = self.recipe.train(job, [_Ticker(bar)])
@@ -118,4 +120,4 @@ class Ledger:
             if "val_loss" in record
         ]
         score, seconds = summary[f"val_{metric}"], round(summary["train_seconds"], 3)
-        return Run(options.max_steps, options.seed, score, seconds, curve)
+        return Run(options.max_steps, options.seed, score, seconds, curve, machine)

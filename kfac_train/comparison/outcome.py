@@ -15,13 +15,17 @@ FILE_NAME = "comparison.json"
 
 @dataclass
 class Run:
-    """One training run with a full schedule. A diverged run has no score."""
+    """One training run with a full schedule. A diverged run has no score.
+
+    `machine` is empty in results that were stored without one.
+    """
 
     steps: int
     seed: int
     score: float | None
     train_seconds: float
     curve: list[dict[str, float]]
+    machine: str = ""
 
 
 @dataclass
@@ -69,6 +73,10 @@ class Outcome:
 
     def arm(self, name: str) -> Arm:
         return next(arm for arm in self.arms if arm.name == name)
+
+    def other_machines(self) -> list[str]:
+        """Those that trained scored runs, apart from the one that made this comparison."""
+        return sorted({run.machine for arm in self.arms for run in arm.runs} - {self.machine, ""})
 
     def show(self, score: float | None) -> str:
         if score is None:

@@ -32,7 +32,11 @@ def _label(axes: Any, metric: str, unit: str) -> None:
 
 def _save(figure: Figure, outcome: Outcome, subject: str, path: Path) -> Path:
     figure.suptitle(f"{outcome.title}: {subject}")
-    figure.supxlabel(outcome.machine, fontsize="x-small", color="grey")
+    trained = [f"Trained on {machine}" for machine in outcome.other_machines()]
+    timed = "Timed on " if trained and outcome.arms[0].seconds_per_step else ""
+    figure.supxlabel(
+        "\n".join([*trained, timed + outcome.machine]), fontsize="x-small", color="grey"
+    )
     if figure.axes[0].get_legend_handles_labels()[0]:
         figure.axes[0].legend()
     figure.savefig(path.with_suffix(".pdf"), metadata={"CreationDate": None})

@@ -252,4 +252,8 @@ class Study:
             steps = math.ceil(statistics.fmean(arrival.steps))
             values = self._scored_flags(arm, steps / arm.full_steps)
             values["seed"] = self.jobs[arm.name].options.seed + self.options.seeds + 1
-            arm.confirmation = self.ledger.run(values, f"{arm.name}, end to end", tag="-timed")
+            label = f"{arm.name}, end to end"
+            arm.confirmation = self.ledger.run(values, label, tag="-timed")
+            if arm.confirmation.machine not in ("", outcome.machine):
+                here = hashlib.sha256(outcome.machine.encode()).hexdigest()[:8]
+                arm.confirmation = self.ledger.run(values, label, tag=f"-timed-{here}")

@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from oracles import attach, grads, wavy
+from oracles import attach, grads, repeating_model, wavy
 from torch import nn
 from torch.testing import assert_close
 
@@ -16,13 +16,6 @@ from kfac_train.training import muon
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     return lambda: monkeypatch.setattr(batching, "pays_to_batch", lambda tensor: True)
-
-
-def repeating_model():
-    """Equal shapes of each storage: diagonal, grouped, and padded blocks with a bias."""
-    convolutions = [nn.Conv1d(6, 6, 3, padding=1, groups=2) for _ in range(2)]
-    linears = [nn.Linear(10, 10) for _ in range(3)]
-    return nn.Sequential(nn.Embedding(9, 10, sparse=True), *convolutions, *linears).double()
 
 
 @pytest.mark.parametrize("method", ["inverse", "eigen"])

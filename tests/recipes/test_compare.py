@@ -3,11 +3,11 @@ import shlex
 from pathlib import Path
 
 import pytest
-from processes import DIGITS, start, wait_for
+from processes import DIGITS, ROOT, start, wait_for
 
 from kfac_train import cifar, recipe
 from kfac_train.compare import compare
-from kfac_train.comparison import report, search, targets
+from kfac_train.comparison import ledger, report, search, study, targets
 from kfac_train.comparison.outcome import Arm, Outcome, Run, Trial
 from kfac_train.errors import UsageError
 from kfac_train.files import read_json_lines
@@ -129,6 +129,26 @@ def test_a_killed_search_resumes_and_never_sees_the_test_set(monkeypatch):
     assert [len(arm.trials) for arm in outcome.arms] == [3 + 5, 3 + 5]
     assert {run.seed for arm in outcome.arms for run in arm.runs} == {1, 2}
     assert Path("out/budgets.pdf").exists() and not Path("out/in-progress").exists()
+
+
+def test_another_machine_keeps_the_scores_and_takes_its_own_times(monkeypatch):
+    outcomes = []
+    for machine in ("the first box", "the second box"):
+        for module in (ledger, study):
+            monkeypatch.setattr(module, "describe_machine", lambda device, name=machine: name)
+        compare(arguments("--arms sgd --max-steps 8 --curve-points 1 --confirm"))
+        outcomes.append(Outcome.read(Path("out")).arm("sgd"))
+        assert outcomes[-1].confirmation.machine == machine
+    assert outcomes[0].runs == outcomes[1].runs
+    assert outcomes[0].seconds_per_step != outcomes[1].seconds_per_step
+    said = "runs from the first box. Seconds are from the second box"
+    assert said in Path("out/report.md").read_text()
+
+
+def test_a_comparison_stored_without_machines_opens():
+    stored = Outcome.read(ROOT / "benchmarks/results/lm-wikitext")
+    assert stored.other_machines() == []
+    assert "kfac" in report.findings(stored)
 
 
 @pytest.mark.parametrize(
