@@ -1,5 +1,6 @@
 """Messages to the person at the terminal. Only rank 0 speaks."""
 
+import os
 import sys
 
 from tqdm import tqdm
@@ -8,9 +9,13 @@ from kfac_train import distributed
 
 
 def say(message: str) -> None:
-    if distributed.speaks():
+    if not distributed.speaks():
+        return
+    try:
         tqdm.write(message, file=sys.stdout)
         sys.stdout.flush()
+    except BrokenPipeError:  # The reader has gone, as `head` does. The run is still wanted.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def warn(message: str) -> None:

@@ -22,7 +22,7 @@ import pytest
 import torch
 import torchvision
 from PIL import Image
-from processes import DIGITS, ROOT, free_port, python
+from processes import DIGITS, ROOT, free_port, python, start
 
 from kfac_train.cifar import RECIPE
 from kfac_train.data.cifar import CIFARS, load_cifar
@@ -250,3 +250,11 @@ def test_a_model_and_a_criterion_of_ones_own(monkeypatch):
 def test_examples(name):
     output, _ = python(ROOT / f"examples/{name}.py")
     assert float(output.split()[-1]) > 0.88
+
+
+def test_a_run_outlives_the_reader_of_its_output():
+    process = start("-m", "kfac_train.cifar", *DIGITS, "--max-steps", 2, "--log-dir", "run")
+    process.stdout.close()
+    assert process.stderr.read() == ""
+    assert process.wait() == 0
+    assert json.loads(Path("run/summary.json").read_text())["steps"] == 2
