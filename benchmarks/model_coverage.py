@@ -1,4 +1,4 @@
-"""Covered weights, memory and step cost of `KFAC(model, optimizer)` on unmodified models.
+"""Covered weights, memory and step cost of K-FAC, at `update_freq=10`, on unmodified models.
 
 Each model takes 11 steps on one random batch; the last 10 are one whole period and are timed.
 """

@@ -23,9 +23,9 @@ def training_step(
     kfac: dict[str, Any] | None,
     lr: float = 0.01,
 ) -> tuple[Callable[[], torch.Tensor], KFAC | None]:
-    """A bare SGD step that returns its loss, with K-FAC unless `kfac` is `None`."""
+    """A bare SGD step that returns its loss. Unless `kfac` is `None`, K-FAC at its final period."""
     optimizer = torch.optim.SGD(model.parameters(), lr, 0.9, weight_decay=5e-4, nesterov=True)
-    preconditioner = None if kfac is None else KFAC(model, optimizer, **kfac)
+    preconditioner = None if kfac is None else KFAC(model, optimizer, update_freq=10, **kfac)
 
     def step() -> torch.Tensor:
         optimizer.zero_grad()
@@ -70,7 +70,7 @@ def main() -> None:
     time_interleaved(steps, 1 if options.bf16 else WARM_UP_STEPS)
     seconds = time_interleaved(steps, options.steps)
     print(describe_machine(device))
-    rows = [[name, f"{1e3 * s:.0f}", f"{s / seconds['SGD']:.2f}"] for name, s in seconds.items()]
+    rows = [[name, f"{1e3 * s:.1f}", f"{s / seconds['SGD']:.2f}"] for name, s in seconds.items()]
     print(table(["", "ms per step", "over SGD"], rows))
 
 

@@ -7,7 +7,7 @@ means over seeds. The text is any file, such as WikiText-2, read as characters.
 import argparse
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from torch import nn
 
 from kfac_train import KFAC, CriterionsFactory
 from kfac_train.comparison.report import table
+from kfac_train.comparison.timing import time_interleaved
 from kfac_train.data import digits
 from kfac_train.data.corpus import Windows, load_corpus
 from kfac_train.data.examples import Examples, Request
@@ -67,7 +68,8 @@ def problems(text: Path) -> dict[str, Problem]:
     }
 
 
-def held_out_loss(problem: Problem, rate: float, steps: int, seed: int, kfac: bool) -> float:
+def training(problem: Problem, rate: float, steps: int, seed: int, kfac: bool) -> Iterator[Any]:
+    """Takes a step for each item, which is the criterion."""
     torch.manual_seed(seed)
     model = problem.make_model()
     criterion = CriterionsFactory.build_criterion(problem.criterion, model)
@@ -84,6 +86,21 @@ def held_out_loss(problem: Problem, rate: float, steps: int, seed: int, kfac: bo
             preconditioner.step()
         optimizer.step()
         scheduler.step()
+        yield criterion
+
+
+def step_cost(problem: Problem) -> float:
+    """K-FAC's over SGD's, interleaved, over the steps of K-FAC's half-length run."""
+    steps = problem.steps // 2
+    runs = {name: training(problem, RATES[0], steps, 0, name == "kfac") for name in ("kfac", "sgd")}
+    contenders = {name: run.__next__ for name, run in runs.items()}
+    time_interleaved(contenders, 1)  # It builds the models.
+    seconds = time_interleaved(contenders, steps - 1)
+    return seconds["kfac"] / seconds["sgd"]
+
+
+def held_out_loss(problem: Problem, rate: float, steps: int, seed: int, kfac: bool) -> float:
+    *_, criterion = training(problem, rate, steps, seed, kfac)
     with torch.no_grad():
         return criterion.reduce(criterion(problem.held_out)).nan_to_num(math.inf, math.inf).item()
 
@@ -104,10 +121,13 @@ def measure(problem: Problem, seeds: int) -> list[object]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
-    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--seeds", type=int, default=5)
     options = parser.parse_args()
-    rows = [[name, *measure(p, options.seeds)] for name, p in problems(options.text).items()]
-    header = ["held-out loss", "steps", "SGD's rate", "SGD", "K-FAC, half the steps"]
+    cases = problems(options.text)
+    costs = {name: f"{step_cost(problem):.2f}" for name, problem in cases.items()}
+    print("Timing is done; the rest may share the machine.", flush=True)
+    rows = [[name, costs[name], *measure(p, options.seeds)] for name, p in cases.items()]
+    header = ["held-out loss", "step cost", "steps", "SGD's rate", "SGD", "K-FAC, half steps"]
     print(table([*header, "rate / 3: K-FAC / SGD", "rate x 3: K-FAC / SGD"], rows))
 
 

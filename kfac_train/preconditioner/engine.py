@@ -47,7 +47,8 @@ class KFAC:
     Args:
         model: Plain, compiled or wrapped in DistributedDataParallel.
         optimizer: Read for its parameters and live learning rates.
-        update_freq: Steps between decompositions.
+        update_freq: Steps between decompositions. By default it rises from 1 to 10 over the first
+            225 steps.
         factor_update_freq: Steps between factor updates; by default `update_freq`.
         damping: The absolute λ. It excludes `relative_damping`.
         relative_damping: The multiple of each factor's mean eigenvalue that is added to it.
@@ -74,7 +75,7 @@ class KFAC:
         model: nn.Module,
         optimizer: torch.optim.Optimizer,
         *,
-        update_freq: Frequency = defaults.UPDATE_FREQ,
+        update_freq: Frequency = defaults.rising_period,
         factor_update_freq: Frequency | None = None,
         damping: Schedule | None = None,
         relative_damping: Schedule | None = None,

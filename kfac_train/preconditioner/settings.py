@@ -13,12 +13,13 @@ StepControl = Literal["fixed", "graft", "kl", "none"]
 Strategy = Literal["comm-opt", "mem-opt", "hybrid-opt"]
 
 UPDATE_FREQ = 10
-RELATIVE_DAMPING = 0.3
-FACTOR_DECAY = 0.5
+STEPS_PER_RISE = 25
+RELATIVE_DAMPING = 0.5
+FACTOR_DECAY = 0.8
 KL_CLIP = 0.001
 MAX_ROWS = 1024
 MAX_FACTOR_DIM = 1024
-STEP_SIZES = {"fixed": 0.1, "graft": 1.0}
+STEP_SIZES = {"fixed": 0.08, "graft": 1.0}
 
 _Rule = tuple[Callable[[float], bool], str]
 _POSITIVE: _Rule = (lambda value: 0 < value < math.inf, "a positive number")
@@ -37,6 +38,11 @@ _RULES: dict[str, _Rule] = {
 }
 
 
+def rising_period(step: int) -> int:
+    """The default `update_freq`. Curvature goes stale within a few steps early in training."""
+    return min(UPDATE_FREQ, 1 + step // STEPS_PER_RISE)
+
+
 @dataclass(frozen=True)
 class Damping:
     """A damping strength, absolute or as a multiple of a factor's mean eigenvalue."""
@@ -49,7 +55,7 @@ class Damping:
 class Settings:
     """`KFAC`'s keywords, checked, with the defaults that depend on one another filled in."""
 
-    update_freq: Frequency = UPDATE_FREQ
+    update_freq: Frequency = rising_period
     factor_update_freq: Frequency | None = None
     damping: Schedule | None = None
     relative_damping: Schedule | None = None

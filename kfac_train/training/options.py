@@ -10,6 +10,12 @@ from kfac_train.errors import UsageError
 from kfac_train.options import FRACTION, NON_NEGATIVE, POSITIVE, check_options, flag, option
 from kfac_train.preconditioner import settings as engine
 
+# The recipes' rates were searched with these, and stored runs that left the flags out rely on
+# them. `KFAC`'s own defaults are more cautious, since they must suit a rate chosen for SGD.
+RELATIVE_DAMPING = 0.3
+FACTOR_DECAY = 0.5
+FIXED_STEP_SIZE = 0.1
+
 
 @dataclass(kw_only=True)
 class LengthOptions:
@@ -74,14 +80,14 @@ class KFACOptions:
     kfac_damping: float | None = option(None, "absolute damping, in place of the relative one")
     kfac_relative_damping: float | None = option(
         None,
-        f"damping in mean eigenvalues of each factor; by default {engine.RELATIVE_DAMPING}",
+        f"damping in mean eigenvalues of each factor; by default {RELATIVE_DAMPING}",
     )
-    kfac_factor_decay: float = option(engine.FACTOR_DECAY, "weight of the past in the factors")
+    kfac_factor_decay: float = option(FACTOR_DECAY, "weight of the past in the factors")
     kfac_step_control: engine.StepControl | None = option(
         None, "what sets the step's length; by default fixed, or kl with --kfac-kl-clip"
     )
     kfac_step_size: float | None = option(
-        None, "length under fixed ({fixed}) or graft ({graft})".format(**engine.STEP_SIZES)
+        None, f"length under fixed ({FIXED_STEP_SIZE}) or graft ({engine.STEP_SIZES['graft']})"
     )
     kfac_kl_clip: float | None = option(None, "bound on the sum of lr² v·g; selects kl")
     kfac_method: engine.Method = option("inverse", "Cholesky or eigendecomposition")
@@ -187,6 +193,11 @@ class TrainingOptions(
 def engine_keywords(options: KFACOptions) -> dict[str, Any]:
     """The `--kfac-*` flags that are `Settings` keywords, under their names there."""
     keywords = {f.name: getattr(options, f"kfac_{f.name}") for f in fields(engine.Settings)}
+    if options.kfac_damping is None and options.kfac_relative_damping is None:
+        keywords["relative_damping"] = RELATIVE_DAMPING
+    fixed = options.kfac_step_control in (None, "fixed") and options.kfac_kl_clip is None
+    if fixed and options.kfac_step_size is None:
+        keywords["step_size"] = FIXED_STEP_SIZE
     return keywords | {
         "update_freq": options.kfac_update_freq or engine.UPDATE_FREQ,
         "max_rows": options.kfac_max_rows or None,

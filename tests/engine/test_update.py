@@ -149,15 +149,23 @@ def test_sampled_factors_are_close_and_leave_the_global_generator_alone(layer):
         assert 0 < (sampled[0, 0] - exact).norm() / exact.norm() < 0.1
 
 
-def test_steps_between_factor_updates_gather_nothing(layer):
-    preconditioner = attach(layer)
+@pytest.mark.parametrize(
+    ("settings", "steps", "expected"),
+    [
+        ({"update_freq": 10}, range(21), [0, 1, 2, 4, 8, 10, 20]),
+        ({}, range(22, 30), [22, 23, 24, 26, 28]),
+        ({}, range(205, 261), [207, 216, 230, 240, 250, 260]),
+    ],
+)
+def test_steps_between_factor_updates_gather_nothing(layer, settings, steps, expected):
+    preconditioner = attach(layer, **settings)
     tapped = []
-    for step in range(21):
+    for step in range(steps.stop):
         output = layer(batch())
         tapped += [step] * ("Tap" in output.grad_fn.name())
         wavy(output).backward()
         preconditioner.step()
-    assert tapped == [0, 1, 2, 4, 8, 10, 20]
+    assert [step for step in tapped if step in steps] == expected
 
 
 def test_diagnostics_measure_the_step_without_changing_it(layer):
