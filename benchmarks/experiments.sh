@@ -11,6 +11,10 @@ shift
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
 more=(--log-dir "benchmarks/results/$name" "$@")
 compare() { python -m kfac_train.compare "$@" "${more[@]}"; }
+start_from() { # Reuse the runs of another experiment.
+    mkdir -p "benchmarks/results/$name"
+    cp -n "benchmarks/results/$1/results.jsonl" "benchmarks/results/$name/" || true
+}
 
 cifar=(cifar --data-dir data/cifar10 --no-download)
 short_search=(--trials 12 --search-flags "--model resnet8 --max-steps 300")
@@ -20,6 +24,18 @@ cifar-resnet8)
     compare "${cifar[@]}" --model resnet8 --max-steps 600 \
         "${short_search[@]}" --budgets 0.3 0.5 0.7 --seeds 3 --curve-points 2 \
         --timing-steps 100 --confirm
+    ;;
+cifar-ablations)
+    start_from cifar-resnet8
+    # Damping this strong leaves the gradient's direction as it is.
+    compare "${cifar[@]}" --model resnet8 --max-steps 600 --arms kfac sgd "${short_search[@]}" \
+        --arm "no curvature: --kfac-relative-damping 1e6" --arm "classic: --kfac-step-control kl" \
+        --budgets 0.3 0.5 0.7 --curve-points 2 --timing-steps 100
+    ;;
+cifar-batch-32 | cifar-batch-512)
+    compare "${cifar[@]}" --model resnet8 --epochs 2 --batch-size "${name##*-}" --arms kfac sgd \
+        --trials 12 --search-flags "--epochs 1" --budgets 0.35 0.5 0.7 --curve-points 2 \
+        --timing-steps 100
     ;;
 kfac-pytorch)
     compare "${cifar[@]}" --model resnet8 --max-steps 200 --arms \
@@ -61,24 +77,13 @@ fine-tuning)
 
 # The rest have not been run. Together they take some fifteen core-hours.
 cifar-resnet20)
-    mkdir -p "benchmarks/results/$name" # It shares the search of cifar-resnet8.
-    cp -n benchmarks/results/cifar-resnet8/results.jsonl "benchmarks/results/$name/" || true
+    start_from cifar-resnet8
     # 8 epochs, given in steps because --epochs would be part of each trial's key.
     compare "${cifar[@]}" --model resnet20 --max-steps 3120 "${short_search[@]}" --refine \
         --refine-flags "--epochs 2" --budgets 0.25 0.35 0.5 0.7 --seeds 3 --confirm
     ;;
 cifar-30-epochs)
     compare "${cifar[@]}" --model resnet20 --epochs 30 --arms kfac sgd
-    ;;
-cifar-ablations)
-    # Damping this strong leaves the gradient's direction as it is.
-    compare "${cifar[@]}" --model resnet8 --max-steps 600 --arms kfac sgd "${short_search[@]}" \
-        --arm "no curvature: --kfac-relative-damping 1e6" \
-        --arm "classic: --kfac-step-control kl --kfac-kl-clip 0.001"
-    ;;
-cifar-batch-32 | cifar-batch-512)
-    compare "${cifar[@]}" --model resnet8 --epochs 2 --batch-size "${name##*-}" --arms kfac sgd \
-        --trials 12 --search-flags "--epochs 1"
     ;;
 *)
     echo "no experiment is named $name" >&2

@@ -14,6 +14,7 @@ from kfac_train.criteria import CriterionConfig, CriterionsFactory
 from kfac_train.data.examples import Examples
 from kfac_train.errors import UsageError
 from kfac_train.options import OptionType, flag, option, option_types
+from kfac_train.preconditioner.settings import KL_CLIP
 from kfac_train.training import Callback, Trainer
 from kfac_train.training.options import TrainingOptions
 
@@ -161,11 +162,9 @@ class Recipe(Generic[_Options]):
         if options.arm != "kfac" or fixed_steps:
             return self._ranges_of(options.arm, options)
         # Other step controls keep the gradient's scale, and have settings of their own.
-        own = {
-            name: (value / 30, value * 30)
-            for name in ("kfac_kl_clip", "kfac_damping")
-            if (value := getattr(options, name))
-        }
+        clip = options.kfac_kl_clip or (KL_CLIP if options.kfac_step_control == "kl" else None)
+        centres = {"kfac_kl_clip": clip, "kfac_damping": options.kfac_damping}
+        own = {name: (value / 30, value * 30) for name, value in centres.items() if value}
         return {**self._ranges_of("sgd", options), **own}
 
     def _ranges_of(self, arm: str, options: RecipeOptions) -> Mapping[str, tuple[float, float]]:

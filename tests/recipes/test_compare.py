@@ -131,6 +131,13 @@ def test_a_killed_search_resumes_and_never_sees_the_test_set(monkeypatch):
     assert Path("out/budgets.pdf").exists() and not Path("out/in-progress").exists()
 
 
+def test_an_arm_under_kl_has_its_clip_searched():
+    flags = "--arms --arm 'classic: --kfac-step-control kl' --max-steps 4 --trials 2"
+    compare(arguments(f"{flags} --timing-steps 0"))
+    trials = Outcome.read(Path("out")).arm("classic").trials
+    assert len({trial.settings["kfac_kl_clip"] for trial in trials}) == 2
+
+
 def test_another_machine_keeps_the_scores_and_takes_its_own_times(monkeypatch):
     outcomes = []
     for machine in ("the first box", "the second box"):
