@@ -57,8 +57,8 @@ def are_finite(tensors: Sequence[Tensor]) -> Tensor:
         by_type[tensor.device, tensor.dtype].append(i)
     totals: dict[int, Tensor] = {}
     for (_, dtype), members in by_type.items():
-        alike, wide = [tensors[i] for i in members], torch.promote_types(dtype, torch.float32)
-        if pays_to_batch(alike[0]):
+        alike, wide = [tensors[i] for i in members], dtype if dtype.itemsize >= 4 else torch.float32
+        if pays_to_batch(alike[0]) and dtype.itemsize > 1:  # float8 has no norm.
             totals.update(zip(members, torch._foreach_norm(alike, 1, dtype=wide)))
         else:  # A CPU sums faster than it takes norms.
             totals.update(zip(members, (t.sum(dtype=wide) for t in alike)))

@@ -97,8 +97,7 @@ class Learner:
         """One optimizer step on the mean loss of these batches and the other ranks'."""
         ranks = distributed.world_size()
         self._seed_dropout(step)
-        buffers = [buffer for buffer in self.model.buffers() if buffer.is_floating_point()]
-        copies = torch._foreach_mul(buffers, 1) if buffers else ()  # One launch clones them all.
+        buffers = {b: b.clone() for b in self.model.buffers() if b.is_floating_point()}
         terms: list[LossTerm] = []
         for number, batch in enumerate(batches, 1):
             with self._gradient_sync(number == len(batches)):
@@ -136,7 +135,7 @@ class Learner:
                 self.tally.add(term)
         else:
             self.optimizer.zero_grad()
-            for buffer, before in zip(buffers, copies):  # A bad batch also poisons BatchNorm.
+            for buffer, before in buffers.items():  # A bad batch also poisons BatchNorm.
                 buffer.copy_(before)
         self.optimizer.step()
         self.optimizer.zero_grad()

@@ -69,6 +69,7 @@ def test_each_non_finite_tensor_is_found(as_on_a_gpu, batched):
         (torch.tensor([1.0, math.nan], dtype=torch.bfloat16), False),
         (torch.tensor([math.inf, -math.inf]), False),
         (torch.empty(0), True),
+        (torch.ones(3).to(torch.float8_e4m3fn), True),
         (torch.tensor([0, math.inf]).to_sparse(), False),
         (torch.tensor([1e300], dtype=torch.float64), True),
     ]
