@@ -34,8 +34,16 @@ cifar-ablations)
     ;;
 cifar-batch-32 | cifar-batch-512)
     compare "${cifar[@]}" --model resnet8 --epochs 2 --batch-size "${name##*-}" --arms kfac sgd \
-        --trials 12 --search-flags "--epochs 1" --budgets 0.35 0.5 0.7 --curve-points 2 \
-        --timing-steps 100
+        --trials 12 --search-flags "--epochs 1" --budgets 0.25 0.35 0.5 0.7 --curve-points 2 \
+        --timing-steps 50
+    ;;
+cifar-resnet20-held-out)
+    compare "${cifar[@]}" --model resnet20 --holdout 0.1 --max-steps 2808 --arms \
+        --arm "kfac: --max-steps 1404" --arm "kfac longer: --max-steps 1966" \
+        --arm "muon: --max-steps 1404" --arm "muon longer: --optimizer muon --max-steps 1966" \
+        --arm "sgd: --weight-decay 5e-4" \
+        --arm "sgd more decay: --kfac-update-freq 0 --weight-decay 1e-3" \
+        --curve-points 2 --timing-steps 30
     ;;
 kfac-pytorch)
     compare "${cifar[@]}" --model resnet8 --max-steps 200 --arms \
@@ -75,7 +83,7 @@ fine-tuning)
         --arms kfac "${arms[@]}" --curve-points 1 --timing-steps 20
     ;;
 
-# The rest have not been run. Together they take some fifteen core-hours.
+# The rest have not been run. Together they take some thirteen core-hours.
 cifar-resnet20)
     start_from cifar-resnet8
     # 8 epochs, given in steps because --epochs would be part of each trial's key.
