@@ -16,7 +16,7 @@ from kfac_train.errors import UsageError
 from kfac_train.options import OptionType, flag, option, option_types
 from kfac_train.preconditioner.settings import KL_CLIP
 from kfac_train.training import Callback, Trainer
-from kfac_train.training.options import TrainingOptions
+from kfac_train.training.options import TrainingOptions, takes_fixed_steps
 
 ARMS: dict[str, dict[str, Any]] = {
     "kfac": {"optimizer": "sgd"},
@@ -158,8 +158,7 @@ class Recipe(Generic[_Options]):
 
     def search_ranges(self, options: RecipeOptions) -> Mapping[str, tuple[float, float]]:
         """What to search for the arm that these options select."""
-        fixed_steps = options.kfac_step_control in (None, "fixed") and not options.kfac_kl_clip
-        if options.arm != "kfac" or fixed_steps:
+        if options.arm != "kfac" or takes_fixed_steps(options):
             return self._ranges_of(options.arm, options)
         # Other step controls keep the gradient's scale, and have settings of their own.
         clip = options.kfac_kl_clip or (KL_CLIP if options.kfac_step_control == "kl" else None)

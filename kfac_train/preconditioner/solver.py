@@ -145,9 +145,8 @@ def _decomposition(layer: Layer) -> list[Tensor]:
     if (columns := layer.sparse_columns()) is None:
         return layer.decomposition
     half = len(layer.decomposition) // 2
-    return [tensor[:, columns] for tensor in layer.decomposition[:half]] + layer.decomposition[
-        half:
-    ]
+    inputs, outputs = layer.decomposition[:half], layer.decomposition[half:]
+    return [tensor[:, columns] for tensor in inputs] + outputs
 
 
 def _multiply(

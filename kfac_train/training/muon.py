@@ -56,8 +56,12 @@ class Muon(torch.optim.Optimizer):
             loss = closure() if closure else None
         for group in self.param_groups:
             parameters = [p for p in group["params"] if p.grad is not None]
-            if parameters:
-                (self._muon_step if group["muon"] else self._adamw_step)(parameters, group)
+            if not parameters:
+                continue
+            if group["muon"]:
+                self._muon_step(parameters, group)
+            else:
+                self._adamw_step(parameters, group)
         return loss
 
     def _muon_step(self, weights: list[Any], group: dict[str, Any]) -> None:

@@ -190,13 +190,16 @@ class TrainingOptions(
         return "kfac" if self.optimizer == "sgd" and self.kfac_update_freq else self.optimizer
 
 
+def takes_fixed_steps(options: KFACOptions) -> bool:
+    return options.kfac_step_control in (None, "fixed") and options.kfac_kl_clip is None
+
+
 def engine_keywords(options: KFACOptions) -> dict[str, Any]:
     """The `--kfac-*` flags that are `Settings` keywords, under their names there."""
     keywords = {f.name: getattr(options, f"kfac_{f.name}") for f in fields(engine.Settings)}
     if options.kfac_damping is None and options.kfac_relative_damping is None:
         keywords["relative_damping"] = RELATIVE_DAMPING
-    fixed = options.kfac_step_control in (None, "fixed") and options.kfac_kl_clip is None
-    if fixed and options.kfac_step_size is None:
+    if takes_fixed_steps(options) and options.kfac_step_size is None:
         keywords["step_size"] = FIXED_STEP_SIZE
     return keywords | {
         "update_freq": options.kfac_update_freq or engine.UPDATE_FREQ,
