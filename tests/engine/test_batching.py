@@ -5,11 +5,11 @@ import math
 
 import pytest
 import torch
-from oracles import attach, grads, repeating_model, wavy
+from oracles import attach, grads, repeating_model, solved, wavy
 from torch import nn
 from torch.testing import assert_close
 
-from kfac_train.preconditioner import batching
+from kfac_train.preconditioner import batching, solver
 from kfac_train.training import muon
 
 
@@ -33,6 +33,23 @@ def test_the_update_is_the_same(as_on_a_gpu, method, step_control, max_factor_di
     expected = update(copy.deepcopy(model))
     as_on_a_gpu()
     assert_close(update(model), expected)
+
+
+@pytest.mark.parametrize("method", ["inverse", "eigen"])
+def test_batched_solves_equal_single_ones(as_on_a_gpu, monkeypatch, method):
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)), nn.Linear(4, 2)).double()
+    x = torch.randn(7, 4).double()
+    expected = solved(model, lambda: wavy(model(x)), method=method)
+    attempt, sizes = solver._attempt, []
+
+    def counted(factors, *rest):
+        sizes.append(len(factors))
+        return attempt(factors, *rest)
+
+    monkeypatch.setattr(solver, "_attempt", counted)
+    as_on_a_gpu()
+    assert_close(solved(model, lambda: wavy(model(x)), method=method), expected)
+    assert sorted(sizes) == [1, 3, 4]
 
 
 def test_muons_update_is_the_same(as_on_a_gpu, monkeypatch):
