@@ -69,7 +69,7 @@ RECIPE = Recipe(
     defaults={"model": "resnet20", "epochs": 4, "label_smoothing": 0.1, "warmup_fraction": 0.3},
     # The best of each arm's search in benchmarks/results/cifar-resnet8.
     tuned={
-        "kfac": {"base_lr": 0.41, "momentum": 0.86, "weight_decay": 7.6e-4, "kfac_step_size": 0.16},
+        "kfac": {"base_lr": 0.2, "momentum": 0.86, "weight_decay": 7.6e-4, "kfac_step_size": 0.16},
         "sgd": {"base_lr": 0.23, "momentum": 0.89, "weight_decay": 1e-4},
         "adamw": {"base_lr": 0.029, "momentum": 0.82, "weight_decay": 0.003},
         "muon": {
