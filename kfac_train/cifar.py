@@ -56,8 +56,15 @@ def build_task(options: CifarOptions, device: torch.device) -> Task:
     )
 
 
-def _for_digits(values: Mapping[str, Any], arm: str) -> dict[str, Any]:
-    return {"max_shift": 1, "epochs": 10} if values.get("dataset") == "digits" else {}
+# The search's own best, where the check on ResNet-20 chose something else.
+_FOR_SMALL_TASKS = {"kfac": {"base_lr": 0.41}, "sgd": {"base_lr": 0.23, "weight_decay": 1e-4}}
+
+
+def _variants(values: Mapping[str, Any], arm: str) -> dict[str, Any]:
+    small = _FOR_SMALL_TASKS.get(arm, {})
+    if values.get("dataset") == "digits":
+        return {**small, "max_shift": 1, "epochs": 10}
+    return small if values["model"] == "resnet8" else {}
 
 
 RECIPE = Recipe(
@@ -67,10 +74,10 @@ RECIPE = Recipe(
     build_task=build_task,
     criteria={"cross_entropy": "cross_entropy"},
     defaults={"model": "resnet20", "epochs": 4, "label_smoothing": 0.1, "warmup_fraction": 0.3},
-    # The best of each arm's search in benchmarks/results/cifar-resnet8.
+    # From benchmarks/results: the search in cifar-resnet8, then cifar-resnet20-held-out.
     tuned={
         "kfac": {"base_lr": 0.2, "momentum": 0.86, "weight_decay": 7.6e-4, "kfac_step_size": 0.16},
-        "sgd": {"base_lr": 0.23, "momentum": 0.89, "weight_decay": 1e-4},
+        "sgd": {"base_lr": 0.23, "momentum": 0.89, "weight_decay": 5e-4},
         "adamw": {"base_lr": 0.029, "momentum": 0.82, "weight_decay": 0.003},
         "muon": {
             "base_lr": 0.18,
@@ -95,7 +102,7 @@ RECIPE = Recipe(
             "muon_companion_lr": (0.003, 0.3),
         },
     },
-    variants=_for_digits,
+    variants=_variants,
 )
 
 if __name__ == "__main__":
