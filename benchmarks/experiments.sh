@@ -11,6 +11,8 @@ shift
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
 more=(--log-dir "benchmarks/results/$name" "$@")
 compare() { python -m kfac_train.compare "$@" "${more[@]}"; }
+# The same with faster CPU kernels, which need gcc, in the runs that are not timed.
+fast_compare() { PYTHONPATH=benchmarks python -m fast_kernels "$@" "${more[@]}"; }
 start_from() { # Reuse the runs of another experiment.
     mkdir -p "benchmarks/results/$name"
     cp -n "benchmarks/results/$1/results.jsonl" "benchmarks/results/$name/" || true
@@ -38,12 +40,24 @@ cifar-batch-32 | cifar-batch-512)
         --timing-steps 50
     ;;
 cifar-resnet20-held-out)
-    compare "${cifar[@]}" --model resnet20 --holdout 0.1 --max-steps 2808 --arms \
-        --arm "kfac: --max-steps 1404" --arm "kfac longer: --max-steps 1966" \
-        --arm "muon: --max-steps 1404" --arm "muon longer: --optimizer muon --max-steps 1966" \
-        --arm "sgd: --weight-decay 5e-4" \
-        --arm "sgd more decay: --kfac-update-freq 0 --weight-decay 1e-3" \
-        --curve-points 2 --timing-steps 30
+    arms=()
+    declare -A choose=([kfac]="" [muon]="--optimizer muon" [sgd]="--kfac-update-freq 0")
+    check() { arms+=(--arm "$*: ${choose[$1]} --max-steps $2 --base-lr $3 --weight-decay $4"); }
+    check kfac 1966 0.2 7.6e-4
+    check kfac 1966 0.41 3.8e-4
+    for steps in 1404 1966; do
+        check kfac $steps 0.41 7.6e-4
+        check muon $steps 0.18 0.0086
+    done
+    check sgd 2808 0.46 2.5e-4
+    for decay in 2.5e-4 1e-3 5e-4; do check sgd 2808 0.23 $decay; done
+    fast_compare "${cifar[@]}" --model resnet20 --holdout 0.1 --arms "${arms[@]}" \
+        --curve-points 2 --timing-steps 20
+    ;;
+cifar-resnet20)
+    # 8 epochs against 5.6, at the recipe's defaults.
+    fast_compare "${cifar[@]}" --model resnet20 --max-steps 3120 --arms kfac sgd \
+        --arm "kfac: --max-steps 2184" --seeds 3 --curve-points 2 --timing-steps 100
     ;;
 kfac-pytorch)
     compare "${cifar[@]}" --model resnet8 --max-steps 200 --arms \
@@ -83,15 +97,14 @@ fine-tuning)
         --arms kfac "${arms[@]}" --curve-points 1 --timing-steps 20
     ;;
 
-# The rest have not been run. Together they take some thirteen core-hours.
-cifar-resnet20)
-    start_from cifar-resnet8
-    # 8 epochs, given in steps because --epochs would be part of each trial's key.
-    compare "${cifar[@]}" --model resnet20 --max-steps 3120 "${short_search[@]}" --refine \
-        --refine-flags "--epochs 2" --budgets 0.25 0.35 0.5 0.7 --seeds 3 --confirm
+# The rest have not been run. Check Muon's and AdamW's rate and weight decay first, as above.
+cifar-resnet20-all-arms)
+    start_from cifar-resnet20
+    fast_compare "${cifar[@]}" --model resnet20 --max-steps 3120 --budgets 0.5 0.7 0.85 --seeds 3 \
+        --curve-points 2 --timing-steps 100 --confirm
     ;;
 cifar-30-epochs)
-    compare "${cifar[@]}" --model resnet20 --epochs 30 --arms kfac sgd
+    fast_compare "${cifar[@]}" --model resnet20 --epochs 30 --arms kfac sgd --timing-steps 100
     ;;
 *)
     echo "no experiment is named $name" >&2

@@ -25,12 +25,14 @@ from PIL import Image
 from processes import DIGITS, ROOT, free_port, python, start
 
 from kfac_train.cifar import RECIPE
+from kfac_train.comparison.outcome import Outcome
 from kfac_train.data.cifar import CIFARS, load_cifar
 from kfac_train.data.download import download
 from kfac_train.data.examples import Request
 from kfac_train.data.tensor_images import LabelledImages, Normalisation, TensorImages
 from kfac_train.errors import UsageError
 from kfac_train.models.resnet import CifarResNet
+from kfac_train.recipe import ARMS
 
 PIXELS = np.random.default_rng(0).integers(256, size=(12, 32, 32, 3), dtype=np.uint8)
 LABELS = np.arange(12) % 10
@@ -228,6 +230,26 @@ def test_a_terminal_gets_a_bar_and_a_summary():
     for words in (b"step/s, loss", b"accuracy", b"K-FAC covers", b"run/summary.json"):
         assert words in screen
     assert json.loads(Path("run/summary.json").read_text())["val_accuracy"] > 0.95
+
+
+@pytest.mark.parametrize(
+    ("experiment", "flags"),
+    [
+        ("cifar-resnet8", {"model": "resnet8"}),
+        ("cifar-resnet8", {"dataset": "digits"}),
+        ("cifar-resnet20-held-out", {}),
+    ],
+)
+def test_defaults_are_the_best_settings_of_the_stored_experiments(experiment, flags):
+    arms = Outcome.read(ROOT / "benchmarks/results" / experiment).arms
+    best = {arm.name.split()[0]: arm for arm in sorted(arms, key=lambda arm: arm.runs[0].score)}
+    assert {"kfac", "sgd"} <= set(best)
+    for name, arm in best.items():
+        options = RECIPE.resolve(ARMS[name] | flags).options
+        # An arm of the check has its rate and weight decay in its name.
+        checked = dict(zip(["base_lr", "weight_decay"], map(float, arm.name.split()[2:])))
+        expected = arm.settings | checked
+        assert {setting: getattr(options, setting) for setting in expected} == expected
 
 
 def test_help_is_grouped_and_shows_defaults():
