@@ -1,14 +1,14 @@
 /* 3x3 convolution, stride 1 and padding 1, by Winograd's F(4x4, 3x3) (Lavin and Gray, arXiv
-   1509.09308). Images are NHWC with sides that 4 divides, and channels that 16 divides. */
+   1509.09308). Images are NHWC with sides that 4 divides, and channels that 16 divides.
+   The activation that feeds it is done on the way, which saves most passes over memory. */
 #include <stdlib.h>
 #include <string.h>
 
-#include "vectors.h"
+#include "pointwise.h"
 
 #define TILES 16
 /* The odd stride keeps the 36 planes out of each other's cache sets. */
 #define PLANE(channels) (TILES * (channels) + 16)
-#define EACH(i, n) _Pragma("GCC unroll 16") for (int i = 0; i < n; i++)
 
 INLINE void input_transform(vec *d, int s) {
     vec a = d[4 * s] - 4 * d[2 * s], b = d[3 * s] - 4 * d[s];
@@ -38,27 +38,9 @@ INLINE void output_adjoint(vec *m, int s) {
     m[s] = a + b, m[2 * s] = a - b, m[3 * s] = c + e, m[4 * s] = c - e;
 }
 
-/* out (+)= a b, where a's element (row, i) is at a[row * row_stride + i * inner_stride]. */
-INLINE void multiply(float *out, const float *a, const float *b, int rows, int inner, int columns,
-                     int row_stride, int inner_stride, int accumulate) {
-    /* A block of sums takes half of the vector registers. */
-    const int across = columns > VEC ? 2 : 1, down = VEC / across;
-    for (int c = 0; c < columns; c += across * VEC)
-        for (int r = 0; r < rows; r += down) {
-            vec sum[VEC][2];
-            float *corner = out + r * columns + c;
-            EACH(i, down) EACH(j, across)
-                sum[i][j] = accumulate ? AT(corner + i * columns + VEC * j) : (vec){};
-#pragma GCC unroll 4
-            for (int k = 0; k < inner; k++)
-                EACH(i, down) EACH(j, across)
-                    sum[i][j] += a[(r + i) * row_stride + k * inner_stride] * AT(b + k * columns + c + VEC * j);
-            EACH(i, down) EACH(j, across) AT(corner + i * columns + VEC * j) = sum[i][j];
-        }
-}
-
 /* One plane's share of the next tiles' pixels, fetched while the multiplier is busy. */
 INLINE void fetch_next(const float *image, int first, int plane, int width) {
+    if (!image) return;
     const float *next = image + ((first + TILES) * 16L + plane * TILES / 2) * width;
     for (int i = 0; i < TILES / 2 * width; i += 16) __builtin_prefetch(next + i, 0, 2);
 }
@@ -90,15 +72,24 @@ INLINE void gather_inputs(float *v, const float *x, int first, int count, int si
     }
 }
 
-INLINE void forward(float *y, const float *x, const float *u, int images, int side, int width) {
+/* y = relu(x * scale + shift + shortcut), z is its convolution, and sums are z's moments. */
+INLINE void forward(float *y, float *z, double *sums, const float *x, const float *shortcut,
+                    const float *scale, const float *shift, const float *u, int images, int side,
+                    int width) {
     float *v = aligned_alloc(64, 72 * PLANE(width) * sizeof(float)), *m = v + 36 * PLANE(width);
     memset(v, 0, 36 * PLANE(width) * sizeof(float));
     for (int first = 0, total = images * side * side / 16; first < total; first += TILES) {
         int count = total - first < TILES ? total - first : TILES;
-        gather_inputs(v, x, first, count, side, width);
+        long start = first * 16L, stop = start + count * 16;
+        /* Tiles read one line of pixels beyond their own. */
+        activate_rows(y, x, shortcut, scale, shift, first ? start + side : 0,
+                      first + count < total ? stop + side : stop, width);
+        gather_inputs(v, y, first, count, side, width);
         for (int p = 0; p < 36; p++) {
             fetch_next(x, first, p, width);
-            fetch_next(y, first - TILES, p, width);
+            fetch_next(shortcut, first, p, width);
+            fetch_next(y, first, p, width);
+            fetch_next(z, first - TILES, p, width);
             multiply(m + p * PLANE(width), v + p * PLANE(width), u + p * width * width, TILES,
                      width, width, width, 1, 0);
         }
@@ -111,26 +102,28 @@ INLINE void forward(float *y, const float *x, const float *u, int images, int si
             }
             EACH(i, 4) {
                 output_transform(d + 6 * i, 1);
-                EACH(j, 4) PIXEL(y, i, j, width) = d[6 * i + j];
+                EACH(j, 4) PIXEL(z, i, j, width) = d[6 * i + j];
             }
         }
+        add_moments(sums, z, start, stop, width);
     }
     free(v);
 }
 
-/* du starts as zeros. ut is u with each plane transposed. */
-INLINE void backward(float *dx, float *du, const float *dy, const float *x, const float *ut,
+/* du starts as zeros. ut is u with each plane transposed. dy is from y's other uses, if any. */
+INLINE void backward(float *g, float *du, double *sums, const float *dz, const float *dy,
+                     const float *y, const float *x, const float *mean, const float *ut,
                      int images, int side, int width) {
     float *v = aligned_alloc(64, 72 * PLANE(width) * sizeof(float)), *m = v + 36 * PLANE(width);
     memset(v, 0, 72 * PLANE(width) * sizeof(float));
     for (int first = 0, total = images * side * side / 16; first < total; first += TILES) {
         int count = total - first < TILES ? total - first : TILES;
-        gather_inputs(v, x, first, count, side, width);
+        gather_inputs(v, y, first, count, side, width);
         EACH_TILE(width) {
             vec d[36];
             (void)top;
             EACH(j, 4) {
-                EACH(i, 4) d[6 * i + j] = PIXEL(dy, i, j, width);
+                EACH(i, 4) d[6 * i + j] = PIXEL(dz, i, j, width);
                 output_adjoint(d + j, 6);
             }
             EACH(i, 6) {
@@ -140,10 +133,12 @@ INLINE void backward(float *dx, float *du, const float *dy, const float *x, cons
         }
         for (int p = 0; p < 36; p++) {
             float *vp = v + p * PLANE(width), *mp = m + p * PLANE(width);
-            fetch_next(x, first, p, width);
-            fetch_next(dy, first, p, width);
+            fetch_next(y, first, p, width);
+            fetch_next(dz, first, p, width);
+            fetch_next(g, first - TILES, p, width);
             multiply(du + p * width * width, vp, mp, width, count, width, 1, width, 1);
-            fetch_next(dx, first - TILES, p, width);
+            fetch_next(x, first - TILES, p, width);
+            fetch_next(dy, first - TILES, p, width);
             multiply(vp, mp, ut + p * width * width, TILES, width, width, width, 1, 0);
         }
         EACH_TILE(width) {
@@ -156,20 +151,27 @@ INLINE void backward(float *dx, float *du, const float *dy, const float *x, cons
                 input_adjoint(d + 6 * i, 1);
                 EACH(j, 6) if (INSIDE(i, j)) {
                     /* Tiles come in reading order, so only these pixels have been written. */
-                    if ((i < 2 && top) || (j < 2 && left)) d[6 * i + j] += PIXEL(dx, i - 1, j - 1, width);
-                    PIXEL(dx, i - 1, j - 1, width) = d[6 * i + j];
+                    if ((i < 2 && top) || (j < 2 && left)) d[6 * i + j] += PIXEL(g, i - 1, j - 1, width);
+                    PIXEL(g, i - 1, j - 1, width) = d[6 * i + j];
                 }
             }
         }
+        /* The next tiles still add to the last line of pixels. */
+        long start = first * 16L, stop = start + count * 16;
+        mask_rows(g, sums, g, dy, y, x, mean, first ? start - side : 0,
+                  first + count < total ? stop - side : stop, width);
     }
     free(v);
 }
 
-void convolve(float *y, const float *x, const float *u, int images, int side, int width) {
-    BY_WIDTH(forward, y, x, u, images, side);
+void convolve(float *y, float *z, double *sums, const float *x, const float *shortcut,
+              const float *scale, const float *shift, const float *u, int images, int side,
+              int width) {
+    BY_WIDTH(forward, y, z, sums, x, shortcut, scale, shift, u, images, side);
 }
 
-void convolve_backward(float *dx, float *du, const float *dy, const float *x, const float *ut,
+void convolve_backward(float *g, float *du, double *sums, const float *dz, const float *dy,
+                       const float *y, const float *x, const float *mean, const float *ut,
                        int images, int side, int width) {
-    BY_WIDTH(backward, dx, du, dy, x, ut, images, side);
+    BY_WIDTH(backward, g, du, sums, dz, dy, y, x, mean, ut, images, side);
 }

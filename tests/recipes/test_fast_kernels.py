@@ -41,7 +41,7 @@ def test_logits_gradients_and_statistics_are_torchs(monkeypatch, precondition):
     monkeypatch.setattr(kernels, "_call", lambda name, *rest: (called.add(name), call(name, *rest)))
     with kernels.installed():
         found = one_step(model, images, labels, precondition)
-    assert called == {"convolve", "convolve_backward", "normalise", "normalise_backward"}
+    assert called >= {"convolve", "convolve_backward", "activate_backward", "downsample_backward"}
     for ours, theirs in zip(found, expected, strict=True):
         # A ReLU input that rounds to the other side of zero moves a gradient by about 1e-3.
         assert (ours - theirs).double().norm() <= 1e-2 * theirs.double().norm()
