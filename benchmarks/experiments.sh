@@ -41,14 +41,20 @@ cifar-batch-32 | cifar-batch-512)
     ;;
 cifar-resnet20-held-out)
     arms=()
-    declare -A choose=([kfac]="" [muon]="--optimizer muon" [sgd]="--kfac-update-freq 0")
-    check() { arms+=(--arm "$*: ${choose[$1]} --max-steps $2 --base-lr $3 --weight-decay $4"); }
+    declare -A choose=([kfac]="--optimizer sgd" [sgd]="--kfac-update-freq 0")
+    check() {
+        arms+=(--arm "$*: ${choose[$1]:---optimizer $1} --max-steps $2 --base-lr $3 --weight-decay $4")
+    }
     check kfac 1966 0.2 7.6e-4
     check kfac 1966 0.41 3.8e-4
+    check muon 1966 0.09 0.0086
+    check muon 1966 0.18 0.0043
     for steps in 1404 1966; do
         check kfac $steps 0.41 7.6e-4
         check muon $steps 0.18 0.0086
     done
+    check adamw 2808 0.014 0.03
+    for decay in 0.03 0.1; do check adamw 2808 0.029 $decay; done
     check sgd 2808 0.46 2.5e-4
     for decay in 2.5e-4 1e-3 5e-4; do check sgd 2808 0.23 $decay; done
     fast_compare "${cifar[@]}" --model resnet20 --holdout 0.1 --arms "${arms[@]}" \
