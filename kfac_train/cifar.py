@@ -57,7 +57,12 @@ def build_task(options: CifarOptions, device: torch.device) -> Task:
 
 
 # The search's own best, where the check on ResNet-20 chose something else.
-_FOR_SMALL_TASKS = {"kfac": {"base_lr": 0.41}, "sgd": {"base_lr": 0.23, "weight_decay": 1e-4}}
+_FOR_SMALL_TASKS = {
+    "kfac": {"base_lr": 0.41},
+    "sgd": {"weight_decay": 1e-4},
+    "adamw": {"weight_decay": 0.003},
+    "muon": {"base_lr": 0.18},
+}
 
 
 def _variants(values: Mapping[str, Any], arm: str) -> dict[str, Any]:
@@ -78,9 +83,9 @@ RECIPE = Recipe(
     tuned={
         "kfac": {"base_lr": 0.2, "momentum": 0.86, "weight_decay": 7.6e-4, "kfac_step_size": 0.16},
         "sgd": {"base_lr": 0.23, "momentum": 0.89, "weight_decay": 5e-4},
-        "adamw": {"base_lr": 0.029, "momentum": 0.82, "weight_decay": 0.003},
+        "adamw": {"base_lr": 0.029, "momentum": 0.82, "weight_decay": 0.03},
         "muon": {
-            "base_lr": 0.18,
+            "base_lr": 0.09,
             "momentum": 0.86,
             "weight_decay": 0.0086,
             "muon_companion_lr": 0.084,
