@@ -61,9 +61,12 @@ cifar-resnet20-held-out)
         --curve-points 2 --timing-steps 20
     ;;
 cifar-resnet20)
-    # 8 epochs against 5.6, at the recipe's defaults.
-    fast_compare "${cifar[@]}" --model resnet20 --max-steps 3120 --arms kfac sgd \
-        --arm "kfac: --max-steps 2184" --seeds 3 --curve-points 2 --timing-steps 100
+    # The recipe's defaults are the settings that the check above chose.
+    fast_compare "${cifar[@]}" --model resnet20 --max-steps 3120 --budgets 0.5 0.7 0.85 --seeds 3 \
+        --curve-points 2 --timing-steps 300 --confirm
+    ;;
+cifar-30-epochs)
+    fast_compare "${cifar[@]}" --model resnet20 --epochs 30 --arms kfac sgd --timing-steps 100
     ;;
 kfac-pytorch)
     compare "${cifar[@]}" --model resnet8 --max-steps 200 --arms \
@@ -101,16 +104,6 @@ fine-tuning)
     compare imagenet --train-dir data/small-folder/train --val-dir data/small-folder/val \
         --weights timm/resnet18.a1_in1k --image-size 64 --augmentation flip --epochs 3 --workers 0 \
         --arms kfac "${arms[@]}" --curve-points 1 --timing-steps 20
-    ;;
-
-# The rest have not been run. Check Muon's and AdamW's rate and weight decay first, as above.
-cifar-resnet20-all-arms)
-    start_from cifar-resnet20
-    fast_compare "${cifar[@]}" --model resnet20 --max-steps 3120 --budgets 0.5 0.7 0.85 --seeds 3 \
-        --curve-points 2 --timing-steps 100 --confirm
-    ;;
-cifar-30-epochs)
-    fast_compare "${cifar[@]}" --model resnet20 --epochs 30 --arms kfac sgd --timing-steps 100
     ;;
 *)
     echo "no experiment is named $name" >&2
