@@ -7,6 +7,10 @@ from dataclasses import dataclass
 
 from kfac_train.comparison.outcome import Arm, Outcome, Run
 
+# All seeds of an arm share one measured step cost, so their range leaves out its error. The ratio
+# of two arms' costs moves by about this factor between timing passes.
+TIMING_NOISE = 1.05
+
 
 def reaches(score: float | None, target: float, higher_is_better: bool) -> bool:
     return score is not None and (score >= target if higher_is_better else score <= target)
@@ -98,11 +102,11 @@ def time_verdict(ours: Arrival, theirs: Arrival) -> str:
     if len(ours.steps) == 1:
         side = "ahead" if ratio < 1 else "behind"
         return f"{we} is {side}, with {figure}. That is one seed, so the noise is unknown."
-    if max(ours.seconds) < min(theirs.seconds):
+    if max(ours.seconds) * TIMING_NOISE < min(theirs.seconds):
         return f"{we} wins, with {figure}."
-    if min(ours.seconds) > max(theirs.seconds):
+    if min(ours.seconds) > max(theirs.seconds) * TIMING_NOISE:
         return f"{we} loses, with {figure}."
-    return f"{we} takes {figure}, a gap that is inside the noise between seeds."
+    return f"{we} takes {figure}, a gap that is inside the noise of seeds and timing."
 
 
 def score_verdict(outcome: Outcome, ours: Arm, theirs: Arm) -> str:

@@ -41,7 +41,9 @@ def test_steps_to_target(scores, expected):
     ("pace", "final", "words"),
     [
         (1.0, 0.9, "kfac wins, with 0.82 of sgd's"),
+        (1.1, 0.9, "inside the noise"),  # The ranges part by 1%, less than timings differ.
         (1.2, 0.9, "inside the noise"),
+        (1.35, 0.9, "inside the noise"),  # The same, on the losing side.
         (2.0, 0.9, "kfac loses, with 1.64"),
         (1.0, 0.79, "kfac loses to sgd"),
     ],
