@@ -108,7 +108,9 @@ def findings(outcome: Outcome) -> str:
         clock = outcome.machine if outcome.arms[0].seconds_per_step else "those runs' own clocks"
         parts.append(f"Scores include runs from {' and '.join(others)}. Seconds are from {clock}.")
     if not any(arm.trials for arm in outcome.arms):
-        parts.append("This comparison ran no search of its own. --trials 12 tunes every arm equally.")
+        parts.append(
+            "This comparison ran no search of its own. --trials 12 tunes every arm equally."
+        )
     return "\n\n".join(filter(None, parts))
 
 
