@@ -11,8 +11,6 @@ shift
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
 more=(--log-dir "benchmarks/results/$name" "$@")
 compare() { python -m kfac_train.compare "$@" "${more[@]}"; }
-# The same with faster CPU kernels, which need gcc, in the runs that are not timed.
-fast_compare() { PYTHONPATH=benchmarks python -m fast_kernels "$@" "${more[@]}"; }
 start_from() { # Reuse the runs of another experiment.
     mkdir -p "benchmarks/results/$name"
     cp -n "benchmarks/results/$1/results.jsonl" "benchmarks/results/$name/" || true
@@ -57,16 +55,16 @@ cifar-resnet20-held-out)
     for decay in 0.03 0.1; do check adamw 2808 0.029 $decay; done
     check sgd 2808 0.46 2.5e-4
     for decay in 2.5e-4 1e-3 5e-4; do check sgd 2808 0.23 $decay; done
-    fast_compare "${cifar[@]}" --model resnet20 --holdout 0.1 --arms "${arms[@]}" \
+    compare "${cifar[@]}" --model resnet20 --holdout 0.1 --arms "${arms[@]}" \
         --curve-points 2 --timing-steps 20
     ;;
 cifar-resnet20)
     # The recipe's defaults are the settings that the check above chose.
-    fast_compare "${cifar[@]}" --model resnet20 --max-steps 3120 --budgets 0.5 0.7 0.85 --seeds 3 \
+    compare "${cifar[@]}" --model resnet20 --max-steps 3120 --budgets 0.5 0.7 0.85 --seeds 3 \
         --curve-points 2 --timing-steps 300 --confirm
     ;;
 cifar-30-epochs)
-    fast_compare "${cifar[@]}" --model resnet20 --epochs 30 --arms kfac sgd --timing-steps 100
+    compare "${cifar[@]}" --model resnet20 --epochs 30 --arms kfac sgd --timing-steps 100
     ;;
 kfac-pytorch)
     compare "${cifar[@]}" --model resnet8 --max-steps 200 --arms \
