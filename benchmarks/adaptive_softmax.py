@@ -4,10 +4,10 @@ import argparse
 
 import torch
 
-from kfac_train.allocator import keep_freed_memory
 from kfac_train.comparison.report import table
 from kfac_train.comparison.timing import describe_machine, time_jobs
 from kfac_train.lm import RECIPE
+from kfac_train.runtime.allocator import keep_freed_memory
 
 
 def main() -> None:

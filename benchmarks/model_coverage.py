@@ -13,10 +13,10 @@ import torchvision
 from step_cost import WARM_UP_STEPS, training_step
 from torch import Tensor, nn
 
-from kfac_train import distributed
-from kfac_train.allocator import keep_freed_memory
 from kfac_train.comparison.report import table
 from kfac_train.comparison.timing import describe_machine, time_interleaved
+from kfac_train.runtime import distributed
+from kfac_train.runtime.allocator import keep_freed_memory
 
 Case = tuple[nn.Module, Callable[[Any], Tensor], str]
 

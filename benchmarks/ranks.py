@@ -13,15 +13,15 @@ import torchvision
 from step_cost import WARM_UP_STEPS, cifar_loss, resnet20, training_step
 from torch.nn.parallel import DistributedDataParallel
 
-from kfac_train import console, distributed
-from kfac_train.allocator import keep_freed_memory
 from kfac_train.comparison.report import table
 from kfac_train.comparison.timing import describe_machine, time_interleaved
 from kfac_train.preconditioner import settings
-from kfac_train.preconditioner.discovery import discover
-from kfac_train.preconditioner.exchange import packed_numel
-from kfac_train.preconditioner.placement import Placement
+from kfac_train.preconditioner.layers.discovery import discover
+from kfac_train.preconditioner.parallel.exchange import packed_numel
+from kfac_train.preconditioner.parallel.placement import Placement
 from kfac_train.preconditioner.report import memory_bytes
+from kfac_train.runtime import console, distributed
+from kfac_train.runtime.allocator import keep_freed_memory
 
 STRATEGIES: tuple[settings.Strategy, ...] = ("comm-opt", "hybrid-opt", "mem-opt")
 COLUMNS = ["MB sent per step", "factors, MB", "decompositions, MB"]

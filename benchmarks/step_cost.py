@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from kfac_train import KFAC, distributed
-from kfac_train.allocator import keep_freed_memory
+from kfac_train import KFAC
 from kfac_train.comparison.report import table
 from kfac_train.comparison.timing import describe_machine, time_interleaved
 from kfac_train.models.resnet import CifarResNet
+from kfac_train.runtime import distributed
+from kfac_train.runtime.allocator import keep_freed_memory
 
 # Past K-FAC's dense start, and a multiple of its period.
 WARM_UP_STEPS = 10

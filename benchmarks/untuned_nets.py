@@ -18,9 +18,9 @@ from kfac_train import KFAC, CriterionsFactory
 from kfac_train.comparison.report import table
 from kfac_train.comparison.timing import time_interleaved
 from kfac_train.data import digits
-from kfac_train.data.corpus import Windows, load_corpus
 from kfac_train.data.examples import Examples, Request
 from kfac_train.data.tensor_images import TensorImages
+from kfac_train.data.text.corpus import Windows, load_corpus
 from kfac_train.models.transformer import Transformer
 
 RATES = (0.01, 0.03, 0.1, 0.3, 1.0)

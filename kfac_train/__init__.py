@@ -11,8 +11,8 @@ if TYPE_CHECKING:
         LabelSmoothLoss,
         LossTerm,
     )
-    from kfac_train.metrics import Metric, MetricBag, accuracy
     from kfac_train.preconditioner import KFAC, LayerKind, register_layer_kind
+    from kfac_train.runtime.metrics import Metric, MetricBag, accuracy
     from kfac_train.training import (
         Callback,
         ModelCallback,
@@ -46,7 +46,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Lightest package first, so that importing KFAC loads nothing but torch.
     if name in __all__:
-        for package in ("preconditioner", "metrics", "criteria", "training"):
+        for package in ("preconditioner", "runtime.metrics", "criteria", "training"):
             module = import_module(f"{__name__}.{package}")
             if hasattr(module, name):
                 return getattr(module, name)

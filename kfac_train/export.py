@@ -1,33 +1,7 @@
-"""Write a tuned Hugging Face model as a folder that `from_pretrained` loads."""
+"""`python -m kfac_train.export`."""
 
-from collections.abc import Sequence
-from pathlib import Path
-
-from kfac_train import cli, console
-from kfac_train.data.tokenizers import HuggingFaceTokenizer
-from kfac_train.errors import UsageError, first_line
-from kfac_train.models.language import HuggingFaceModel
-from kfac_train.training.language_state import open_language_model
-
-
-def export(arguments: Sequence[str]) -> None:
-    parser = cli.Parser("kfac_train.export", __doc__, usage="%(prog)s CHECKPOINT FOLDER")
-    parser.add_argument("checkpoint", type=Path, help="a checkpoint, or a run's folder")
-    parser.add_argument("folder", type=Path, help="a new or empty folder")
-    values = parser.parse_args(arguments)
-    folder = values.folder
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UsageError(f"{folder} already holds something: give a new or empty folder")
-    model, tokenizer, _ = open_language_model(values.checkpoint)
-    if not (isinstance(model, HuggingFaceModel) and isinstance(tokenizer, HuggingFaceTokenizer)):
-        raise UsageError(f"{values.checkpoint} does not hold a Hugging Face model")
-    try:
-        model.model.save_pretrained(folder)
-        tokenizer.inner.save_pretrained(folder)
-    except OSError as error:
-        raise UsageError(f"cannot write to {folder}: {first_line(error)}") from None
-    console.say(f"Load it with AutoModelForCausalLM.from_pretrained({str(folder)!r})")
-
+from kfac_train.recipes.command_line import run_command
+from kfac_train.recipes.export import export
 
 if __name__ == "__main__":
-    cli.run_command(export)
+    run_command(export)

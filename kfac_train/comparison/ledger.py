@@ -13,16 +13,16 @@ from typing import Any
 from filelock import FileLock
 from tqdm import tqdm
 
-from kfac_train import console, distributed
 from kfac_train.comparison.outcome import Run
 from kfac_train.comparison.timing import describe_machine
 from kfac_train.criteria import CriterionsFactory
-from kfac_train.errors import DivergedError, Interrupted
-from kfac_train.files import read_json_lines, to_json, write_json_lines
-from kfac_train.recipe import Job, Recipe
+from kfac_train.recipes.recipe import Job, Recipe
+from kfac_train.runtime import console, distributed
+from kfac_train.runtime.errors import DivergedError, Interrupted
+from kfac_train.runtime.files import read_json_lines, to_json, write_json_lines
 from kfac_train.training import Callback, Trainer
+from kfac_train.training.checkpoints.run_folder import writing_to
 from kfac_train.training.options import OutputOptions
-from kfac_train.training.run_folder import writing_to
 
 
 def job_key(job: Job) -> str:

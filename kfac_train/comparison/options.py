@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from kfac_train.errors import UsageError
-from kfac_train.options import NON_NEGATIVE, OPEN_FRACTION, POSITIVE, check_options, option
-from kfac_train.recipe import ARMS
+from kfac_train.recipes.recipe import ARMS
+from kfac_train.runtime.errors import UsageError
+from kfac_train.runtime.options import NON_NEGATIVE, OPEN_FRACTION, POSITIVE, check_options, option
 
 
 @dataclass(kw_only=True)

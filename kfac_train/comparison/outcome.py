@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kfac_train.errors import UsageError, first_line
-from kfac_train.files import to_json, write_text
+from kfac_train.runtime.errors import UsageError, first_line
+from kfac_train.runtime.files import to_json, write_text
 
 FORMAT_VERSION = 1
 FILE_NAME = "comparison.json"

@@ -7,13 +7,14 @@ import statistics
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from kfac_train import cli, console
 from kfac_train.comparison import targets
 from kfac_train.comparison.outcome import Arm, Outcome
 from kfac_train.comparison.plots import draw_budgets, draw_curves
-from kfac_train.files import write_text
-from kfac_train.options import flag
-from kfac_train.training.run_folder import writing_to
+from kfac_train.recipes import command_line
+from kfac_train.runtime import console
+from kfac_train.runtime.files import write_text
+from kfac_train.runtime.options import flag
+from kfac_train.training.checkpoints.run_folder import writing_to
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
@@ -139,7 +140,7 @@ def _method(outcome: Outcome) -> str:
 
 
 def _settings(outcome: Outcome, arm: Arm) -> str:
-    parts = [f"### {arm.name}", f"`{shlex.join(cli.as_arguments(arm.settings))}`"]
+    parts = [f"### {arm.name}", f"`{shlex.join(command_line.as_arguments(arm.settings))}`"]
     if arm.trials:
         names = list(arm.settings)
         rows = [

@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from kfac_train import console, distributed
 from kfac_train.comparison import search, targets
 from kfac_train.comparison.ledger import Ledger, job_key
 from kfac_train.comparison.options import CompareOptions
@@ -16,9 +15,10 @@ from kfac_train.comparison.outcome import Arm, Outcome, Trial
 from kfac_train.comparison.timing import describe_machine, time_jobs
 from kfac_train.criteria import CriterionsFactory
 from kfac_train.data.examples import hold_out
-from kfac_train.errors import UsageError
-from kfac_train.options import flag
-from kfac_train.recipe import ARMS, SGD_SETTINGS, Recipe
+from kfac_train.recipes.recipe import ARMS, SGD_SETTINGS, Recipe
+from kfac_train.runtime import console, distributed
+from kfac_train.runtime.errors import UsageError
+from kfac_train.runtime.options import flag
 from kfac_train.training.plan import Plan
 
 Values = dict[str, Any]

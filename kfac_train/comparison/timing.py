@@ -12,8 +12,8 @@ from typing import Any, cast
 
 import torch
 
-from kfac_train import distributed
-from kfac_train.recipe import Job, Recipe
+from kfac_train.recipes.recipe import Job, Recipe
+from kfac_train.runtime import distributed
 from kfac_train.training.learner import Learner
 from kfac_train.training.plan import Plan
 

@@ -7,10 +7,10 @@ from typing import Any, ClassVar, Literal, TypeVar
 
 from torch import Tensor, nn
 
-from kfac_train.errors import UsageError
-from kfac_train.metrics import Number
-from kfac_train.options import check_options, flag, import_object
-from kfac_train.wrappers import unwrap
+from kfac_train.preconditioner.wrappers import unwrap
+from kfac_train.runtime.errors import UsageError
+from kfac_train.runtime.metrics import Number
+from kfac_train.runtime.options import check_options, flag, import_object
 
 
 @dataclass

@@ -12,7 +12,7 @@ import torch
 from kfac_train.data import cifar_formats
 from kfac_train.data.download import download
 from kfac_train.data.tensor_images import LabelledImages, Normalisation
-from kfac_train.errors import UsageError, first_line
+from kfac_train.runtime.errors import UsageError, first_line
 
 Splits = tuple[LabelledImages, LabelledImages]
 MAX_MEMBER_BYTES = 200_000_000

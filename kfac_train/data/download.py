@@ -11,8 +11,8 @@ from pathlib import Path
 from filelock import FileLock
 from tqdm import tqdm
 
-from kfac_train.errors import UsageError, first_line
-from kfac_train.files import atomic_write
+from kfac_train.runtime.errors import UsageError, first_line
+from kfac_train.runtime.files import atomic_write
 
 TIMEOUT_SECONDS = 15
 

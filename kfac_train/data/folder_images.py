@@ -10,7 +10,7 @@ from torchvision.transforms import v2
 from kfac_train.data.examples import DatasetExamples, Request
 from kfac_train.data.image_files import Listing, UnreadableImageError, open_image
 from kfac_train.data.tensor_images import Normalisation
-from kfac_train.scores import IGNORE_INDEX
+from kfac_train.runtime.scores import IGNORE_INDEX
 
 Augmentation = Literal["crop", "trivial", "flip", "none"]
 IMAGENET = Normalisation((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))

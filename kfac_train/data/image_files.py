@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 
-from kfac_train import console, distributed
-from kfac_train.errors import UsageError, first_line
+from kfac_train.runtime import console, distributed
+from kfac_train.runtime.errors import UsageError, first_line
 
 SUFFIXES = (
     ".jpg",

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kfac_train.errors import UsageError, first_line
 from kfac_train.models.resnet import DEPTHS, CifarResNet
-from kfac_train.options import import_object
+from kfac_train.runtime.errors import UsageError, first_line
+from kfac_train.runtime.options import import_object
 
 
 def call_factory(path: str, **offered: Any) -> nn.Module:

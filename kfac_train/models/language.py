@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kfac_train import huggingface
-from kfac_train.scores import IGNORE_INDEX, Scores, target_scores
-from kfac_train.wrappers import unwrap
+from kfac_train.preconditioner.wrappers import unwrap
+from kfac_train.runtime import huggingface
+from kfac_train.runtime.scores import IGNORE_INDEX, Scores, target_scores
 
 
 class LanguageModel(nn.Module):

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from kfac_train.models.language import LanguageModel, scatter_scores
-from kfac_train.scores import IGNORE_INDEX, Scores, target_scores
+from kfac_train.runtime.scores import IGNORE_INDEX, Scores, target_scores
 
 # The shares of the training tokens that the adaptive head, and its first tail, should cover.
 CLUSTER_MASSES = (0.8, 0.95)

@@ -9,11 +9,11 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
-from kfac_train import huggingface
 from kfac_train.data.tensor_images import Normalisation
-from kfac_train.errors import UsageError, first_line
 from kfac_train.models.factories import build_small_classifier
 from kfac_train.models.resnet import DEPTHS
+from kfac_train.runtime import huggingface
+from kfac_train.runtime.errors import UsageError, first_line
 
 FILE_SUFFIXES = (".pt", ".pth", ".tar", ".bin", ".safetensors")
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from kfac_train.preconditioner.layer import Layer
-from kfac_train.preconditioner.solver import Problem, diagonal_shifts
+from kfac_train.preconditioner.curvature.solver import Problem, diagonal_shifts
+from kfac_train.preconditioner.layers.layer import Layer
 
 
 class PhaseTimer:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from kfac_train.preconditioner.discovery import Coverage
-from kfac_train.preconditioner.layer import Layer
+from kfac_train.preconditioner.curvature.solver import decomposition_shapes
+from kfac_train.preconditioner.layers.discovery import Coverage
+from kfac_train.preconditioner.layers.layer import Layer
 from kfac_train.preconditioner.settings import Method
-from kfac_train.preconditioner.solver import decomposition_shapes
-from kfac_train.wrappers import plain_name
+from kfac_train.preconditioner.wrappers import plain_name
 
 NEVER_CALLED = "has a gradient, but its forward was never seen"
 

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from torch import Tensor, nn
 
-from kfac_train.errors import UsageError
-from kfac_train.training.checkpoint import load_weights, model_weights
-from kfac_train.wrappers import unwrap
+from kfac_train.preconditioner.wrappers import unwrap
+from kfac_train.runtime.errors import UsageError
+from kfac_train.training.checkpoints.file import load_weights, model_weights
 
 if TYPE_CHECKING:
     from kfac_train.training.trainer import Trainer

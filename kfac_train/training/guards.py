@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from kfac_train.data.examples import STOP_SIGNALS
-from kfac_train.preconditioner.batching import are_finite
+from kfac_train.preconditioner.curvature.batching import are_finite
 
 # One bad batch is skipped. This many in a row, or a few at the very end, is divergence.
 BAD_STEPS_TO_STOP = 10

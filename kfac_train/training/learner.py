@@ -11,18 +11,18 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils._pytree import tree_map_only
 
-from kfac_train import distributed
 from kfac_train.criteria import CriterionConfig, CriterionsFactory, LossTerm
 from kfac_train.data.examples import derive_seed
-from kfac_train.errors import UsageError
-from kfac_train.training.checkpoint import gather_state
+from kfac_train.runtime import distributed
+from kfac_train.runtime.errors import UsageError
+from kfac_train.training.checkpoints.file import gather_state
+from kfac_train.training.checkpoints.resume import restore_optimizer
 from kfac_train.training.guards import all_finite
 from kfac_train.training.optimizers import build_optimizer, build_preconditioner
 from kfac_train.training.options import TrainingOptions
 from kfac_train.training.plan import Plan
-from kfac_train.training.resume import restore_optimizer
+from kfac_train.training.records.tally import Tally
 from kfac_train.training.schedule import rate_schedule
-from kfac_train.training.tally import Tally
 
 AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kfac_train.errors import UsageError
+from kfac_train.kfac_pytorch.adapter import KFACPytorch
+from kfac_train.optimizers.muon import Muon
 from kfac_train.preconditioner import KFAC
-from kfac_train.preconditioner.kfac_pytorch import KFACPytorch
 from kfac_train.preconditioner.settings import Settings
-from kfac_train.training.muon import Muon
+from kfac_train.runtime.errors import UsageError
 from kfac_train.training.options import (
     OptimizerOptions,
     TrainingOptions,

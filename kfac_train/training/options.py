@@ -6,9 +6,9 @@ from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any, Literal
 
-from kfac_train.errors import UsageError
-from kfac_train.options import FRACTION, NON_NEGATIVE, POSITIVE, check_options, flag, option
 from kfac_train.preconditioner import settings as engine
+from kfac_train.runtime.errors import UsageError
+from kfac_train.runtime.options import FRACTION, NON_NEGATIVE, POSITIVE, check_options, flag, option
 
 # The recipes' rates were searched with these, and stored runs that left the flags out rely on
 # them. `KFAC`'s own defaults are more cautious, since they must suit a rate chosen for SGD.

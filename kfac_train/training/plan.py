@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import torch
 
-from kfac_train import distributed
 from kfac_train.data.examples import Request, derive_seed, seeded_generator
-from kfac_train.errors import UsageError
+from kfac_train.runtime import distributed
+from kfac_train.runtime.errors import UsageError
 from kfac_train.training.options import LengthOptions
 
 

@@ -14,13 +14,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from kfac_train import console, distributed
 from kfac_train.criteria import CriterionConfig, CriterionsFactory
 from kfac_train.data.examples import DatasetExamples, Examples, derive_seed, hold_out
-from kfac_train.errors import DivergedError, Interrupted, UsageError
-from kfac_train.files import to_json, write_json
-from kfac_train.training import foreign_checkpoint
+from kfac_train.runtime import console, distributed
+from kfac_train.runtime.errors import DivergedError, Interrupted, UsageError
+from kfac_train.runtime.files import to_json, write_json
 from kfac_train.training.callbacks import Callback, ModelCallback
+from kfac_train.training.checkpoints import foreign
+from kfac_train.training.checkpoints.resume import compare_settings, find_checkpoint
+from kfac_train.training.checkpoints.run_folder import (
+    BEST,
+    Checkpoints,
+    default_folder,
+    lock_folder,
+    writing_to,
+)
 from kfac_train.training.guards import (
     BAD_STEPS_TO_DISTRUST,
     BAD_STEPS_TO_STOP,
@@ -31,16 +39,8 @@ from kfac_train.training.guards import (
 from kfac_train.training.learner import Learner
 from kfac_train.training.options import TrainingOptions
 from kfac_train.training.plan import Plan
-from kfac_train.training.progress import Progress
-from kfac_train.training.records import FolderRecords, Records
-from kfac_train.training.resume import compare_settings, find_checkpoint
-from kfac_train.training.run_folder import (
-    BEST,
-    Checkpoints,
-    default_folder,
-    lock_folder,
-    writing_to,
-)
+from kfac_train.training.records.progress import Progress
+from kfac_train.training.records.writers import FolderRecords, Records
 
 
 def _as_examples(data: Any) -> Examples:
@@ -185,10 +185,10 @@ class Trainer:
         self._first_step = self.step
 
     def _load(self, checkpoint: dict[str, Any]) -> None:
-        if foreign_checkpoint.is_foreign(checkpoint):
+        if foreign.is_foreign(checkpoint):
             self._call("on_load_checkpoint", checkpoint)
             if not self._options.eval_only:
-                self._progress = foreign_checkpoint.adopt(checkpoint, self._learner, self._plan)
+                self._progress = foreign.adopt(checkpoint, self._learner, self._plan)
             return
         if "progress" not in checkpoint:
             raise UsageError("no Trainer wrote it; open it with kfac_train.load_checkpoint")

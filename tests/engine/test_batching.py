@@ -9,8 +9,8 @@ from oracles import attach, grads, repeating_model, solved, wavy
 from torch import nn
 from torch.testing import assert_close
 
-from kfac_train.preconditioner import batching, solver
-from kfac_train.training import muon
+from kfac_train.optimizers import muon
+from kfac_train.preconditioner.curvature import batching, polar, solver
 
 
 @pytest.fixture
@@ -63,7 +63,7 @@ def test_muons_update_is_the_same(as_on_a_gpu, monkeypatch):
         optimizer.step()
         return weights
 
-    monkeypatch.setattr(muon, "fastest_dtype", lambda device: torch.float32)
+    monkeypatch.setattr(polar, "fastest_dtype", lambda device: torch.float32)
     expected = update()
     as_on_a_gpu()
     assert_close(update(), expected)

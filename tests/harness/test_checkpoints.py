@@ -12,8 +12,9 @@ from processes import ROOT, checkpoints, final_weights
 from toys import SignalAt, fit, mlp, points, records
 
 from kfac_train import KFAC, load_checkpoint, save_checkpoint
-from kfac_train.errors import UsageError
-from kfac_train.training import guards, run_folder
+from kfac_train.runtime.errors import UsageError
+from kfac_train.training import guards
+from kfac_train.training.checkpoints import run_folder
 
 
 def stop(at, folder="run", **settings):

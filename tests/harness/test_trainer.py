@@ -15,7 +15,7 @@ from torch.utils.data import TensorDataset
 from toys import bigram, fit, mlp, points, records
 
 from kfac_train import Callback, ModelCallback
-from kfac_train.errors import DivergedError
+from kfac_train.runtime.errors import DivergedError
 
 
 def test_a_run_learns_and_leaves_its_records():

@@ -5,7 +5,7 @@ from processes import python
 # Forking saves importing torch for each job. A slow hand-over of the GIL widens the race.
 JOBS = """
 import os, sys, torch
-from kfac_train import distributed
+from kfac_train.runtime import distributed
 from processes import free_port
 
 for _ in range(8):

@@ -22,7 +22,7 @@ from processes import (
 from torch.distributed.run import get_args_parser
 
 from kfac_train import cifar, imagenet, lm, preference
-from kfac_train.errors import UsageError
+from kfac_train.runtime.errors import UsageError
 
 RECIPE = ["-m", "kfac_train.cifar", *DIGITS, "--max-steps", 60, "--checkpoint-steps", 5]
 

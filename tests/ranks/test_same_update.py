@@ -6,7 +6,7 @@ from processes import torchrun
 from toys import fit
 
 from kfac_train.models.resnet import CifarResNet
-from kfac_train.preconditioner.placement import Placement
+from kfac_train.preconditioner.parallel.placement import Placement
 from kfac_train.preconditioner.report import memory_bytes
 from kfac_train.preconditioner.settings import Settings
 

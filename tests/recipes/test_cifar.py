@@ -30,9 +30,9 @@ from kfac_train.data.cifar import CIFARS, load_cifar
 from kfac_train.data.download import download
 from kfac_train.data.examples import Request
 from kfac_train.data.tensor_images import LabelledImages, Normalisation, TensorImages
-from kfac_train.errors import UsageError
 from kfac_train.models.resnet import CifarResNet
-from kfac_train.recipe import ARMS
+from kfac_train.recipes.recipe import ARMS
+from kfac_train.runtime.errors import UsageError
 
 PIXELS = np.random.default_rng(0).integers(256, size=(12, 32, 32, 3), dtype=np.uint8)
 LABELS = np.arange(12) % 10

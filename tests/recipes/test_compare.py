@@ -5,12 +5,13 @@ from pathlib import Path
 import pytest
 from processes import DIGITS, ROOT, start, wait_for
 
-from kfac_train import cifar, recipe
+from kfac_train import cifar
 from kfac_train.compare import compare
 from kfac_train.comparison import ledger, report, search, study, targets
 from kfac_train.comparison.outcome import Arm, Outcome, Run, Trial
-from kfac_train.errors import UsageError
-from kfac_train.files import read_json_lines
+from kfac_train.recipes import recipe
+from kfac_train.runtime.errors import UsageError
+from kfac_train.runtime.files import read_json_lines
 
 
 def arguments(flags):

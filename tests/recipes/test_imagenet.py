@@ -15,9 +15,9 @@ from safetensors.torch import save_file
 
 from kfac_train.data import image_files
 from kfac_train.data.digits import load_digits
-from kfac_train.errors import UsageError
 from kfac_train.imagenet import RECIPE
 from kfac_train.models.resnet import CifarResNet
+from kfac_train.runtime.errors import UsageError
 
 CLASSES = ["café au lait", "one", "two"]
 TINY = (

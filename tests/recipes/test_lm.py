@@ -13,13 +13,13 @@ from torch.testing import assert_close
 from toys import bigram
 
 from kfac_train import CriterionConfig, CriterionsFactory
-from kfac_train.data import corpus, text_files
 from kfac_train.data.examples import Request
-from kfac_train.errors import UsageError
+from kfac_train.data.text import corpus, text_files
 from kfac_train.export import export
-from kfac_train.files import to_json
 from kfac_train.lm import RECIPE
 from kfac_train.models.transformer import Transformer, cutoffs_from_counts
+from kfac_train.runtime.errors import UsageError
+from kfac_train.runtime.files import to_json
 from kfac_train.sample import sample
 
 TEXT = "the café is open\nand the cat sat on the mat\n" * 40

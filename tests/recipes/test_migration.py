@@ -13,10 +13,10 @@ from torch.testing import assert_close
 from toys import SignalAt
 
 from kfac_train import cifar, imagenet
-from kfac_train.errors import UsageError
+from kfac_train.kfac_pytorch.adapter import KFACPytorch
 from kfac_train.models.resnet import CifarResNet
-from kfac_train.preconditioner.kfac_pytorch import KFACPytorch
 from kfac_train.preconditioner.settings import Settings
+from kfac_train.runtime.errors import UsageError
 
 needs_library = pytest.mark.skipif(
     importlib.util.find_spec("kfac") is None, reason="needs kfac-pytorch"

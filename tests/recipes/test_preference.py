@@ -15,10 +15,10 @@ from toys import bigram
 
 from kfac_train import CriterionConfig, CriterionsFactory, lm
 from kfac_train.data.examples import Request
-from kfac_train.data.pairs import Pair, Pairs, read_pairs
-from kfac_train.data.tokenizers import Tokenizer
-from kfac_train.errors import UsageError
+from kfac_train.data.text.pairs import Pair, Pairs, read_pairs
+from kfac_train.data.text.tokenizers import Tokenizer
 from kfac_train.preference import RECIPE
+from kfac_train.runtime.errors import UsageError
 
 ROWS = [
     {"prompt": f'Café, "no. {n}";\nwell?', "chosen": "yes, please", "rejected": "no"}

@@ -1,0 +1,1 @@
+"""The kfac-pytorch backend, and its checkpoints."""

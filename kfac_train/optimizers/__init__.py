@@ -1,0 +1,1 @@
+"""The arms: each one's builder, defaults and search space."""

@@ -1,0 +1,1 @@
+"""Pure maths on stacks of matrices."""

@@ -1,0 +1,1 @@
+"""Which weights are matrices, and how each gives rows."""

@@ -1,0 +1,1 @@
+"""Who owns a stack, and how values travel between ranks."""

@@ -1,0 +1,1 @@
+"""Options in, a task out: the commands' flags and defaults."""

@@ -1,0 +1,73 @@
+"""What a checkpoint needs for a language model to be rebuilt from it alone."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from kfac_train.data.text.tokenizers import Tokenizer, restore_tokenizer
+from kfac_train.models.factories import call_factory
+from kfac_train.models.language import HuggingFaceModel
+from kfac_train.models.transformer import Transformer
+from kfac_train.preconditioner.wrappers import unwrap
+from kfac_train.runtime.errors import UsageError
+from kfac_train.training.callbacks import Callback
+from kfac_train.training.checkpoints.file import load_weights
+from kfac_train.training.checkpoints.run_folder import open_checkpoint
+from kfac_train.training.trainer import Trainer
+
+
+class LanguageState(Callback):
+    """Stores the architecture and the vocabulary, and refuses to resume with another one."""
+
+    def __init__(self, tokenizer: Tokenizer, context: int) -> None:
+        self._tokenizer = tokenizer.state_dict()
+        self._context = context
+
+    def on_save_checkpoint(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+        checkpoint["language_model"] = {
+            "architecture": getattr(unwrap(trainer.model), "architecture", {"kind": "factory"}),
+            "tokenizer": self._tokenizer,
+            "context": self._context,
+        }
+
+    def on_load_checkpoint(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+        saved = checkpoint.get("language_model", {}).get("tokenizer", {})
+        if saved.get("symbols") != self._tokenizer.get("symbols"):
+            raise UsageError(
+                "its vocabulary is not the one that --data and --tokenizer give. To go on with "
+                "other text, pass the checkpoint as --model"
+            )
+
+
+class SavedModel(NamedTuple):
+    model: nn.Module
+    tokenizer: Tokenizer
+    context: int
+
+
+def is_checkpoint(name: str) -> bool:
+    """Whether `--model` names a checkpoint or a run's folder, and not a Hugging Face model."""
+    path = Path(name)
+    return path.is_file() or path.suffix == ".pt" or any(path.glob("checkpoint-*.pt"))
+
+
+def open_language_model(path: Path, factory: str | None = None) -> SavedModel:
+    checkpoint = open_checkpoint(path)
+    if "language_model" not in checkpoint:
+        raise UsageError(f"{path} is not a checkpoint of the lm or the preference recipe")
+    saved = checkpoint["language_model"]
+    tokenizer = restore_tokenizer(saved["tokenizer"])
+    settings = dict(saved["architecture"])
+    kind = settings.pop("kind")
+    model: nn.Module
+    if kind == "transformer":
+        model = Transformer(**settings)
+    elif kind == "huggingface":
+        model = HuggingFaceModel.from_config(settings["config"])
+    elif factory:
+        model = call_factory(factory, vocab_size=len(tokenizer))
+    else:  # A file never gets to choose code to import.
+        raise UsageError(f"{path} holds a model of your own, which only its factory can rebuild")
+    load_weights(model, checkpoint["model"])
+    return SavedModel(model, tokenizer, saved["context"])

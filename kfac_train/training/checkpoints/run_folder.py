@@ -1,0 +1,177 @@
+"""A run's folder: its name, its lock and its checkpoints. Only rank 0 touches it."""
+
+import contextlib
+import hashlib
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from kfac_train.runtime import console
+from kfac_train.runtime.errors import UsageError, first_line
+from kfac_train.runtime.files import PARTIAL_PREFIX, atomic_write, to_json
+from kfac_train.training.checkpoints.file import (
+    DamagedCheckpointError,
+    parse_checkpoint,
+    read_bytes,
+    read_checkpoint,
+    write_checkpoint,
+)
+
+RUNS = Path("runs")
+BEST = "checkpoint-best.pt"
+# The loader workers of a killed run keep its lock until they notice, which takes up to 5 seconds.
+LOCK_WAIT_SECONDS = 6
+RESTART_COUNTS = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
+
+_handed_out: set[Path] = set()
+
+
+def _job_identity() -> str | None:
+    """What stays the same when a Slurm job is requeued, or torchrun restarts its workers."""
+    if "SLURM_JOB_ID" in os.environ:
+        return f"slurm{os.environ['SLURM_JOB_ID']}"
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        # The run id is often just "none". The agent's own folder is new at every launch.
+        agent_folder = os.environ.get("TORCHELASTIC_ERROR_FILE", "").rpartition("attempt_")[0]
+        return os.environ["TORCHELASTIC_RUN_ID"] + (agent_folder or str(os.getppid()))
+    return None
+
+
+def default_folder(name: str, settings: dict[str, Any]) -> Path:
+    """A new folder under runs/, or the one that an earlier attempt of this job made."""
+    stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S-%f}"[:-3]
+    if not (job := _job_identity()):
+        return RUNS / f"{stem}-{os.urandom(2).hex()}"
+    key = hashlib.sha256((job + to_json(settings)).encode()).hexdigest()[:8]
+    restarted = any(os.environ.get(count, "0") != "0" for count in RESTART_COUNTS)
+    # A job may fit several models with the same settings. A restart meets them in the same order.
+    for folder in sorted(RUNS.glob(f"{name}-*-{key}")):
+        finished = (folder / "summary.json").exists()
+        if not finished or (restarted and folder.absolute() not in _handed_out):
+            break
+    else:
+        folder = RUNS / f"{stem}-{key}"
+    _handed_out.add(folder.absolute())
+    return folder
+
+
+def refuse_foreign_config(folder: Path) -> None:
+    """A Hugging Face model's folder, say, has a config.json that we must not replace."""
+    config = folder / "config.json"
+    if config.is_file() and b'"kfac_update_freq"' not in config.read_bytes():
+        raise UsageError(
+            f"--log-dir {folder} has a config.json that is not a run's: choose another"
+        )
+
+
+@contextlib.contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Turn a failure to write into a message that names the flag."""
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(
+            f"cannot write to --log-dir {folder}: {first_line(error)}. Choose a writable folder "
+            "with free space"
+        ) from None
+
+
+def lock_folder(folder: Path) -> filelock.BaseFileLock:
+    """Make a folder and claim it, until the lock is released or the process dies."""
+    lock = filelock.FileLock(folder / ".lock")
+    with writing_to(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        refuse_foreign_config(folder)
+        tempfile.TemporaryFile(dir=folder).close()
+        try:
+            lock.acquire(timeout=LOCK_WAIT_SECONDS)
+        except filelock.Timeout:
+            raise UsageError(
+                f"--log-dir {folder} is in use by another run: stop that one, or choose another"
+            ) from None
+        for leftover in folder.glob(f"{PARTIAL_PREFIX}*"):
+            leftover.unlink()
+    return lock
+
+
+class Checkpoints:
+    """The files `checkpoint-<step>.pt` and `checkpoint-best.pt` of one folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def path_for(self, step: int) -> Path:
+        return self.folder / f"checkpoint-{step:08d}.pt"
+
+    def by_step(self) -> dict[int, Path]:
+        """Oldest first."""
+        matches = (re.fullmatch(r"checkpoint-(\d+)\.pt", p.name) for p in self.folder.iterdir())
+        return dict(sorted((int(m[1]), self.folder / m[0]) for m in matches if m))
+
+    def newest(self) -> tuple[Path, bytes, dict[str, Any]] | None:
+        """The newest whole checkpoint: its path, its bytes and its content."""
+        paths = [*self.folder.glob(BEST), *self.by_step().values()]
+        for path in reversed(paths):
+            try:
+                content = read_bytes(path)
+                return path, content, parse_checkpoint(content, path)
+            except DamagedCheckpointError as error:
+                console.warn(f"{error}; looking for an older checkpoint")
+        if paths:
+            raise UsageError(
+                f"every checkpoint in --log-dir {self.folder} is damaged: move them away to start "
+                "again, or give --resume FILE"
+            )
+        return None
+
+    def make_way_for(self, origin: Path | None, step: int, *, named: bool) -> None:
+        """Move aside what a run that goes on from `origin` would replace or be confused by.
+
+        That is the future it has turned back from, or, if it comes from elsewhere, the whole of
+        the run that was here.
+        """
+        ours = self.by_step()
+        if origin and origin.resolve().parent != self.folder.resolve():
+            names = (BEST, "metrics.jsonl", "summary.json", "config.json")
+            displaced = [*ours.values(), *(self.folder / name for name in names)] if ours else []
+        else:
+            displaced = [path for number, path in ours.items() if number > step]
+            if displaced and named and origin and origin.name != BEST:
+                displaced.append(self.folder / BEST)
+        if displaced:
+            aside = Path(tempfile.mkdtemp(prefix="set-aside-", dir=self.folder))
+            for path in filter(Path.exists, displaced):
+                path.rename(aside / path.name)
+            console.warn(f"checkpoints that this run does not follow from were moved to {aside}")
+
+    def save(self, checkpoint: dict[str, Any], step: int, *, is_best: bool, keep: int) -> None:
+        path = self.path_for(step)
+        try:
+            # The best goes first, so that no checkpoint claims a best score that was not saved.
+            write_checkpoint(checkpoint, self.folder / BEST if is_best else path)
+            if is_best:
+                with (self.folder / BEST).open("rb") as source, atomic_write(path) as copy:
+                    shutil.copyfileobj(source, copy)
+        except (OSError, RuntimeError) as error:  # torch.save reports a full disk as RuntimeError.
+            raise UsageError(
+                f"cannot save {path}: {first_line(error.__context__ or error)}. Earlier ones "
+                "are intact: free some space in --log-dir and run the same command again"
+            ) from None
+        for old in list(self.by_step().values())[:-keep]:
+            old.unlink()
+
+
+def open_checkpoint(path: Path) -> dict[str, Any]:
+    """A checkpoint file, or the newest whole one in a run's folder."""
+    if not path.is_dir():
+        return read_checkpoint(path)
+    if newest := Checkpoints(path).newest():
+        return newest[2]
+    raise UsageError(f"{path} holds no checkpoint")
