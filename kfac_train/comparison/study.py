@@ -15,7 +15,8 @@ from kfac_train.comparison.outcome import Arm, Outcome, Trial
 from kfac_train.comparison.timing import describe_machine, time_jobs
 from kfac_train.criteria import CriterionsFactory
 from kfac_train.data.examples import hold_out
-from kfac_train.recipes.recipe import ARMS, SGD_SETTINGS, Recipe
+from kfac_train.optimizers.registry import ARMS
+from kfac_train.recipes.recipe import SGD_SETTINGS, Recipe
 from kfac_train.runtime import console, distributed
 from kfac_train.runtime.errors import UsageError
 from kfac_train.runtime.options import flag
@@ -63,12 +64,13 @@ class Study:
                 f'{flag(name)} is forced on every arm, and is unlikely to suit all: --arm "kfac: '
                 f'{flag(name)} ..." sets it for one'
             )
-        own: dict[str, Values] = {name: ARMS[name] for name in self.options.arms}
+        built_in = {name: dict(arm.flags) for name, arm in ARMS.items()}
+        own = {name: built_in[name] for name in self.options.arms}
         for text in self.options.arm:
             name, colon, rest = (part.strip() for part in text.partition(":"))
             if not (name and colon):
                 raise UsageError(f'--arm {text!r} must look like "name: flags"')
-            own[name] = own.get(name, ARMS.get(name, {})) | self._read(rest, "--arm")
+            own[name] = own.get(name, built_in.get(name, {})) | self._read(rest, "--arm")
         # Shared K-FAC flags must not turn K-FAC on in the baselines.
         without_kfac = {name: v for name, v in self.shared.items() if not name.startswith("kfac_")}
         flags = {

@@ -13,6 +13,7 @@ from kfac_train.data.cifar import CIFARS, load_cifar
 from kfac_train.data.examples import Request
 from kfac_train.data.tensor_images import TensorImages
 from kfac_train.models.factories import build_small_classifier, fit_to_images
+from kfac_train.optimizers.arm import TaskKind
 from kfac_train.recipes.recipe import Recipe, RecipeOptions, Task
 from kfac_train.runtime.options import NON_NEGATIVE, option
 
@@ -56,20 +57,13 @@ def build_task(options: CifarOptions, device: torch.device) -> Task:
     )
 
 
-# The search's own best, where the check on ResNet-20 chose something else.
-_FOR_SMALL_TASKS = {
-    "kfac": {"base_lr": 0.41},
-    "sgd": {"weight_decay": 1e-4},
-    "adamw": {"weight_decay": 0.003},
-    "muon": {"base_lr": 0.18},
-}
+def _task_kinds(values: Mapping[str, Any]) -> list[TaskKind]:
+    small = values.get("dataset") == "digits" or values["model"] == "resnet8"
+    return ["cifar", "cifar-small"] if small else ["cifar"]
 
 
-def _variants(values: Mapping[str, Any], arm: str) -> dict[str, Any]:
-    small = _FOR_SMALL_TASKS.get(arm, {})
-    if values.get("dataset") == "digits":
-        return {**small, "max_shift": 1, "epochs": 10}
-    return small if values["model"] == "resnet8" else {}
+def _variants(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {"max_shift": 1, "epochs": 10} if values.get("dataset") == "digits" else {}
 
 
 RECIPE = Recipe(
@@ -79,33 +73,6 @@ RECIPE = Recipe(
     build_task=build_task,
     criteria={"cross_entropy": "cross_entropy"},
     defaults={"model": "resnet20", "epochs": 4, "label_smoothing": 0.1, "warmup_fraction": 0.3},
-    # From benchmarks/results: the search in cifar-resnet8, then cifar-resnet20-held-out.
-    tuned={
-        "kfac": {"base_lr": 0.2, "momentum": 0.86, "weight_decay": 7.6e-4, "kfac_step_size": 0.16},
-        "sgd": {"base_lr": 0.23, "momentum": 0.89, "weight_decay": 5e-4},
-        "adamw": {"base_lr": 0.029, "momentum": 0.82, "weight_decay": 0.03},
-        "muon": {
-            "base_lr": 0.09,
-            "momentum": 0.86,
-            "weight_decay": 0.0086,
-            "muon_companion_lr": 0.084,
-        },
-    },
-    search={
-        "kfac": {
-            "base_lr": (0.06, 2),
-            "momentum": (0.3, 0.93),
-            "weight_decay": (2e-4, 2e-2),
-            "kfac_step_size": (0.04, 0.6),
-        },
-        "sgd": {"base_lr": (0.04, 2), "momentum": (0.5, 0.97), "weight_decay": (1e-4, 1e-2)},
-        "adamw": {"base_lr": (0.003, 0.3), "momentum": (0.4, 0.96), "weight_decay": (0.003, 1)},
-        "muon": {
-            "base_lr": (0.015, 0.5),
-            "momentum": (0.3, 0.95),
-            "weight_decay": (0.002, 0.3),
-            "muon_companion_lr": (0.003, 0.3),
-        },
-    },
+    task_kinds=_task_kinds,
     variants=_variants,
 )

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from kfac_train.runtime import console
 from kfac_train.runtime.errors import DivergedError, UsageError
 from kfac_train.runtime.options import OptionType, flag, option_types
+from kfac_train.training.options import TrainingOptions
 
 
 class Parser(argparse.ArgumentParser):
@@ -68,7 +69,7 @@ def add_options(
     kinds = option_types(options_class)
     bases = [base for base in options_class.__mro__ if getattr(base, "__annotations__", None)]
     # A recipe's own flags come first; the shared groups are inherited in reverse.
-    shared = [base for base in reversed(bases) if base.__module__.endswith("training.options")]
+    shared = [base for base in reversed(bases) if base in TrainingOptions.__mro__]
     for base in [base for base in bases if base not in shared] + shared:
         group = parser.add_argument_group(base.__doc__)
         for name in base.__annotations__:

@@ -121,17 +121,5 @@ RECIPE = Recipe(
     build_task=build_task,
     criteria={"cross_entropy": "cross_entropy"},
     defaults={"model": "resnet18", "epochs": 10, "batch_size": 32, "label_smoothing": 0.1},
-    tuned={
-        "kfac": {"base_lr": 0.05, "momentum": 0.8, "weight_decay": 5e-4, "kfac_step_size": 0.1},
-        "sgd": {"base_lr": 0.025, "momentum": 0.9, "weight_decay": 5e-4},
-        "adamw": {"base_lr": 1e-3, "momentum": 0.9, "weight_decay": 0.05},
-        "muon": {"base_lr": 0.01, "momentum": 0.9, "weight_decay": 0.01, "muon_companion_lr": 1e-3},
-    },
-    fine_tuning={
-        "kfac": {"base_lr": 0.4, "momentum": 0.8, "weight_decay": 1e-4, "kfac_step_size": 0.12},
-        "sgd": {"base_lr": 0.1, "momentum": 0.9, "weight_decay": 1e-4},
-        "adamw": {"base_lr": 3e-3, "momentum": 0.9, "weight_decay": 0.01},
-        "muon": {"base_lr": 0.03, "momentum": 0.9, "weight_decay": 0.0, "muon_companion_lr": 3e-3},
-    },
-    is_fine_tuning=lambda values: bool(values.get("weights")),
+    task_kinds=lambda values: ["image-fine-tuning" if values.get("weights") else "imagenet"],
 )

@@ -13,9 +13,10 @@ from kfac_train.data.text.corpus import Corpus, Windows, find_splits, load_corpu
 from kfac_train.data.text.tokenizers import OWN_KINDS, HuggingFaceTokenizer, Tokenizer
 from kfac_train.models.factories import call_factory
 from kfac_train.models.transformer import AdaptiveHead, Transformer, cutoffs_from_counts
+from kfac_train.optimizers.arm import TaskKind
 from kfac_train.recipes.language_state import LanguageState, is_checkpoint
 from kfac_train.recipes.recipe import Recipe, Task
-from kfac_train.recipes.text import FINE_TUNING, TextOptions, load_pretrained
+from kfac_train.recipes.text import TextOptions, load_pretrained
 from kfac_train.runtime.errors import UsageError
 from kfac_train.runtime.options import FRACTION, POSITIVE, option
 
@@ -119,15 +120,10 @@ def build_task(options: LMOptions, device: torch.device) -> Task:
     )
 
 
-def _for_own_model(values: Mapping[str, Any], arm: str) -> dict[str, Any]:
-    if arm != "kfac" or values["model"] != OWN_MODEL:
-        return {}
-    return {
-        # Blocks as wide as the model train it as well as whole factors, for half the work.
-        "kfac_max_factor_dim": max(values.get("width", 0), LMOptions.width),
-        # Its curvature goes stale within ten steps, which makes the result touchy about the rate.
-        "kfac_update_freq": 5,
-    }
+def _task_kinds(values: Mapping[str, Any]) -> list[TaskKind]:
+    if not _is_new(values["model"]):
+        return ["text-fine-tuning"]
+    return ["lm", "lm-transformer"] if values["model"] == OWN_MODEL else ["lm"]
 
 
 RECIPE = Recipe(
@@ -143,45 +139,5 @@ RECIPE = Recipe(
         "clip_grad_norm": 1.0,
         "warmup_fraction": 0.3,
     },
-    # The best of each arm's search in benchmarks/results/lm-shakespeare.
-    tuned={
-        "kfac": {
-            "base_lr": 0.92,
-            "momentum": 0.88,
-            "weight_decay": 5.3e-5,
-            "kfac_step_size": 0.036,
-        },
-        "sgd": {"base_lr": 0.5, "momentum": 0.86, "weight_decay": 1e-5},
-        "adamw": {"base_lr": 0.011, "momentum": 0.76, "weight_decay": 0.021, "beta2": 0.983},
-        "muon": {
-            "base_lr": 0.043,
-            "momentum": 0.89,
-            "weight_decay": 0.021,
-            "muon_companion_lr": 0.014,
-        },
-    },
-    search={
-        "kfac": {
-            "base_lr": (0.15, 4),
-            "momentum": (0.4, 0.94),
-            "weight_decay": (1e-5, 3e-3),
-            "kfac_step_size": (0.008, 0.15),
-        },
-        "sgd": {"base_lr": (0.1, 3), "momentum": (0.5, 0.97), "weight_decay": (1e-5, 3e-3)},
-        "adamw": {
-            "base_lr": (0.0015, 0.04),
-            "momentum": (0.5, 0.96),
-            "weight_decay": (0.005, 1),
-            "beta2": (0.9, 0.998),
-        },
-        "muon": {
-            "base_lr": (0.006, 0.15),
-            "momentum": (0.5, 0.97),
-            "weight_decay": (0.002, 0.3),
-            "muon_companion_lr": (0.002, 0.06),
-        },
-    },
-    fine_tuning=FINE_TUNING,
-    is_fine_tuning=lambda values: not _is_new(values["model"]),
-    variants=_for_own_model,
+    task_kinds=_task_kinds,
 )

@@ -10,7 +10,7 @@ from kfac_train.data.text.corpus import find_splits
 from kfac_train.data.text.pairs import Pairs, read_pairs
 from kfac_train.recipes.language_state import LanguageState
 from kfac_train.recipes.recipe import Recipe, Task
-from kfac_train.recipes.text import FINE_TUNING, TextOptions, load_pretrained
+from kfac_train.recipes.text import TextOptions, load_pretrained
 from kfac_train.runtime.errors import UsageError
 from kfac_train.runtime.options import OPEN_FRACTION, option
 from kfac_train.training import Callback, Trainer
@@ -64,5 +64,5 @@ RECIPE = Recipe(
     build_task=build_task,
     criteria={name: name for name in ("dpo", "simpo", "cpo", "orpo")},
     defaults={"epochs": 1, "batch_size": 8, "clip_grad_norm": 1.0},
-    tuned=FINE_TUNING,
+    task_kinds=lambda values: ["text-fine-tuning"],
 )

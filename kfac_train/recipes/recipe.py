@@ -10,21 +10,16 @@ from torch import nn
 
 from kfac_train.criteria import CriterionConfig, CriterionsFactory
 from kfac_train.data.examples import Examples
-from kfac_train.preconditioner.settings import KL_CLIP
+from kfac_train.optimizers.arm import TaskKind
+from kfac_train.optimizers.registry import ARMS
 from kfac_train.recipes import command_line, kfac_pytorch_flags
 from kfac_train.runtime import distributed
 from kfac_train.runtime.allocator import keep_freed_memory
 from kfac_train.runtime.errors import UsageError
 from kfac_train.runtime.options import OptionType, flag, option, option_types
 from kfac_train.training import Callback, Trainer
-from kfac_train.training.options import TrainingOptions, takes_fixed_steps
+from kfac_train.training.options import TrainingOptions
 
-ARMS: dict[str, dict[str, Any]] = {
-    "kfac": {"optimizer": "sgd"},
-    "sgd": {"optimizer": "sgd", "kfac_update_freq": 0},
-    "adamw": {"optimizer": "adamw", "kfac_update_freq": 0},
-    "muon": {"optimizer": "muon", "kfac_update_freq": 0},
-}
 SGD_SETTINGS = ("base_lr", "momentum", "weight_decay")
 # A default on the left gives way when the user sets something on the right.
 _DISPLACED_BY = {
@@ -74,10 +69,8 @@ class Recipe(Generic[_Options]):
         criteria: The registry's name for each name that `--criterion` takes; the first is the
             default.
         defaults: Values in place of the options' own, for all arms.
-        tuned: Values on top of those, for each of `ARMS`.
-        variants: More values on top, given the options so far and the arm.
-        search: For each arm, the range of each setting that `compare` searches.
-        fine_tuning: In place of `tuned` if `is_fine_tuning`.
+        task_kinds: Given the options so far, which of each arm's tables apply. Later ones win.
+        variants: More values on top, for all arms, given the options so far.
     """
 
     name: str
@@ -86,13 +79,8 @@ class Recipe(Generic[_Options]):
     build_task: Callable[[_Options, torch.device], Task]
     criteria: Mapping[str, str]
     defaults: Mapping[str, Any]
-    tuned: Mapping[str, Mapping[str, Any]]
-    search: Mapping[str, Mapping[str, tuple[float, float]]] = field(default_factory=dict)
-    fine_tuning: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    is_fine_tuning: Callable[[Mapping[str, Any]], bool] = field(default=lambda values: False)
-    variants: Callable[[Mapping[str, Any], str], Mapping[str, Any]] = field(
-        default=lambda values, arm: {}
-    )
+    task_kinds: Callable[[Mapping[str, Any]], Sequence[TaskKind]]
+    variants: Callable[[Mapping[str, Any]], Mapping[str, Any]] = field(default=lambda values: {})
 
     def parser(self) -> command_line.Parser:
         parser = command_line.Parser(f"kfac_train.{self.name}", self.description)
@@ -117,7 +105,9 @@ class Recipe(Generic[_Options]):
 
     def _describe_default(self, field: dataclasses.Field[Any]) -> str:
         shared = self._base_defaults().get(field.name, field.default)
-        by_arm = {arm: t[field.name] for arm, t in self.tuned.items() if field.name in t}
+        kinds = self.task_kinds(self._base_defaults())[:1]
+        tuned = {name: arm.defaults_for(kinds, self.defaults) for name, arm in ARMS.items()}
+        by_arm = {name: t[field.name] for name, t in tuned.items() if field.name in t}
         if by_arm:
             return ", ".join(f"{arm} {command_line.show(value)}" for arm, value in by_arm.items())
         return "" if shared is None else command_line.show(shared)
@@ -138,12 +128,13 @@ class Recipe(Generic[_Options]):
             preset = {n: v for n, v in preset.items() if not n.startswith(("kfac_", *SGD_SETTINGS))}
         values = self._base_defaults()
         chosen = {**values, **preset, **given}
-        arm = TrainingOptions(**{name: given[name] for name in ARMS["sgd"] if name in given}).arm
+        arm = TrainingOptions(
+            **{name: given[name] for name in ARMS["sgd"].flags if name in given}
+        ).arm
         theirs = arm == "kfac" and chosen.get("kfac_backend") == "kfac-pytorch"
         # kfac-pytorch's step is close to SGD's in length, so SGD's rates suit it.
-        tuned = self.fine_tuning if self.is_fine_tuning(chosen) else self.tuned
-        values |= tuned["sgd" if theirs else arm]
-        values |= self.variants(chosen, "sgd" if theirs else arm)
+        values |= ARMS["sgd" if theirs else arm].defaults_for(self.task_kinds(chosen), chosen)
+        values |= self.variants(chosen)
         if chosen.get("kfac_backend") == "kfac-pytorch":
             values |= kfac_pytorch_flags.BACKEND_DEFAULTS
         values |= preset
@@ -163,24 +154,7 @@ class Recipe(Generic[_Options]):
 
     def search_ranges(self, options: RecipeOptions) -> Mapping[str, tuple[float, float]]:
         """What to search for the arm that these options select."""
-        if options.arm != "kfac" or takes_fixed_steps(options):
-            return self._ranges_of(options.arm, options)
-        # Other step controls keep the gradient's scale, and have settings of their own.
-        clip = options.kfac_kl_clip or (KL_CLIP if options.kfac_step_control == "kl" else None)
-        centres = {"kfac_kl_clip": clip, "kfac_damping": options.kfac_damping}
-        own = {name: (value / 30, value * 30) for name, value in centres.items() if value}
-        return {**self._ranges_of("sgd", options), **own}
-
-    def _ranges_of(self, arm: str, options: RecipeOptions) -> Mapping[str, tuple[float, float]]:
-        """The recipe's own, or else each rate ten times up and down from its default."""
-        fine_tuning = self.is_fine_tuning(vars(options))
-        if self.search and not fine_tuning:
-            return self.search[arm]
-        centre = (self.fine_tuning if fine_tuning else self.tuned)[arm]
-        rates = [name for name in centre if name.endswith(("_lr", "_step_size"))]
-        decay = (1e-6, 3e-3) if arm in ("kfac", "sgd") else (1e-3, 0.3)
-        ranges = {name: (centre[name] / 10, centre[name] * 10) for name in rates}
-        return ranges | {"momentum": (0.5, 0.96), "weight_decay": decay}
+        return ARMS[options.arm].search_ranges(self.task_kinds(vars(options))[0], options)
 
     def _criterion(
         self, options: RecipeOptions, values: dict[str, Any], given: Mapping[str, Any]

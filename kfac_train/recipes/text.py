@@ -11,14 +11,6 @@ from kfac_train.runtime.errors import UsageError
 from kfac_train.runtime.options import POSITIVE, option
 
 PRETRAINED_CONTEXT = 256
-# From benchmarks/results/dpo: the best rates, but AdamW's is a notch lower, as 1e-3 is far above
-# what fine-tuning usually bears. Muon's are not measured.
-FINE_TUNING: dict[str, dict[str, float]] = {
-    "kfac": {"base_lr": 0.01, "momentum": 0.8, "weight_decay": 0.0, "kfac_step_size": 0.1},
-    "sgd": {"base_lr": 0.03, "momentum": 0.9, "weight_decay": 0.0},
-    "adamw": {"base_lr": 3e-4, "momentum": 0.9, "weight_decay": 0.0},
-    "muon": {"base_lr": 3e-4, "momentum": 0.9, "weight_decay": 0.0, "muon_companion_lr": 5e-5},
-}
 
 
 @dataclass(kw_only=True)

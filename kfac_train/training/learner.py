@@ -13,14 +13,15 @@ from torch.utils._pytree import tree_map_only
 
 from kfac_train.criteria import CriterionConfig, CriterionsFactory, LossTerm
 from kfac_train.data.examples import derive_seed
+from kfac_train.optimizers.registry import ARMS
 from kfac_train.runtime import distributed
 from kfac_train.runtime.errors import UsageError
 from kfac_train.training.checkpoints.file import gather_state
 from kfac_train.training.checkpoints.resume import restore_optimizer
 from kfac_train.training.guards import all_finite
-from kfac_train.training.optimizers import build_optimizer, build_preconditioner
 from kfac_train.training.options import TrainingOptions
 from kfac_train.training.plan import Plan
+from kfac_train.training.preconditioning import build_preconditioner
 from kfac_train.training.records.tally import Tally
 from kfac_train.training.schedule import rate_schedule
 
@@ -64,7 +65,7 @@ class Learner:
         self.model = _data_parallel(model, may_idle)
         self.criterion = CriterionsFactory.build_criterion(criterion, self.model)
         workers = distributed.world_size() * options.batches_per_allreduce
-        self.optimizer = build_optimizer(model, options, workers)
+        self.optimizer = ARMS[options.arm].build(model, options, workers)
         self.scheduler = LambdaLR(self.optimizer, rate_schedule(options, plan, workers))
         self.scaler = torch.amp.GradScaler(device.type, enabled=options.precision == "fp16")
         self.preconditioner = build_preconditioner(

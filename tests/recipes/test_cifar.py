@@ -31,7 +31,7 @@ from kfac_train.data.download import download
 from kfac_train.data.examples import Request
 from kfac_train.data.tensor_images import LabelledImages, Normalisation, TensorImages
 from kfac_train.models.resnet import CifarResNet
-from kfac_train.recipes.recipe import ARMS
+from kfac_train.optimizers.registry import ARMS
 from kfac_train.runtime.errors import UsageError
 
 PIXELS = np.random.default_rng(0).integers(256, size=(12, 32, 32, 3), dtype=np.uint8)
@@ -245,7 +245,7 @@ def test_defaults_are_the_best_settings_of_the_stored_experiments(experiment, fl
     best = {arm.name.split()[0]: arm for arm in sorted(arms, key=lambda arm: arm.runs[0].score)}
     assert {"kfac", "sgd"} <= set(best)
     for name, arm in best.items():
-        options = RECIPE.resolve(ARMS[name] | flags).options
+        options = RECIPE.resolve({**ARMS[name].flags, **flags}).options
         # An arm of the check has its rate and weight decay in its name.
         checked = dict(zip(["base_lr", "weight_decay"], map(float, arm.name.split()[2:])))
         expected = arm.settings | checked

@@ -20,7 +20,9 @@ COMMANDS = json.loads((STORED / "commands.json").read_text())
 
 
 @pytest.fixture(autouse=True)
-def beside_the_stored_runs():
+def beside_the_stored_runs(monkeypatch):
+    # Muon rounds to bfloat16 on a CPU that has it, and the stored runs' CPU had not.
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
     shutil.copytree(STORED, ".", dirs_exist_ok=True)
 
 
@@ -40,9 +42,7 @@ def test_a_stopped_run_goes_on_to_the_releases_result(name, capsys):
     assert summary["resumed_from_step"] in (6, 7) and summary["steps"] == 14
     assert "changed" not in capsys.readouterr().err
     assert summary["val_examples"] == expected["val_examples"]
-    # Muon rounds to bfloat16 on a CPU that has it, and the stored runs' CPU had not.
-    rounded = "muon" in name and torch.cpu._is_avx512_bf16_supported()
-    tolerance = 5e-2 if rounded else 5e-4
+    tolerance = 5e-4
     assert summary["val_loss"] == pytest.approx(expected["val_loss"], rel=tolerance)
     assert_close(
         final_weights(f"{name}/stopped"), final_weights(f"{name}/finished"), rtol=0, atol=tolerance

@@ -1,62 +1,19 @@
-"""Building the optimizer and the preconditioner from options."""
+"""Building the preconditioner, with its schedules fitted to a run."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from kfac_train.kfac_pytorch.adapter import KFACPytorch
-from kfac_train.optimizers.muon import Muon
+from kfac_train.optimizers.kfac_options import engine_keywords, in_flag_terms
 from kfac_train.preconditioner import KFAC
 from kfac_train.preconditioner.settings import Settings
 from kfac_train.runtime.errors import UsageError
-from kfac_train.training.options import (
-    OptimizerOptions,
-    TrainingOptions,
-    engine_keywords,
-    in_flag_terms,
-)
+from kfac_train.training.options import TrainingOptions
 from kfac_train.training.plan import Plan
 from kfac_train.training.schedule import create_lr_schedule
-
-
-def build_optimizer(
-    model: nn.Module, options: OptimizerOptions, rate_scale: int
-) -> torch.optim.Optimizer:
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    if not trained:
-        raise UsageError("--model has no trainable parameters")
-    hidden = _hidden_matrices(model) if options.optimizer == "muon" else set()
-    rate = options.base_lr * rate_scale
-    groups: dict[tuple[bool, bool], dict[str, Any]] = {}
-    for parameter in trained:
-        decayed = options.decay_all or parameter.ndim > 1
-        group = groups.setdefault((decayed, parameter in hidden), {"params": []})
-        group["params"].append(parameter)
-        group["weight_decay"] = options.weight_decay * decayed
-        if parameter in hidden:
-            group["muon"] = True
-        elif options.optimizer == "muon":
-            group["lr"] = options.muon_companion_lr * rate_scale
-    listed, momentum = list(groups.values()), float(options.momentum)
-    nesterov = options.nesterov and momentum > 0
-    if options.optimizer == "sgd":
-        return torch.optim.SGD(listed, rate, momentum, nesterov=nesterov)
-    if options.optimizer == "adamw":
-        return torch.optim.AdamW(listed, rate, (momentum, float(options.beta2)), fused=True)
-    listed.sort(key=lambda group: "muon" not in group)  # The logged rate is the first group's.
-    return Muon(listed, lr=rate, momentum=momentum, nesterov=nesterov, betas=(0.9, options.beta2))
-
-
-def _hidden_matrices(model: nn.Module) -> set[Tensor]:
-    """What Muon is meant for: all matrices but embeddings and the output layer."""
-    outer: list[nn.Module] = [m for m in model.modules() if isinstance(m, nn.Linear)][-1:]  # type: ignore[assignment]
-    outer += [
-        m for m in model.modules() if isinstance(m, nn.Embedding | nn.AdaptiveLogSoftmaxWithLoss)
-    ]
-    excluded = {parameter for module in outer for parameter in module.parameters()}
-    return {p for p in model.parameters() if p.ndim > 1 and p not in excluded}
 
 
 def build_preconditioner(

@@ -1,0 +1,59 @@
+"""An arm: one way to train, with its builder, its defaults and its search space."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from torch import nn
+from torch.optim import Optimizer
+
+from kfac_train.optimizers.options import UpdateOptions
+
+# What defaults are tuned for. "cifar-small" and "lm-transformer" go on top of "cifar" and "lm".
+TaskKind = Literal[
+    "cifar",
+    "cifar-small",
+    "imagenet",
+    "image-fine-tuning",
+    "lm",
+    "lm-transformer",
+    "text-fine-tuning",
+]
+Ranges = Mapping[str, tuple[float, float]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arm:
+    """Each module in `optimizers/arms` has one, named `ARM`.
+
+    Attributes:
+        place: Its place in lists of arms, lowest first.
+        flags: The values that select it.
+        defaults: For each kind of task, values or functions of the options so far.
+        search: For each kind of task, the range of each setting that `compare` searches.
+        decay_range: The weight decays to search, where `search` is silent.
+    """
+
+    name: str
+    place: int
+    flags: Mapping[str, Any]
+    build: Callable[[nn.Module, UpdateOptions, int], Optimizer]
+    defaults: Mapping[TaskKind, Mapping[str, Any]]
+    search: Mapping[TaskKind, Ranges] = field(default_factory=dict)
+    decay_range: tuple[float, float] = (1e-3, 0.3)
+
+    def defaults_for(self, kinds: Sequence[TaskKind], chosen: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            name: value(chosen) if callable(value) else value
+            for kind in kinds
+            for name, value in self.defaults.get(kind, {}).items()
+        }
+
+    def search_ranges(self, kind: TaskKind, options: UpdateOptions) -> Ranges:
+        """Its own, or else each rate ten times up and down from its default."""
+        if kind in self.search:
+            return self.search[kind]
+        centre = self.defaults[kind]
+        rates = [name for name in centre if name.endswith(("lr", "_step_size"))]
+        ranges = {name: (centre[name] / 10, centre[name] * 10) for name in rates}
+        return ranges | {"momentum": (0.5, 0.96), "weight_decay": self.decay_range}

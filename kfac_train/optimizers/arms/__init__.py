@@ -1,0 +1,1 @@
+"""One module for each arm. The registry finds its `ARM`."""

@@ -1,0 +1,39 @@
+"""AdamW."""
+
+from torch import nn
+from torch.optim import AdamW, Optimizer
+
+from kfac_train.optimizers.arm import Arm
+from kfac_train.optimizers.groups import parameter_groups
+from kfac_train.optimizers.options import UpdateOptions
+
+
+def build(model: nn.Module, options: UpdateOptions, rate_scale: int) -> Optimizer:
+    betas = float(options.momentum), float(options.beta2)
+    return AdamW(parameter_groups(model, options), options.base_lr * rate_scale, betas, fused=True)
+
+
+ARM = Arm(
+    name="adamw",
+    place=30,
+    flags={"optimizer": "adamw", "kfac_update_freq": 0},
+    build=build,
+    defaults={
+        "cifar": {"base_lr": 0.029, "momentum": 0.82, "weight_decay": 0.03},
+        "cifar-small": {"weight_decay": 0.003},
+        "imagenet": {"base_lr": 1e-3, "momentum": 0.9, "weight_decay": 0.05},
+        "image-fine-tuning": {"base_lr": 3e-3, "momentum": 0.9, "weight_decay": 0.01},
+        "lm": {"base_lr": 0.011, "momentum": 0.76, "weight_decay": 0.021, "beta2": 0.983},
+        # 1e-3 scores better on a short run of DPO, but is far above what fine-tuning usually bears.
+        "text-fine-tuning": {"base_lr": 3e-4, "momentum": 0.9, "weight_decay": 0.0},
+    },
+    search={
+        "cifar": {"base_lr": (0.003, 0.3), "momentum": (0.4, 0.96), "weight_decay": (0.003, 1)},
+        "lm": {
+            "base_lr": (0.0015, 0.04),
+            "momentum": (0.5, 0.96),
+            "weight_decay": (0.005, 1),
+            "beta2": (0.9, 0.998),
+        },
+    },
+)

@@ -1,0 +1,116 @@
+"""The `--kfac-*` flags, and the keywords that they stand for."""
+
+import re
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+from kfac_train.preconditioner import settings as engine
+from kfac_train.runtime.errors import UsageError
+from kfac_train.runtime.options import NON_NEGATIVE, POSITIVE, flag, option
+
+# The recipes' rates go with these. `KFAC`'s own are more cautious, to suit a rate chosen for SGD.
+RELATIVE_DAMPING = 0.3
+FACTOR_DECAY = 0.5
+FIXED_STEP_SIZE = 0.1
+
+
+@dataclass(kw_only=True)
+class KFACOptions:
+    """K-FAC"""
+
+    kfac_update_freq: int | None = option(
+        None,
+        "steps between decompositions; 0 turns K-FAC off; "
+        f"by default {engine.UPDATE_FREQ} with sgd (5 for lm's transformer) and 0 otherwise",
+        NON_NEGATIVE,
+    )
+    kfac_factor_update_freq: int | None = option(
+        None, "steps between factor updates; by default --kfac-update-freq"
+    )
+    kfac_damping: float | None = option(None, "absolute damping, in place of the relative one")
+    kfac_relative_damping: float | None = option(
+        None,
+        f"damping in mean eigenvalues of each factor; by default {RELATIVE_DAMPING}",
+    )
+    kfac_factor_decay: float = option(FACTOR_DECAY, "weight of the past in the factors")
+    kfac_step_control: engine.StepControl | None = option(
+        None, "what sets the step's length; by default fixed, or kl with --kfac-kl-clip"
+    )
+    kfac_step_size: float | None = option(
+        None, f"length under fixed ({FIXED_STEP_SIZE}) or graft ({engine.STEP_SIZES['graft']})"
+    )
+    kfac_kl_clip: float | None = option(None, "bound on the sum of lr² v·g; selects kl")
+    kfac_method: engine.Method = option("inverse", "Cholesky or eigendecomposition")
+    kfac_max_rows: int = option(
+        engine.MAX_ROWS, "rows sampled per layer for a factor update; 0 uses all", NON_NEGATIVE
+    )
+    kfac_max_factor_dim: int = option(
+        engine.MAX_FACTOR_DIM, "a wider factor is blocked or diagonal", on_resume="refuse"
+    )
+    kfac_skip_layers: tuple[str, ...] = option(
+        (), "regular expressions on layer and class names", on_resume="refuse"
+    )
+    kfac_strategy: engine.Strategy | None = option(
+        None, "how ranks share the work; by default comm-opt", on_resume="ignore"
+    )
+    kfac_grad_worker_fraction: float | None = option(
+        None, "share of ranks that hold each decomposition; selects hybrid-opt", on_resume="ignore"
+    )
+    kfac_backend: Literal["native", "kfac-pytorch"] = option(
+        "native", "our engine, or an installed kfac-pytorch", on_resume="refuse"
+    )
+
+
+@dataclass(kw_only=True)
+class KFACScheduleOptions:
+    """K-FAC schedules"""
+
+    kfac_damping_decay: tuple[float, ...] = option(
+        (), "epochs at which the damping changes", NON_NEGATIVE
+    )
+    kfac_damping_alpha: float = option(0.5, "the damping's factor at each", POSITIVE)
+    kfac_update_freq_decay: tuple[float, ...] = option(
+        (), "epochs at which the steps between decompositions change", NON_NEGATIVE
+    )
+    kfac_update_freq_alpha: float = option(10.0, "their factor at each", POSITIVE)
+    kfac_factor_update_freq_decay: tuple[float, ...] = option(
+        (), "the same for factor updates; by default they follow the above", NON_NEGATIVE
+    )
+    kfac_factor_update_freq_alpha: float = option(10.0, "their factor at each", POSITIVE)
+
+
+def takes_fixed_steps(options: KFACOptions) -> bool:
+    return options.kfac_step_control in (None, "fixed") and options.kfac_kl_clip is None
+
+
+def engine_keywords(options: KFACOptions) -> dict[str, Any]:
+    """The `--kfac-*` flags that are `Settings` keywords, under their names there."""
+    keywords = {f.name: getattr(options, f"kfac_{f.name}") for f in fields(engine.Settings)}
+    if options.kfac_damping is None and options.kfac_relative_damping is None:
+        keywords["relative_damping"] = RELATIVE_DAMPING
+    if takes_fixed_steps(options) and options.kfac_step_size is None:
+        keywords["step_size"] = FIXED_STEP_SIZE
+    return keywords | {
+        "update_freq": options.kfac_update_freq or engine.UPDATE_FREQ,
+        "max_rows": options.kfac_max_rows or None,
+    }
+
+
+def in_flag_terms(message: str) -> str:
+    """An engine message, with its keywords spelled as flags."""
+    names = "|".join([*(field.name for field in fields(engine.Settings)), "skip_layers"])
+    return re.sub(rf"\b({names})\b", lambda match: flag(f"kfac_{match[1]}"), message)
+
+
+def check_kfac_options(options: KFACOptions) -> None:
+    try:
+        engine.Settings(**engine_keywords(options))
+    except ValueError as error:
+        raise UsageError(in_flag_terms(str(error))) from None
+    if options.kfac_backend == "native":
+        return
+    for name in ("relative_damping", "step_control", "step_size", "max_rows", "max_factor_dim"):
+        if getattr(options, f"kfac_{name}") != getattr(KFACOptions, f"kfac_{name}"):
+            raise UsageError(f"--kfac-backend kfac-pytorch has no {flag(f'kfac_{name}')}")
+    if options.kfac_damping is None:
+        raise UsageError("--kfac-backend kfac-pytorch needs --kfac-damping")
