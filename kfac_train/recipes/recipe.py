@@ -51,6 +51,10 @@ class Task:
     callbacks: Sequence[Callback] = ()
     # Whether a parameter can go unused in a batch, which DDP must then search for.
     may_idle: bool = True
+    # For each flag that names content, a short text that is equal wherever the content is.
+    fingerprints: Mapping[str, str] = field(default_factory=dict)
+    # Wrong results of version 0.1 that apply to this task, said when one of its runs is resumed.
+    corrections: Sequence[str] = ()
 
 
 _Options = TypeVar("_Options", bound=RecipeOptions)

@@ -23,13 +23,30 @@ FRACTION = Rule(lambda value: 0 <= value < 1, "at least 0 and below 1")
 OPEN_FRACTION = Rule(lambda value: 0 < value < 1, "between 0 and 1")
 
 
-def option(default: Any, help: str, rule: Rule | None = None, *, on_resume: str = "warn") -> Any:
-    """A dataclass field that is also a flag.
+def option(
+    default: Any,
+    help: str,
+    rule: Rule | None = None,
+    *,
+    on_resume: str = "warn",
+    released: Any = dataclasses.MISSING,
+    hidden: bool = False,
+) -> Any:
+    """A dataclass field that is also a flag, unless it is `hidden`.
 
     `on_resume` says what a changed value does to a resumed run: "warn", "refuse" or "ignore".
+    `released` is the value that version 0.1 behaved as, where that is not the default. Its runs
+    and comparisons keep it.
     """
-    metadata = {"help": help, "rule": rule, "on_resume": on_resume}
+    metadata = {"help": help, "rule": rule, "on_resume": on_resume, "hidden": hidden}
+    if released is not dataclasses.MISSING:
+        metadata["released"] = released
     return dataclasses.field(default=default, metadata=metadata)
+
+
+def released_values(options_class: type) -> dict[str, Any]:
+    fields = dataclasses.fields(options_class)
+    return {f.name: f.metadata["released"] for f in fields if "released" in f.metadata}
 
 
 def flag(name: str) -> str:

@@ -29,6 +29,11 @@ class LengthOptions:
     holdout: float = option(
         0.0, "validate on this share of the training data, which is then not trained on", FRACTION
     )
+    split: Literal["content", "shuffled"] = option(
+        "content",
+        "what decides an example's side of a hold-out: the example alone, or its position",
+        released="shuffled",
+    )
 
 
 @dataclass(kw_only=True)

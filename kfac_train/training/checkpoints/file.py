@@ -59,7 +59,11 @@ def load_weights(
         ]
     }
     if strict or not shared:
-        problems["missing"] = [name for name in names if name not in weights]
+        problems["missing"] = [
+            name
+            for name in names
+            if name not in weights and not name.endswith("num_batches_tracked")  # As in torch.
+        ]
         problems["unexpected"] = [name for name in weights if name not in names]
     if any(problems.values()):
         found = [
