@@ -31,12 +31,11 @@ class TokenCriterion(Criterion):
         return self.forward(batch, per_token)
 
     def forward(self, batch: Any, per_token: bool = False) -> LossTerm:
-        tokens, targets = batch
-        targets = targets.masked_fill(targets == self.options.padding_index, IGNORE_INDEX)
+        _, targets = batch
         smoothing = getattr(self.options, "label_smoothing", 0.0)
-        scores = score_tokens(self.model, tokens, targets, smoothing > 0)
+        scores = score_tokens(self.model, batch, smoothing > 0, self.options.padding_index)
         losses: Tensor = smoothed_loss(scores, smoothing)
-        kept = targets != IGNORE_INDEX
+        kept = (targets != IGNORE_INDEX) & (targets != self.options.padding_index)
         token_count, sentence_count = kept.sum(), kept.any(-1).sum()
         return LossTerm(
             losses if per_token else losses.sum(),

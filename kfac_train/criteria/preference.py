@@ -3,7 +3,7 @@
 import copy
 import hashlib
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -26,8 +26,8 @@ class Answers(NamedTuple):
 
 def answer_log_probs(model: nn.Module, batch: Any) -> Answers:
     """Each answer's log-probability, over its own tokens only."""
-    tokens, targets = batch
-    summed = score_tokens(model, tokens, targets).target.sum(-1).view(2, -1)
+    _, targets = batch
+    summed = score_tokens(model, batch).target.sum(-1).view(2, -1)
     lengths = (targets != IGNORE_INDEX).sum(-1).view(2, -1)
     return Answers(summed, summed / lengths.clamp_min(1), lengths)
 
@@ -127,13 +127,19 @@ class CPO(PreferenceCriterion):
     @dataclass(frozen=True)
     class Options:
         beta: float = _beta(0.1)
-        nll_weight: float = option(1.0, "weight of the chosen answer's summed NLL", NON_NEGATIVE)
+        nll_weight: float = option(1.0, "weight of the chosen answer's NLL", NON_NEGATIVE)
+        nll_reduction: Literal["sum", "mean"] = option(
+            "sum", "sum that NLL, as the paper does, or take TRL's mean over a batch's tokens"
+        )
 
     def rewards(self, answers: Answers, batch: Any) -> Tensor:
         return self.options.beta * answers.summed
 
     def losses(self, margins: Tensor, answers: Answers) -> Tensor:
-        return -F.logsigmoid(margins) - self.options.nll_weight * answers.summed[0]
+        nll = -answers.summed[0]
+        if self.options.nll_reduction == "mean":
+            nll = nll / answers.lengths[0].sum().clamp_min(1) * len(nll)
+        return self.options.nll_weight * nll - F.logsigmoid(margins)
 
 
 @CriterionsFactory.register("orpo")

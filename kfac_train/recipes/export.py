@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kfac_train.data.text.tokenizers import HuggingFaceTokenizer
-from kfac_train.models.language import HuggingFaceModel
+from kfac_train.models.huggingface import HuggingFaceModel
 from kfac_train.recipes import command_line
 from kfac_train.recipes.language_state import open_language_model
 from kfac_train.runtime import console

@@ -1,5 +1,6 @@
 """What a checkpoint needs for a language model to be rebuilt from it alone."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -7,7 +8,9 @@ from torch import nn
 
 from kfac_train.data.text.tokenizers import Tokenizer, restore_tokenizer
 from kfac_train.models.factories import call_factory
-from kfac_train.models.language import HuggingFaceModel
+from kfac_train.models.heads import OwnModel
+from kfac_train.models.huggingface import HuggingFaceModel, describe, is_stock_model, rebuild
+from kfac_train.models.llama import Llama
 from kfac_train.models.transformer import Transformer
 from kfac_train.preconditioner.wrappers import unwrap
 from kfac_train.runtime.errors import UsageError
@@ -15,6 +18,14 @@ from kfac_train.training.callbacks import Callback
 from kfac_train.training.checkpoints.file import load_weights
 from kfac_train.training.checkpoints.run_folder import open_checkpoint
 from kfac_train.training.trainer import Trainer
+
+OWN_MODELS: dict[str, Callable[..., OwnModel]] = {"transformer": Transformer, "llama": Llama}
+
+
+def _architecture(model: nn.Module) -> dict[str, Any]:
+    if is_stock_model(model):
+        return {"kind": "factory", **describe(model)}
+    return getattr(model, "architecture", {"kind": "factory"})
 
 
 class LanguageState(Callback):
@@ -26,7 +37,7 @@ class LanguageState(Callback):
 
     def on_save_checkpoint(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
         checkpoint["language_model"] = {
-            "architecture": getattr(unwrap(trainer.model), "architecture", {"kind": "factory"}),
+            "architecture": _architecture(unwrap(trainer.model)),
             "tokenizer": self._tokenizer,
             "context": self._context,
         }
@@ -49,7 +60,9 @@ class SavedModel(NamedTuple):
 def is_checkpoint(name: str) -> bool:
     """Whether `--model` names a checkpoint or a run's folder, and not a Hugging Face model."""
     path = Path(name)
-    return path.is_file() or path.suffix == ".pt" or any(path.glob("checkpoint-*.pt"))
+    suffixes = (".pt", ".dcp")
+    inside = any(file.suffix in suffixes for file in path.glob("checkpoint-*"))
+    return path.is_file() or path.suffix in suffixes or inside
 
 
 def open_language_model(path: Path, factory: str | None = None) -> SavedModel:
@@ -61,13 +74,20 @@ def open_language_model(path: Path, factory: str | None = None) -> SavedModel:
     settings = dict(saved["architecture"])
     kind = settings.pop("kind")
     model: nn.Module
-    if kind == "transformer":
-        model = Transformer(**settings)
+    weights = checkpoint["model"]
+    if kind in OWN_MODELS:
+        model = OWN_MODELS[kind](**settings)
     elif kind == "huggingface":
-        model = HuggingFaceModel.from_config(settings["config"])
+        model = HuggingFaceModel(rebuild(**settings))
     elif factory:
         model = call_factory(factory, vocab_size=len(tokenizer))
+    elif "config" in settings:
+        model = HuggingFaceModel(rebuild(**settings))
+        weights = {f"model.{name}": value for name, value in weights.items()}
     else:  # A file never gets to choose code to import.
-        raise UsageError(f"{path} holds a model of your own, which only its factory can rebuild")
-    load_weights(model, checkpoint["model"])
+        raise UsageError(
+            f"{path} holds a model of your own, which only its factory can rebuild. `sample` and "
+            "`export` take that as --model package.module:factory"
+        )
+    load_weights(model, weights)
     return SavedModel(model, tokenizer, saved["context"])

@@ -12,9 +12,9 @@ from torch import nn
 from kfac_train.data.text.corpus import Corpus, Windows, find_splits, load_corpus
 from kfac_train.data.text.tokenizers import OWN_KINDS, HuggingFaceTokenizer, Tokenizer
 from kfac_train.models.factories import call_factory
-from kfac_train.models.transformer import AdaptiveHead, Transformer, cutoffs_from_counts
+from kfac_train.models.heads import AdaptiveHead, cutoffs_from_counts
 from kfac_train.optimizers.arm import TaskKind
-from kfac_train.recipes.language_state import LanguageState, is_checkpoint
+from kfac_train.recipes.language_state import OWN_MODELS, LanguageState, is_checkpoint
 from kfac_train.recipes.recipe import Recipe, Task
 from kfac_train.recipes.text import TextOptions, load_pretrained
 from kfac_train.runtime.errors import UsageError
@@ -26,7 +26,7 @@ OWN_CONTEXT = 64
 
 @dataclass(kw_only=True)
 class LMOptions(TextOptions):
-    """tokenizer, and our own transformer"""
+    """tokenizer, and our own models: transformer and llama"""
 
     tokenizer: str | None = option(
         None,
@@ -49,7 +49,7 @@ class LMOptions(TextOptions):
 
 
 def _is_new(model: str) -> bool:
-    return model == OWN_MODEL or (":" in model and not is_checkpoint(model))
+    return model in OWN_MODELS or (":" in model and not is_checkpoint(model))
 
 
 def _cutoffs(options: LMOptions, corpus: Corpus) -> list[int]:
@@ -64,11 +64,13 @@ def _cutoffs(options: LMOptions, corpus: Corpus) -> list[int]:
 
 
 def _new_model(options: LMOptions, corpus: Corpus, context: int) -> nn.Module:
-    if options.model != OWN_MODEL:
+    if options.model not in OWN_MODELS:
         return call_factory(options.model, vocab_size=len(corpus.tokenizer))
     if options.width % options.heads:
         raise UsageError(f"--width {options.width} must be a multiple of --heads {options.heads}")
-    model = Transformer(
+    if options.model == "llama" and options.width // options.heads % 2:
+        raise UsageError("--model llama turns features in pairs: --width / --heads must be even")
+    model = OWN_MODELS[options.model](
         len(corpus.tokenizer),
         context=context,
         layers=options.layers,
@@ -105,7 +107,7 @@ def build_task(options: LMOptions, device: torch.device) -> Task:
         if adaptive != (options.criterion == "adaptive_loss") and ":" not in options.criterion:
             raise UsageError(
                 f"--criterion {options.criterion} does not suit --model {options.model}: "
-                "adaptive_loss goes with our transformer's adaptive head, and only with it"
+                "adaptive_loss goes with our own models' adaptive head, and only with it"
             )
         return model
 
@@ -116,14 +118,14 @@ def build_task(options: LMOptions, device: torch.device) -> Task:
         Windows(corpus.train, context),
         Windows(corpus.valid, context),
         callbacks=[LanguageState(corpus.tokenizer, context)],
-        may_idle=options.model != OWN_MODEL or options.criterion == "adaptive_loss",
+        may_idle=options.model not in OWN_MODELS or options.criterion == "adaptive_loss",
     )
 
 
 def _task_kinds(values: Mapping[str, Any]) -> list[TaskKind]:
     if not _is_new(values["model"]):
         return ["text-fine-tuning"]
-    return ["lm", "lm-transformer"] if values["model"] == OWN_MODEL else ["lm"]
+    return ["lm", "lm-transformer"] if values["model"] in OWN_MODELS else ["lm"]
 
 
 RECIPE = Recipe(

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kfac_train.data.text.tokenizers import HuggingFaceTokenizer
-from kfac_train.models.language import HuggingFaceModel
+from kfac_train.models.huggingface import HuggingFaceModel
 from kfac_train.recipes.language_state import SavedModel, is_checkpoint, open_language_model
 from kfac_train.recipes.recipe import RecipeOptions
 from kfac_train.runtime.errors import UsageError

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from kfac_train.runtime.errors import UsageError, first_line
@@ -22,13 +23,20 @@ def require(package: str, needed_for: str) -> Any:
 
 
 @contextlib.contextmanager
-def loading(flag: str, name: str, alternatives: str) -> Iterator[None]:
+def loading(flag: str, name: str, alternatives: str, may_download: bool = True) -> Iterator[None]:
+    """Turn a failure to load `name`, a folder or a repository, into a message with its cause."""
     try:
         yield
     except UsageError:
         raise
     except Exception as error:  # The hub's client has many exception types.
-        raise UsageError(
-            f"{flag} {name!r} is not {alternatives}, and did not load from Hugging Face: "
-            f"{first_line(error)}"
-        ) from None
+        if Path(name).is_dir():
+            problem = "is a folder that Hugging Face's library cannot load"
+        elif may_download:
+            problem = f"is not {alternatives}, and did not load from Hugging Face"
+        else:
+            problem = (
+                f"is not {alternatives}, and with --no-download did not load from Hugging Face's "
+                "cache"
+            )
+        raise UsageError(f"{flag} {name!r} {problem}: {first_line(error)}") from None

@@ -17,7 +17,8 @@ from kfac_train.data.examples import Request
 from kfac_train.data.text import corpus, text_files
 from kfac_train.export import export
 from kfac_train.lm import RECIPE
-from kfac_train.models.transformer import Transformer, cutoffs_from_counts
+from kfac_train.models.heads import cutoffs_from_counts
+from kfac_train.models.transformer import Transformer
 from kfac_train.runtime.errors import UsageError
 from kfac_train.runtime.files import to_json
 from kfac_train.sample import sample
@@ -110,12 +111,12 @@ def test_windows_make_each_token_a_target_once():
     assert targets[targets >= 0].tolist() == (inputs[targets >= 0] + 1).tolist() == [*range(1, 11)]
 
 
-@pytest.mark.parametrize("flags", ["", "--tokenizer word --criterion adaptive_loss"])
+@pytest.mark.parametrize("flags", ["--model llama", "--tokenizer word --criterion adaptive_loss"])
 def test_it_learns_and_samples_from_the_checkpoint_alone(flags, capsys):
     assert run(f"--max-steps 200 --log-dir run {flags}")["val_perplexity"] < 1.5
     Path("text.txt").unlink()
     layers = torch.load(checkpoints("run")[-1])["preconditioner"]["layers"]
-    heads = ["head.softmax.head", "head.softmax.tail.0.1"] if flags else ["head"]
+    heads = ["head.softmax.head", "head.softmax.tail.0.1"] if "adaptive" in flags else ["head"]
     assert all(layers[name]["solved_factors"] for name in heads)
     capsys.readouterr()
     sample(["run", "--prompt", "the café", "--temperature", "0", "--tokens", "12"])
@@ -157,6 +158,7 @@ def test_a_hugging_face_model_is_tuned_and_exported(tiny_gpt2):
         ("", b"fine\nfine\ncaf\xe9\n", "line 3.*--encoding"),
         ("", b"x" * 3_000_000, "line 1: over"),
         ("--heads 3", None, "--heads"),
+        ("--model llama --heads 16", None, "must be even"),
         ("--criterion adaptive_loss --label-smoothing 0.1", None, "--label-smoothing"),
         ("--criterion adaptive_loss --cutoffs 5 999", None, "--cutoffs"),
         ("--model missing.pt", None, "--model.*missing.pt"),

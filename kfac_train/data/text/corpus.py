@@ -12,11 +12,11 @@ from filelock import FileLock
 from torch import Tensor
 
 from kfac_train.data.examples import Examples, Request
+from kfac_train.data.text.batches import pad_sequences
 from kfac_train.data.text.text_files import read_blocks
 from kfac_train.data.text.tokenizers import OWN_KINDS, Tokenizer, restore_tokenizer
 from kfac_train.runtime.errors import UsageError, first_line
 from kfac_train.runtime.files import atomic_write, write_json
-from kfac_train.runtime.scores import IGNORE_INDEX
 
 # A smaller corpus is quicker to tokenise again than it is worth keeping a copy of.
 CACHE_FROM_BYTES = 4_000_000
@@ -141,18 +141,6 @@ def _through_cache(
         np.memmap(path, np.int32, "r") if size else np.empty(0, np.int32)
         for path, size in zip(paths, kept["bytes"])
     ]
-
-
-def pad_sequences(
-    sequences: Sequence[Sequence[int] | np.ndarray], starts: Sequence[int]
-) -> tuple[Tensor, Tensor]:
-    """Inputs and next-token targets, padded on the right. Targets before `starts` are ignored."""
-    shape = len(sequences), max(map(len, sequences)) - 1
-    inputs, targets = np.zeros(shape, np.int64), np.full(shape, IGNORE_INDEX, np.int64)
-    for row, (tokens, start) in enumerate(zip(sequences, starts)):
-        inputs[row, : len(tokens) - 1] = tokens[:-1]
-        targets[row, start - 1 : len(tokens) - 1] = tokens[start:]
-    return torch.from_numpy(inputs), torch.from_numpy(targets)
 
 
 class Windows(Examples):

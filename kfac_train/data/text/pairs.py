@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from kfac_train.data.examples import Examples, Request
-from kfac_train.data.text.corpus import pad_sequences
+from kfac_train.data.text.batches import pad_sequences
 from kfac_train.data.text.tables import bad_row, normal_name, read_rows
 from kfac_train.data.text.tokenizers import Messages, Tokenizer
 from kfac_train.runtime import console
