@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from kfac_train.data.folder_images import image_transform
+from kfac_train.data.folder_images import CentreCrop, decoded_side, image_transform
 from kfac_train.data.image_files import open_image
 from kfac_train.data.tensor_images import Normalisation
 from kfac_train.models.vision import build_classifier
@@ -20,9 +20,11 @@ classes, saved = checkpoint["classes"], checkpoint["image_model"]
 model = build_classifier(saved["name"], len(classes), saved["size"]).eval()
 model.load_state_dict(checkpoint["model"])
 normalisation = Normalisation(saved["mean"], saved["std"])
-transform = image_transform(saved["size"], normalisation, saved["augmentation"])
+crop = CentreCrop(*saved["crop"]) if saved.get("crop") else None
+transform = image_transform(saved["size"], normalisation, saved["augmentation"], crop=crop)
 
 for path in sys.argv[2:]:
+    image = open_image(Path(path), side=decoded_side(saved["size"]))
     with torch.no_grad():
-        probabilities = model(transform(open_image(Path(path)))[None])[0].softmax(0)
+        probabilities = model(transform(image)[None])[0].softmax(0)
     print(f"{path}: {classes[probabilities.argmax()]} ({probabilities.max():.0%})")

@@ -3,12 +3,19 @@
 import hashlib
 import signal
 from collections.abc import Generator, Iterable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
+from kfac_train.data.identity import fingerprint, is_held_out, key_of, scrambled
+from kfac_train.runtime import console
+
+SplitRule = Literal["content", "shuffled"]
+FINGERPRINT_SAMPLE = 128
 STOP_SIGNALS = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
 ]
@@ -42,18 +49,46 @@ class Examples:
         """The batch. An example's augmentation must depend only on the seed and its number."""
         raise NotImplementedError
 
+    def key(self, index: int) -> int:
+        """64 bits that depend on this example's content alone."""
+        return key_of(self.load(Request([index])))
+
+    def keys(self) -> np.ndarray | None:
+        """Every example's key, or `None` if an example is not the same each time it is read."""
+        if self._sampled_keys() is None:
+            return None
+        return np.fromiter(map(self.key, range(len(self))), np.uint64, len(self))
+
+    def fingerprint(self) -> str:
+        """A short text that changes with the data. Unless a subclass knows better, it samples."""
+        return fingerprint(len(self), "examples", self._sampled_keys())
+
+    def _sampled_keys(self) -> list[int] | None:
+        count = min(len(self), FINGERPRINT_SAMPLE)
+        sample = np.linspace(0, len(self) - 1, count).round().astype(int).tolist()
+        first, again = (list(map(self.key, sample)) for _ in range(2))
+        return first if first == again else None
+
     def batches(self, requests: Iterable[Request]) -> Generator[Any, None, None]:
+        # Only from pinned memory does a copy to a card overlap with the card's work.
+        pin = torch.cuda.is_initialized()
         if not self.workers:
-            yield from map(self.load, requests)
+            for batch in map(self.load, requests):
+                yield tree_map_only(Tensor, _pinned, batch) if pin else batch
             return
         yield from DataLoader(
             _Requests(self),
             sampler=requests,
             batch_size=None,
             num_workers=self.workers,
+            pin_memory=pin,
             worker_init_fn=_ignore_stop_signals,
             generator=torch.Generator(),
         )
+
+
+def _pinned(tensor: Tensor) -> Tensor:
+    return tensor.pin_memory() if tensor.is_cpu and tensor.layout == torch.strided else tensor
 
 
 class _Requests(Dataset[Any]):
@@ -91,6 +126,16 @@ class DatasetExamples(Examples):
                 items.append(self.item(index, training=request.seed is not None))
         return default_collate(items)
 
+    def key(self, index: int) -> int:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)  # One draw of any augmentation for all.
+            return key_of(self.item(index, training=False))
+
+    def fingerprint(self) -> str:
+        if isinstance(self.dataset, TensorDataset):
+            return fingerprint(len(self), "examples", self.dataset.tensors)
+        return super().fingerprint()
+
 
 class Subset(Examples):
     def __init__(self, whole: Examples, indices: Tensor) -> None:
@@ -104,9 +149,40 @@ class Subset(Examples):
     def load(self, request: Request) -> Any:
         return self.whole.load(Request(self.indices[request.indices].tolist(), request.seed))
 
+    def keys(self) -> np.ndarray | None:
+        """Scrambled, since these examples may have been picked by their keys."""
+        keys = self.whole.keys()
+        return None if keys is None else scrambled(keys[self.indices.numpy()])
 
-def hold_out(examples: Examples, share: float) -> tuple[Examples, Examples]:
-    """Split into training and validation parts, at least one example each, the same every run."""
+    def fingerprint(self) -> str:
+        return fingerprint(len(self), "examples", self.whole.fingerprint(), self.indices)
+
+
+def hold_out(
+    examples: Examples, share: float, rule: SplitRule = "shuffled"
+) -> tuple[Examples, Examples]:
+    """Split into training and validation parts, at least one example each, the same every run.
+
+    By `content`, an example's side depends on its key alone, and about `share` are held out.
+    By `shuffled`, it depends on the example's number and on their count.
+    """
+    keys = examples.keys() if rule == "content" and len(examples) > 1 else None
+    if keys is not None and keys.min() < keys.max():
+        held = is_held_out(keys, share)
+        if held.all() or not held.any():
+            held = keys < keys.max() if held.any() else keys == keys.min()
+            console.warn(
+                f"a share of {share:g} of {len(keys):,} examples leaves one side empty, so one "
+                "example and its copies are moved there. More data may move them back"
+            )
+        parts = [torch.from_numpy(np.flatnonzero(side)) for side in (~held, held)]
+        return Subset(examples, parts[0]), Subset(examples, parts[1])
+    if rule == "content" and len(examples) > 1:
+        why = "differ each time that they are read" if keys is None else "are all the same"
+        console.warn(
+            f"the examples {why}, so they are held out by position: adding, removing or "
+            "reordering some will move others"
+        )
     order = torch.randperm(len(examples), generator=seeded_generator("holdout"))
-    held = min(max(1, round(share * len(examples))), len(examples) - 1)
-    return Subset(examples, order[held:]), Subset(examples, order[:held])
+    count = min(max(1, round(share * len(examples))), len(examples) - 1)
+    return Subset(examples, order[count:]), Subset(examples, order[:count])

@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kfac_train.data.examples import Examples, Request
+from kfac_train.data.identity import fingerprint, key_of
 
 
 class LabelledImages(NamedTuple):
@@ -39,8 +41,15 @@ class TensorImages(Examples):
     def __len__(self) -> int:
         return len(self.labels)
 
+    def keys(self) -> np.ndarray:
+        return np.fromiter(map(key_of, self.pixels.cpu().numpy()), np.uint64, len(self))
+
+    def fingerprint(self) -> str:
+        return fingerprint(len(self), "images", self.pixels, self.labels)
+
     def load(self, request: Request) -> tuple[Tensor, Tensor]:
-        indices = torch.tensor(request.indices).to(self.pixels.device, non_blocking=True)
+        indices = torch.tensor(request.indices, pin_memory=self.pixels.is_cuda)
+        indices = indices.to(self.pixels.device, non_blocking=True)
         if request.seed is None:
             pixels = self.pixels[indices]
         else:

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import torch
 import torchvision
 from torch import Tensor, nn
+from torchvision.transforms import InterpolationMode
 
+from kfac_train.data.folder_images import CentreCrop
 from kfac_train.data.tensor_images import Normalisation
 from kfac_train.models.factories import build_small_classifier
 from kfac_train.models.resnet import DEPTHS
-from kfac_train.runtime import huggingface
+from kfac_train.runtime import console, huggingface
 from kfac_train.runtime.errors import UsageError, first_line
 
 FILE_SUFFIXES = (".pt", ".pth", ".tar", ".bin", ".safetensors")
@@ -22,6 +24,8 @@ class Pretrained(NamedTuple):
     weights: dict[str, Tensor]
     normalisation: Normalisation | None = None
     classes: list[str] | None = None
+    size: int | None = None
+    crop: CentreCrop | None = None
 
 
 def build_classifier(name: str, num_classes: int, image_size: int) -> nn.Module:
@@ -78,7 +82,7 @@ def read_pretrained(source: str, model: str, may_download: bool) -> Pretrained:
     if "/" not in source:
         return _from_torchvision(source, model, may_download)
     hub = huggingface.require("huggingface_hub", f"--weights {source}")
-    with huggingface.loading("--weights", source, "a file"):
+    with huggingface.loading("--weights", source, "a file", may_download):
         for name in ("config.json", "model.safetensors"):
             path = Path(hub.hf_hub_download(source, name, local_files_only=not may_download))
     return _from_file(path)
@@ -106,7 +110,10 @@ def _from_torchvision(name: str, model: str, may_download: bool) -> Pretrained:
             "it there yourself, or give a file"
         ) from None
     transforms = weights.transforms()
-    return Pretrained(state, Normalisation(tuple(transforms.mean), tuple(transforms.std)))
+    normalisation = Normalisation(tuple(transforms.mean), tuple(transforms.std))
+    size = transforms.crop_size[0]
+    crop = CentreCrop(size / transforms.resize_size[0], transforms.interpolation.value)
+    return Pretrained(state, normalisation, None, size, crop)
 
 
 def _from_file(path: Path) -> Pretrained:
@@ -127,13 +134,32 @@ def _from_file(path: Path) -> Pretrained:
             f"--weights {path} is damaged, or is not a state dict of plain tensors"
         ) from None
     if own := content.get("image_model"):
-        return Pretrained(weights, Normalisation(own["mean"], own["std"]), content["classes"])
-    return Pretrained(weights, _timm_normalisation(path.with_name("config.json")))
-
-
-def _timm_normalisation(path: Path) -> Normalisation | None:
+        crop = CentreCrop(*own["crop"]) if own.get("crop") else None
+        normalisation = Normalisation(own["mean"], own["std"])
+        return Pretrained(weights, normalisation, content["classes"], own["size"], crop)
+    config = path.with_name("config.json")
     try:
-        settings = json.loads(path.read_bytes())["pretrained_cfg"]
-        return Normalisation(tuple(settings["mean"]), tuple(settings["std"]))
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+        return _with_timm_config(weights, json.loads(config.read_bytes()))
+    except FileNotFoundError:
+        pass
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        console.warn(
+            f"{config} is empty, damaged or not timm's ({first_line(error)}), so the weights get "
+            "ImageNet's normalisation and crop"
+        )
+    return Pretrained(weights)
+
+
+def _with_timm_config(weights: dict[str, Tensor], config: dict[str, Any]) -> Pretrained:
+    settings = config.get("pretrained_cfg", config)  # Older files have these keys at the top.
+    normalisation = size = crop = None
+    if "mean" in settings:
+        normalisation = Normalisation(tuple(settings["mean"]), tuple(settings["std"]))
+    if "input_size" in settings:
+        size = int(settings["input_size"][-1])
+    if settings.keys() & {"input_size", "crop_pct"}:
+        # What is not given takes timm's own default.
+        method = InterpolationMode(settings.get("interpolation") or "bicubic").value
+        share = float(settings.get("crop_pct") or 0.875)
+        crop = CentreCrop(share, method, settings.get("crop_mode") == "squash")
+    return Pretrained(weights, normalisation, None, size, crop)

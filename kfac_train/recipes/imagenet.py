@@ -2,31 +2,47 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import nn
 
-from kfac_train.data.examples import Examples, hold_out
+from kfac_train.data.examples import Examples, Subset, hold_out
 from kfac_train.data.folder_images import IMAGENET, Augmentation, FolderImages
-from kfac_train.data.image_files import list_images
+from kfac_train.data.image_folders import Listing, list_images, split_folders
 from kfac_train.models import vision
 from kfac_train.models.factories import fit_to_images
 from kfac_train.recipes.recipe import Recipe, RecipeOptions, Task
+from kfac_train.runtime import console
 from kfac_train.runtime.errors import UsageError
 from kfac_train.runtime.options import NON_NEGATIVE, OPEN_FRACTION, POSITIVE, option
 from kfac_train.training import Callback, Trainer
 from kfac_train.training.checkpoints.file import load_weights
+
+STANDARD_SIZE = 224
 
 
 @dataclass(kw_only=True)
 class ImageOptions(RecipeOptions):
     """images and fine-tuning"""
 
-    train_dir: str | None = option(None, "a folder with one folder of images for each class")
+    train_dir: str | None = option(
+        None, "a folder with one folder of images for each class, or one with train and val"
+    )
     val_dir: str | None = option(None, "the same for validation; without it, a share is held out")
     val_share: float = option(0.1, "that share", OPEN_FRACTION)
-    image_size: int = option(224, "side of the square that the model sees", POSITIVE)
+    image_size: int | None = option(
+        None,
+        f"side of the square that the model sees; by default the weights' own, or {STANDARD_SIZE}",
+        POSITIVE,
+        released=STANDARD_SIZE,
+    )
+    eval_transform: Literal["weights", "standard"] = option(
+        "weights",
+        "resize and crop as --weights were scored, where that is known, or in the standard way",
+        released="standard",
+    )
     augmentation: Augmentation = option(
         "crop", "crop: random resized crop and flip; trivial: that and TrivialAugment"
     )
@@ -59,7 +75,8 @@ class ImageState(Callback):
 
     def on_load_checkpoint(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
         if changed := set(checkpoint.get("classes", self.classes)) ^ set(self.classes):
-            raise UsageError(f"--train-dir's classes differ from its own in {sorted(changed)[:10]}")
+            names = console.some(sorted(changed))
+            raise UsageError(f"--train-dir's classes differ from its own in {names}")
 
 
 def _load_pretrained(model: nn.Module, pretrained: vision.Pretrained, classes: list[str]) -> None:
@@ -71,25 +88,70 @@ def _load_pretrained(model: nn.Module, pretrained: vision.Pretrained, classes: l
         raise UsageError(f"--weights: {error}. Check --model") from None
 
 
-def build_task(options: ImageOptions, device: torch.device) -> Task:
+def _listings(options: ImageOptions) -> list[Listing]:
+    """The training images and, if they have a folder, the validation images."""
     if not options.train_dir:
         raise UsageError("--train-dir is required: give a folder with one folder for each class")
     train_dir = Path(options.train_dir).expanduser()
+    train_dir, val_dir = split_folders(train_dir) or (train_dir, None)
     train = list_images(train_dir, "--train-dir")
-    classes, size = train.classes, options.image_size
-    if len(classes) < 2:
-        raise UsageError(f"--train-dir {train_dir} has one class, {classes[0]!r}, and needs two")
-    listings = [train]
+    if len(train.classes) < 2:
+        raise UsageError(
+            f"--train-dir {train_dir} has one class, {train.classes[0]!r}, and needs two"
+        )
     if options.val_dir:
-        listings.append(list_images(Path(options.val_dir).expanduser(), "--val-dir", classes))
+        val_dir = Path(options.val_dir).expanduser()
+    if val_dir is None:
+        return [train]
+    val = list_images(val_dir, "--val-dir" if options.val_dir else "--train-dir", train.classes)
+    if len(copies := np.flatnonzero(np.isin(val.keys, train.keys))):
+        console.warn(
+            f"{len(copies):,} validation images are copies of training images, which flatters the "
+            f"score; the first is {val.path(copies[0])}"
+        )
+    return [train, val]
+
+
+def _understood(listings: list[Listing], splits: list[Examples], seen_as: dict[str, Any]) -> str:
+    train, first, labels = listings[0], 0, listings[0].labels
+    if isinstance(splits[0], Subset):
+        first, labels = int(splits[0].indices[0]), labels[splits[0].indices.numpy()]
+    counts = np.bincount(labels, minlength=len(train.classes))
+    if unseen := [name for name, count in zip(train.classes, counts) if not count]:
+        console.warn(f"these classes have no image to train on: {console.some(unseen)}")
+    source = f"from {listings[1].root}" if len(listings) > 1 else "held out"
+    classes = [f"{name} ({count:,})" for name, count in zip(train.classes, counts)]
+    size, crop = seen_as["size"], seen_as["crop"]
+    lines = [
+        f"classes in {train.root}: {console.some(classes)}",
+        f"validation: {len(splits[1]):,} images {source}",
+        f"example: {train.path(first)} is {train.classes[labels[0]]!r}, seen as {size} x {size} "
+        f"RGB with mean {list(seen_as['mean'])} and deviation {list(seen_as['std'])}",
+    ]
+    if crop:
+        lines.append(f"scored on the weights' own centre crop: {crop[0]:.3g} of a side, {crop[1]}")
+    if deep := sum(listing.deep for listing in listings):
+        lines.append(f"{deep:,} images have more than 8 bits, and each is scaled by its own range")
+    return "".join(f"\n  {line}" for line in lines)
+
+
+def build_task(options: ImageOptions, device: torch.device) -> Task:
+    listings = _listings(options)
+    classes = listings[0].classes
     pretrained = None
     if options.weights:
         pretrained = vision.read_pretrained(options.weights, options.model, options.download)
     normalisation = (pretrained and pretrained.normalisation) or IMAGENET
+    followed = pretrained if options.eval_transform == "weights" else None
+    size = options.image_size or (followed and followed.size) or STANDARD_SIZE
+    crop = followed.crop if followed else None
     splits: list[Examples] = [
-        FolderImages(listing, size, normalisation, options.augmentation, options.workers)
+        FolderImages(listing, size, normalisation, options.augmentation, options.workers, crop)
         for listing in listings
     ]
+    fingerprints = {
+        name: split.fingerprint() for name, split in zip(("--train-dir", "--val-dir"), splits)
+    }
     if len(splits) == 1:
         splits = list(hold_out(splits[0], options.val_share))
 
@@ -103,14 +165,19 @@ def build_task(options: ImageOptions, device: torch.device) -> Task:
         vision.freeze(model, options.freeze)
         return model
 
-    description = {"name": options.model, "size": size, "augmentation": options.augmentation}
+    seen_as = {"name": options.model, "size": size, "augmentation": options.augmentation}
+    seen_as |= normalisation._asdict() | {"crop": crop and list(crop)}
+    rescaled = "float, 32-bit and 12-bit images were read as black or white, and are now scaled"
     return Task(
-        f"{options.model} on {len(splits[0]):,} images in {len(classes):,} classes",
+        f"{options.model} on {len(splits[0]):,} images in {len(classes):,} classes"
+        + _understood(listings, splits, seen_as),
         make_model,
         splits[0],
         splits[1],
-        callbacks=[ImageState(classes, description | normalisation._asdict())],
+        callbacks=[ImageState(classes, seen_as)],
         may_idle=":" in options.model,
+        fingerprints=fingerprints,
+        corrections=[rescaled] if any(listing.deep for listing in listings) else [],
     )
 
 

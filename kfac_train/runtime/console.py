@@ -1,18 +1,34 @@
 """Messages to the person at the terminal. Only rank 0 speaks."""
 
 import os
+import re
 import sys
+from collections.abc import Sequence
 
 from tqdm import tqdm
 
 from kfac_train.runtime import distributed
+
+# Controls but for tabs and line breaks, marks that reorder text, and a file name's stray bytes.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Users' text, with whatever a terminal would obey spelled out."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def some(names: Sequence[object], limit: int = 10) -> str:
+    """The first few, for a message."""
+    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(map(str, names[:limit])) + more
 
 
 def say(message: str) -> None:
     if not distributed.is_rank_zero():
         return
     try:
-        tqdm.write(message, file=sys.stdout)
+        tqdm.write(printable(message), file=sys.stdout)
         sys.stdout.flush()
     except BrokenPipeError:  # The reader has gone, as `head` does. The run is still wanted.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -20,4 +36,4 @@ def say(message: str) -> None:
 
 def warn(message: str) -> None:
     if distributed.is_rank_zero():
-        tqdm.write(f"warning: {message}", file=sys.stderr)
+        tqdm.write(f"warning: {printable(message)}", file=sys.stderr)

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import signal
@@ -13,8 +14,9 @@ from PIL import Image
 from processes import ROOT, checkpoints, final_weights, finish, python, start, wait_for
 from safetensors.torch import save_file
 
-from kfac_train.data import image_files
+from kfac_train.data import image_files, image_folders
 from kfac_train.data.digits import load_digits
+from kfac_train.data.examples import Request
 from kfac_train.imagenet import RECIPE
 from kfac_train.models.resnet import CifarResNet
 from kfac_train.runtime.errors import UsageError
@@ -65,15 +67,78 @@ def test_an_untidy_folder_trains_to_the_same_weights(capsys):
 
 
 def test_an_image_found_damaged_in_training_is_named_and_counted(monkeypatch, capsys):
-    monkeypatch.setattr(image_files, "DECODE_UP_TO", 0)
+    monkeypatch.setattr(image_folders, "DECODE_UP_TO", 0)
     for path in (Path("train/one/1.png"), Path("val/one/1.png")):
         path.write_bytes(path.read_bytes()[:60])
     assert run("--val-dir val")["val_ignored_targets"] == 1
     assert "train/one/1.png is unreadable" in capsys.readouterr().err
 
 
+def test_the_parent_of_train_and_val_gives_the_splits(capsys):
+    Path("test/one").mkdir(parents=True)
+    Path("train/lost").symlink_to("unmounted")
+    summary = run("--log-dir .run", ".")
+    output, errors = capsys.readouterr()
+    assert summary["val_examples"] == 9 and "24 images in 3 classes" in output
+    assert "one (8), two (8)" in output and "9 images from val" in output
+    assert "not used: test" in errors and "lead nowhere (1): lost" in errors
+    with pytest.raises(UsageError, match="holds the splits"):
+        shutil.copytree("train/one", "flat/train")
+        shutil.copytree("train/two", "flat/val")
+        run("", "flat")
+    Path("flat/val").rename("flat/bus")
+    run("", "flat")
+    assert "bus (" in capsys.readouterr().out
+
+
+def task(flags):
+    arguments = f"--train-dir train --model resnet8 --workers 0 {flags}".split()
+    return RECIPE.build_task(RECIPE.resolve(RECIPE.read_flags(arguments)).options, "cpu")
+
+
+def test_new_renamed_and_copied_images_move_no_other():
+    def held_out():
+        built = task("--val-share 0.3")
+        listing = built.val_data.whole.listing
+        return built.fingerprints, [listing.path(i).read_bytes() for i in built.val_data.indices]
+
+    fingerprints, before = held_out()
+    shutil.copytree("train", "moved")
+    assert task("--train-dir moved").fingerprints == fingerprints
+    known = {path.read_bytes() for path in Path("train").glob("*/*")}
+    for number, path in enumerate(sorted(Path("train").glob("*/*"))):
+        shutil.copy(path.rename(path.with_stem(f"{99 - number}")), f"train/one/copy {number}.png")
+    shutil.copy("val/one/0.png", "train/one/0 new.png")
+    changed, after = held_out()
+    assert changed != fingerprints and 2 < len(before) < 14
+    assert sorted(image for image in after if image in known) == sorted(before * 2)
+
+
+@pytest.mark.parametrize("mode", ["center", "squash"])
+def test_weights_are_scored_with_timms_own_transform(mode, capsys):
+    from timm.data import create_transform
+
+    settings = {"input_size": [3, 20, 20], "crop_pct": 0.9, "interpolation": "bicubic"}
+    settings |= {"mean": [0.5] * 3, "std": [0.2] * 3, "crop_mode": mode}
+    save_file(CifarResNet(8).state_dict(), "model.safetensors")
+    Path("config.json").write_text(json.dumps({"pretrained_cfg": settings}))
+    photo = Image.fromarray(np.random.default_rng(0).integers(256, size=(50, 71, 3), dtype="uint8"))
+    photo.save(f"val/{CLASSES[0]}/0.png")
+    flags = "--val-dir val --weights model.safetensors"
+    seen = task(flags).val_data.load(Request([0]))[0][0]
+    torch.testing.assert_close(seen, create_transform(**settings)(photo))
+    assert task(f"{flags} --eval-transform standard").val_data.size == 224
+    Path("config.json").write_text("")
+    assert task(flags).val_data.size == 224 and "config.json is empty" in capsys.readouterr().err
+
+
+def test_weights_without_batch_counts_load():
+    weights = {k: v for k, v in CifarResNet(8).state_dict().items() if "num_batches" not in k}
+    torch.save(weights, "old.pth")
+    assert torch.equal(task("--weights old.pth").make_model().conv1.weight, weights["conv1.weight"])
+
+
 def test_folder_mistakes(monkeypatch):
-    assert run("")["val_examples"] == 2
     for flags, words in (
         ("--val-dir val/one", "--val-dir.*layout"),
         ("--val-dir nowhere", "--val-dir nowhere"),

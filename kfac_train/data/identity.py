@@ -1,0 +1,59 @@
+"""What an example or a data set is, told from its content and never from its place."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+SAMPLES = 16
+
+
+def _as_bytes(value: Any) -> bytes | memoryview:
+    if isinstance(value, Tensor):
+        value = value.detach().cpu().to_dense().contiguous().view(-1).view(torch.uint8).numpy()
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        return np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
+    return value if isinstance(value, bytes) else ascii(value).encode()
+
+
+def key_of(*values: Any) -> int:
+    """64 bits that depend on these tensors, arrays, bytes and plain values, however nested."""
+    digest = hashlib.sha256()
+    for content in map(_as_bytes, tree_leaves(values)):
+        digest.update(len(content).to_bytes(8))
+        digest.update(content)
+    return int.from_bytes(digest.digest()[:8])
+
+
+def file_key(path: Path, budget: int | None = None) -> int:
+    """The key of a file's bytes. Past `budget` bytes, that of its size and of even samples."""
+    size = path.stat().st_size
+    with path.open("rb", buffering=0) as file:
+        if budget is None or size <= budget:
+            return key_of(hashlib.file_digest(file, "sha256").digest())
+        length, samples = budget // SAMPLES, []
+        for number in range(SAMPLES):
+            file.seek((size - length) * number // (SAMPLES - 1))
+            samples.append(key_of(file.read(length)))
+    return key_of(size, samples)
+
+
+def scrambled(keys: np.ndarray) -> np.ndarray:
+    """Other keys, as good as independent of these: a step of the SplitMix64 generator."""
+    keys = keys + np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        keys = (keys ^ (keys >> np.uint64(shift))) * np.uint64(factor)
+    return keys ^ (keys >> np.uint64(31))
+
+
+def is_held_out(key: Any, share: float) -> Any:
+    """For a key or an array of them. A larger share holds out all that a smaller one does."""
+    return key < int(share * 2**64)
+
+
+def fingerprint(count: int, unit: str, *content: Any) -> str:
+    return f"{count:,} {unit}, {key_of(*content):016x}"
