@@ -1,18 +1,19 @@
 """Train a recipe with K-FAC and with other optimizers, and compare steps and seconds."""
 
-import dataclasses
 import importlib
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from kfac_train.comparison.ledger import began_under_release
 from kfac_train.comparison.options import CompareOptions
 from kfac_train.comparison.outcome import Outcome
 from kfac_train.comparison.report import publish
 from kfac_train.comparison.study import Study
 from kfac_train.recipes import command_line
+from kfac_train.runtime import distributed
 from kfac_train.runtime.errors import UsageError
+from kfac_train.runtime.options import released_values
 from kfac_train.training.checkpoints.run_folder import default_folder
 
 RECIPES = ("cifar", "imagenet", "lm", "preference")
@@ -37,7 +38,8 @@ def compare(arguments: Sequence[str]) -> None:
     recipe = importlib.import_module(f"kfac_train.recipes.{values.pop('recipe')}").RECIPE
     options = CompareOptions(**values)
     shared = recipe.read_flags(rest)
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    distributed.join_slurm_tasks()
+    if distributed.planned_world_size() > 1:
         raise UsageError("compare runs in one process: start it with python, not torchrun")
     log_dir = shared.pop("log_dir", None)
     if options.redraw:
@@ -46,7 +48,9 @@ def compare(arguments: Sequence[str]) -> None:
         publish(Outcome.read(Path(log_dir)), Path(log_dir))
         return
     name = f"compare-{recipe.name}"
-    folder = Path(log_dir or default_folder(name, shared | dataclasses.asdict(options)))
+    folder = Path(log_dir or default_folder(name, shared | values))
+    if began_under_release(folder):
+        options = CompareOptions(**released_values(CompareOptions) | values)
     outcome = Study(recipe, shared, options, folder).run(arguments)
     outcome.write(folder)
     publish(outcome, folder)

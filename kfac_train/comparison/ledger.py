@@ -6,11 +6,11 @@ import hashlib
 import math
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+import torch
 from tqdm import tqdm
 
 from kfac_train.comparison.outcome import Run
@@ -20,22 +20,48 @@ from kfac_train.recipes.recipe import Job, Recipe
 from kfac_train.runtime import console, distributed
 from kfac_train.runtime.errors import DivergedError, Interrupted
 from kfac_train.runtime.files import read_json_lines, to_json, write_json_lines
-from kfac_train.training import Callback, Trainer
-from kfac_train.training.checkpoints.run_folder import writing_to
-from kfac_train.training.options import OutputOptions
+from kfac_train.training import Callback, Trainer, fingerprints
+from kfac_train.training.checkpoints.run_folder import holding_lock, writing_to
+from kfac_train.training.options import OutputOptions, TrainingOptions
+
+Fingerprints = dict[str, Any]
+LEDGER = "results.jsonl"
+IN_PROGRESS = "in-progress"
+BEGAN_WITH = "fingerprints.json"
 
 
 def job_key(job: Job) -> str:
-    """Only what differs from a field's default counts, so a new option keeps old results valid."""
-    output = {field.name for field in dataclasses.fields(OutputOptions)} - {"resume"}
+    """Only what differs from version 0.1's defaults counts, so that its results keep their keys."""
+    idle = {field.name for field in dataclasses.fields(OutputOptions)} - {"resume"}
+    idle |= {"download", "lr", *job.options.implied}
+    if job.options.rate_scale == job.options.workers:
+        idle.add("rate_scale")
     settings = {
         field.name: getattr(options, field.name)
         for options in (job.options, job.criterion.options)
         for field in dataclasses.fields(options)
-        if getattr(options, field.name) != field.default and field.name not in output
+        if getattr(options, field.name) != field.metadata.get("released", field.default)
+        and field.name not in idle
     }
-    settings.pop("download", None)
     return hashlib.sha256(to_json(sorted(settings.items())).encode()).hexdigest()[:16]
+
+
+def began_under_release(folder: Path) -> bool:
+    """Version 0.1 stored no fingerprints."""
+    with writing_to(folder):
+        records = read_json_lines(folder / LEDGER)
+        unfinished = folder.glob(f"{IN_PROGRESS}/*/config.json")
+        return any("fingerprints" not in record for record in records) or any(
+            not config.with_name(BEGAN_WITH).exists() for config in unfinished
+        )
+
+
+def _content_key(job: Job) -> str:
+    """Equal for jobs that have the same data and the same model."""
+    shared = {field.name for field in dataclasses.fields(TrainingOptions)} - {"split"}
+    own = [f.name for f in dataclasses.fields(job.options) if f.name not in shared]
+    values = [(name, getattr(job.options, name)) for name in own if name != "download"]
+    return hashlib.sha256(to_json(values).encode()).hexdigest()[:12]
 
 
 def _remove(run_folder: Path) -> None:
@@ -59,38 +85,100 @@ class Ledger:
     def __init__(self, recipe: Recipe[Any], folder: Path, planned_steps: int) -> None:
         self.recipe = recipe
         self.folder = folder
-        self._path = folder / "results.jsonl"
+        self._path = folder / LEDGER
         self._steps_left = planned_steps
         self._steps_run, self._seconds_run = 0, 0.0
+        self._today: dict[str, Fingerprints] = {}
+        self._changes_said: set[str] = set()
         with writing_to(folder):
             folder.mkdir(parents=True, exist_ok=True)
             self._path.touch()
 
-    def recall(self, key: str) -> Any:
-        found = [record for record in read_json_lines(self._path) if record.get("key") == key]
-        return found[-1]["value"] if found else None
+    def _fingerprints(self, job: Job) -> Fingerprints:
+        key = _content_key(job)
+        if key not in self._today:
+            task = self.recipe.build_task(
+                job.options, distributed.choose_device(job.options.device)
+            )
+            torch.manual_seed(0)
+            weights = fingerprints.weights_fingerprint(task.model_callback(job.options).build())
+            self._today[key] = {**task.fingerprints, fingerprints.WEIGHTS: weights}
+        return self._today[key]
 
-    def remember(self, key: str, value: Any, label: str) -> None:
-        with writing_to(self.folder), FileLock(self.folder / ".lock"):
-            others = [record for record in read_json_lines(self._path) if record.get("key") != key]
-            write_json_lines(self._path, [*others, {"key": key, "label": label, "value": value}])
+    def _when_first_reopened(self, job: Job) -> Fingerprints:
+        """These stand in for the fingerprints of version 0.1's results."""
+        key, records = f"released-{_content_key(job)}", read_json_lines(self._path)
+        if found := [record for record in records if record.get("key") == key]:
+            return dict(found[0]["value"])
+        console.warn(
+            "version 0.1 kept no record of this comparison's data, so its scores are taken to be "
+            "of today's. If the data or the starting weights have changed, use a new --log-dir"
+        )
+        record = {"key": key, "label": "when first reopened", "value": self._fingerprints(job)}
+        self._write(record, lambda other: False)
+        return self._fingerprints(job)
+
+    def _changes(self, stored: Fingerprints | None, job: Job) -> list[str]:
+        before = self._when_first_reopened(job) if stored is None else stored
+        return list(fingerprints.changes(before, self._fingerprints(job)).values())
+
+    def _say(self, changes: list[str]) -> None:
+        for change in set(changes) - self._changes_said:
+            console.warn(f"since results were stored in {self.folder}, {change}: they are redone")
+        self._changes_said.update(changes)
+
+    def recall(self, key: str, job: Job) -> Any:
+        """What was stored under this key, for the data and weights that `job` has today."""
+        changes: list[str] = []
+        for record in reversed(read_json_lines(self._path)):
+            if record.get("key") == key:
+                if not (found := self._changes(record.get("fingerprints"), job)):
+                    return record["value"]
+                changes = changes or found
+        self._say(changes)
+        return None
+
+    def remember(self, key: str, job: Job, value: Any, label: str) -> None:
+        """Results on other data stay, in case that data comes back."""
+        today = self._fingerprints(job)
+        self._write(
+            {"key": key, "label": label, "value": value, "fingerprints": today},
+            lambda other: other.get("key") == key and other.get("fingerprints") == today,
+        )
+
+    def _write(self, record: dict[str, Any], replaces: Callable[[dict[str, Any]], bool]) -> None:
+        with writing_to(self.folder), holding_lock(self.folder):
+            others = [other for other in read_json_lines(self._path) if not replaces(other)]
+            write_json_lines(self._path, [*others, record])
+
+    def _prepare(self, folder: Path, job: Job) -> None:
+        """An unfinished run goes on only with the data that it began with."""
+        if (folder / "config.json").exists():
+            began_with = next(iter(read_json_lines(folder / BEGAN_WITH)), None)
+            if changes := self._changes(began_with, job):
+                self._say(changes)
+                _remove(folder)
+        with writing_to(self.folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            write_json_lines(folder / BEGAN_WITH, [self._fingerprints(job)])
 
     def run(
         self, values: Mapping[str, Any], label: str, *, curve_points: int = 1, tag: str = ""
     ) -> Run:
         """Train with these flags, which include `max_steps`, unless that has been done."""
-        steps = values["max_steps"]
-        key = job_key(self.recipe.resolve(values)) + tag
+        steps, job = values["max_steps"], self.recipe.resolve(values)
+        key = job_key(job) + tag
         self._steps_left -= steps
-        folder = self.folder / "in-progress" / key
-        if known := self.recall(key):
+        folder = self.folder / IN_PROGRESS / key
+        if known := self.recall(key, job):
             _remove(folder)
             return Run(**known)
+        self._prepare(folder, job)
         output = {"log_dir": str(folder), "quiet": True, "val_freq": 0, "diagnostics_steps": 0}
         output |= {"val_steps": -(-steps // curve_points), "keep_checkpoints": 1}
         started = time.monotonic()
         run = self._train(self.recipe.resolve({**values, **output}), label)
-        self.remember(key, dataclasses.asdict(run), label)
+        self.remember(key, job, dataclasses.asdict(run), label)
         _remove(folder)
         self._steps_run += steps
         self._seconds_run += time.monotonic() - started
@@ -120,4 +208,5 @@ class Ledger:
             if "val_loss" in record
         ]
         score, seconds = summary[f"val_{metric}"], round(summary["train_seconds"], 3)
-        return Run(options.max_steps, options.seed, score, seconds, curve, machine)
+        covered = summary.get("covered_share")
+        return Run(options.max_steps, options.seed, score, seconds, curve, machine, covered)

@@ -11,7 +11,11 @@ from kfac_train.runtime.options import NON_NEGATIVE, OPEN_FRACTION, POSITIVE, ch
 class CompareOptions:
     """comparison"""
 
-    arms: tuple[str, ...] = option(tuple(ARMS), "the built-in arms to run")
+    arms: tuple[str, ...] = option(
+        tuple(name for name, arm in ARMS.items() if arm.compared_by_default),
+        f"the built-in arms to run, of {', '.join(ARMS)}",
+        released=("kfac", "sgd", "adamw", "muon"),
+    )
     arm: tuple[str, ...] = option(
         (), '"name: flags" adds an arm, or fixes flags of a built-in one; may be repeated'
     )

@@ -26,6 +26,7 @@ class Run:
     train_seconds: float
     curve: list[dict[str, float]]
     machine: str = ""
+    covered_share: float | None = None
 
 
 @dataclass
@@ -47,12 +48,16 @@ class Arm:
     runs: list[Run] = field(default_factory=list)
     seconds_per_step: float | None = None
     confirmation: Run | None = None
+    rate_flag: str = "base_lr"  # The flag that gives the searched rate to a recipe.
 
     def pace(self) -> float:
         """Seconds per step: from the timing pass, or else from the runs' own clocks."""
         whole = [run for run in self.runs if run.score is not None]
         own = sum(run.train_seconds for run in whole) / max(1, sum(run.steps for run in whole))
         return self.seconds_per_step or own
+
+    def covered_share(self) -> float | None:
+        return next((r.covered_share for r in self.runs if r.covered_share is not None), None)
 
     def runs_of(self, steps: int) -> list[Run]:
         return [run for run in self.runs if run.steps == steps]
@@ -70,6 +75,7 @@ class Outcome:
     higher_is_better: bool
     baselines: list[str]
     arms: list[Arm]
+    scored_on: str = "validation"
 
     def arm(self, name: str) -> Arm:
         return next(arm for arm in self.arms if arm.name == name)
@@ -97,6 +103,10 @@ class Outcome:
                 arm["trials"] = [Trial(**trial) for trial in arm["trials"]]
                 arm["runs"] = [Run(**run) for run in arm["runs"]]
                 arm["confirmation"] = arm["confirmation"] and Run(**arm["confirmation"])
+            if "scored_on" not in content:  # Version 0.1 did not store it.
+                words = content["command"].split()
+                on_test = "cifar" in words and "--holdout" not in content["command"]
+                content["scored_on"] = "test" if on_test else "validation"
             return cls(**content | {"arms": [Arm(**arm) for arm in content["arms"]]})
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise UsageError(

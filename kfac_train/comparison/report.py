@@ -1,6 +1,7 @@
 """The comparison as a terminal table, a CSV file and a Markdown report."""
 
 import csv
+import dataclasses
 import io
 import shlex
 import statistics
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from kfac_train.comparison import targets
 from kfac_train.comparison.outcome import Arm, Outcome
+from kfac_train.comparison.plain_text import for_markdown, for_spreadsheet, one_line
 from kfac_train.comparison.plots import draw_budgets, draw_curves
 from kfac_train.recipes import command_line
 from kfac_train.runtime import console
@@ -42,13 +44,16 @@ def _scores(outcome: Outcome) -> str:
             score = spread(scores, outcome.show) if len(scores) == len(runs) else failed
             cost = f"{arm.pace() / reference.pace():.2f}" if reference.pace() else ""
             rows.append([arm.name, steps, f"{steps * arm.pace():.1f}", cost, score])
-    return table(["arm", "steps", "seconds", f"step cost / {reference.name}", outcome.metric], rows)
+    metric = f"{outcome.scored_on} {outcome.metric}"
+    return table(["arm", "steps", "seconds", f"step cost / {reference.name}", metric], rows)
 
 
 def _pairs(outcome: Outcome) -> list[tuple[Arm, Arm]]:
-    """The first K-FAC arm against each other arm."""
+    """The first K-FAC arm against each other arm, and `KFACOptimizer` against the rest too."""
     ours = next((arm for arm in outcome.arms if arm.uses_kfac), outcome.arms[0])
-    return [(ours, other) for other in outcome.arms if other is not ours]
+    others = [arm for arm in outcome.arms if arm is not ours]
+    second = [arm for arm in others if arm.name == "kfac-optimizer"]
+    return [(one, other) for one in (ours, *second) for other in others if other is not one]
 
 
 def _time_to_target(outcome: Outcome, baseline: str) -> str:
@@ -105,6 +110,9 @@ def findings(outcome: Outcome) -> str:
         for arm in outcome.arms
         if arm.at_edge
     ]
+    shares = {arm.name: arm.covered_share() for arm in outcome.arms}
+    if covered := [f"{share:.1%} in {name}" for name, share in shares.items() if share is not None]:
+        parts.append(f"Of the trainable weights, curvature covers {', '.join(covered)}.")
     if others := outcome.other_machines():
         clock = outcome.machine if outcome.arms[0].seconds_per_step else "those runs' own clocks"
         parts.append(f"Scores include runs from {' and '.join(others)}. Seconds are from {clock}.")
@@ -123,7 +131,7 @@ def _method(outcome: Outcome) -> str:
         clock = "each run's own clock, so other load on the machine counts too"
     return "\n".join(
         [
-            f"    {outcome.command}\n",
+            f"    {one_line(outcome.command)}\n",
             f"- {outcome.machine}.",
             "- Arms share the model, its first weights, data order, augmentation, precision and "
             "memory format, unless an arm's own flags say otherwise.",
@@ -140,7 +148,8 @@ def _method(outcome: Outcome) -> str:
 
 
 def _settings(outcome: Outcome, arm: Arm) -> str:
-    parts = [f"### {arm.name}", f"`{shlex.join(command_line.as_arguments(arm.settings))}`"]
+    flags = {arm.rate_flag if name == "base_lr" else name: v for name, v in arm.settings.items()}
+    parts = [f"### {arm.name}", f"`{shlex.join(command_line.as_arguments(flags))}`"]
     if arm.trials:
         names = list(arm.settings)
         rows = [
@@ -149,17 +158,19 @@ def _settings(outcome: Outcome, arm: Arm) -> str:
         ]
         if arm.ranges:
             rows.insert(0, ["range", *("{} to {}".format(*arm.ranges[n]) for n in names), ""])
-        parts.append(table(["", *names, outcome.metric], rows))
+        parts.append(table(["", *flags, outcome.metric], rows))
     return "\n\n".join(parts)
 
 
 def _csv(outcome: Outcome) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["arm", "seed", "steps", "seconds", "own_clock_seconds", outcome.metric])
+    writer.writerow(
+        ["arm", "seed", "steps", "seconds", "own_clock_seconds", for_spreadsheet(outcome.metric)]
+    )
     writer.writerows(
         [
-            arm.name,
+            for_spreadsheet(arm.name),
             run.seed,
             run.steps,
             round(run.steps * arm.pace(), 3),
@@ -172,20 +183,32 @@ def _csv(outcome: Outcome) -> str:
     return text.getvalue()
 
 
+def _rewritten(outcome: Outcome, rewrite: Callable[[str], str]) -> Outcome:
+    """With the names that users chose made safe for one kind of output."""
+    return dataclasses.replace(
+        outcome,
+        title=rewrite(outcome.title),
+        metric=rewrite(outcome.metric),
+        baselines=[rewrite(name) for name in outcome.baselines],
+        arms=[dataclasses.replace(arm, name=rewrite(arm.name)) for arm in outcome.arms],
+    )
+
+
 def publish(outcome: Outcome, folder: Path) -> None:
-    summary = findings(outcome)
+    escaped = _rewritten(outcome, for_markdown)
     with writing_to(folder):
         pictures = [draw_budgets(outcome, folder)] if _has_budgets(outcome) else []
         pictures.append(draw_curves(outcome, folder))
         sections = [
-            f"# {outcome.title}",
-            summary,
+            f"# {escaped.title}",
+            findings(escaped),
             *(f"![{picture.stem}]({picture.name})" for picture in pictures),
             "## Method",
-            _method(outcome),
+            _method(escaped),
             "## Settings",
-            *(_settings(outcome, arm) for arm in outcome.arms),
+            *(_settings(escaped, arm) for arm in escaped.arms),
         ]
         write_text(folder / "report.md", "\n\n".join(sections) + "\n")
         write_text(folder / "results.csv", _csv(outcome))
+    summary = findings(_rewritten(outcome, one_line))
     console.say(f"\n{summary}\n\nReport: {folder / 'report.md'}\nPlot:   {pictures[0]}")

@@ -9,24 +9,31 @@ from pathlib import Path
 from typing import Any
 
 from kfac_train.comparison import search, targets
-from kfac_train.comparison.ledger import Ledger, job_key
+from kfac_train.comparison.ledger import Ledger, began_under_release, job_key
 from kfac_train.comparison.options import CompareOptions
 from kfac_train.comparison.outcome import Arm, Outcome, Trial
 from kfac_train.comparison.timing import describe_machine, time_jobs
 from kfac_train.criteria import CriterionsFactory
-from kfac_train.data.examples import hold_out
-from kfac_train.optimizers.registry import ARMS
+from kfac_train.data.examples import Examples, hold_out
+from kfac_train.optimizers.factory import is_factory
+from kfac_train.optimizers.kfac_options import flags_of_the_preconditioner_alone
+from kfac_train.optimizers.registry import ARMS, select_arm
 from kfac_train.recipes.recipe import SGD_SETTINGS, Recipe
 from kfac_train.runtime import console, distributed
 from kfac_train.runtime.errors import UsageError
-from kfac_train.runtime.options import flag
+from kfac_train.runtime.options import flag, released_values
+from kfac_train.training.checkpoints.settings import beneath
 from kfac_train.training.plan import Plan
 
 Values = dict[str, Any]
 
 
-def _wants_kfac(values: Values) -> bool:
-    return bool(values.get("kfac_update_freq", values.get("optimizer", "sgd") == "sgd"))
+def _reaching(own: Values, shared: Values) -> Values:
+    """Shared K-FAC flags must not turn K-FAC on in a baseline, or reach an arm that lacks them."""
+    if not own.get("kfac_update_freq", select_arm(own).uses_curvature):
+        return {name: value for name, value in shared.items() if not name.startswith("kfac_")}
+    unread = flags_of_the_preconditioner_alone() if own.get("optimizer") == "kfac" else {}
+    return {name: value for name, value in shared.items() if name not in unread}
 
 
 class Study:
@@ -36,7 +43,10 @@ class Study:
         self.recipe = recipe
         self.options = options
         self.shared = shared
-        self.flags = self._arm_flags()
+        released = began_under_release(folder)
+        self.flags = {
+            name: self._settled(flags, released) for name, flags in self._arm_flags().items()
+        }
         self.baselines = list(options.baselines) or [
             "sgd" if "sgd" in self.flags else list(self.flags)[-1]
         ]
@@ -57,7 +67,9 @@ class Study:
             raise UsageError(f"{source} {text!r}: {error}") from None
 
     def _arm_flags(self) -> dict[str, Values]:
-        if "optimizer" in self.shared:
+        # A factory joins the built-in arms under its own name.
+        factory = self.shared.pop("optimizer", None)
+        if factory and not is_factory(factory):
             raise UsageError('each arm has its own --optimizer: use --arms, or --arm "name: flags"')
         for name in set(SGD_SETTINGS) & set(self.shared):
             console.warn(
@@ -66,25 +78,37 @@ class Study:
             )
         built_in = {name: dict(arm.flags) for name, arm in ARMS.items()}
         own = {name: built_in[name] for name in self.options.arms}
+        if factory:
+            own[factory] = {"optimizer": factory}
         for text in self.options.arm:
             name, colon, rest = (part.strip() for part in text.partition(":"))
             if not (name and colon):
                 raise UsageError(f'--arm {text!r} must look like "name: flags"')
             own[name] = own.get(name, built_in.get(name, {})) | self._read(rest, "--arm")
-        # Shared K-FAC flags must not turn K-FAC on in the baselines.
-        without_kfac = {name: v for name, v in self.shared.items() if not name.startswith("kfac_")}
         flags = {
-            name: (self.shared if _wants_kfac(values) else without_kfac) | values
+            name: beneath(values, _reaching(values, self.shared)) | values
             for name, values in own.items()
         }
         if not flags:
             raise UsageError("--arms is empty: name some, or add one with --arm")
         return flags
 
+    def _settled(self, flags: Values, released: bool) -> Values:
+        """Fix how a rate is scaled, so that a searched one means what the default one does."""
+        if released:
+            as_then = released_values(self.recipe.options)
+            del as_then["base_lr"]
+            flags = as_then | flags
+            return flags if "lr" in flags else {"rate_scale": None} | flags
+        options = self.recipe.resolve(flags).options
+        scaled = "rate_scale" in options.implied
+        return flags if scaled else flags | {"rate_scale": options.rate_scale}
+
     def _steps(self, values: Values) -> int:
         options = self.recipe.resolve(values).options
         data = self.task.train_data
-        data = hold_out(data, options.holdout)[0] if options.holdout else data
+        assert isinstance(data, Examples), "no recipe streams its data"
+        data = hold_out(data, options.holdout, options.split)[0] if options.holdout else data
         return Plan(options, len(data)).total_steps
 
     def _tuning_flags(self, name: str, text: str, source: str) -> Values:
@@ -106,17 +130,24 @@ class Study:
 
     def run(self, arguments: Sequence[str]) -> Outcome:
         console.say(f"Comparing {', '.join(self.flags)}: {self.task.description}")
+        held_out = self.jobs[self.baselines[0]].options.holdout
         outcome = Outcome(
-            title=self.task.description,
+            title=self.task.description.splitlines()[0],
             command=shlex.join(["python", "-m", "kfac_train.compare", *arguments]),
             machine=describe_machine(self.device),
             metric=self.criterion.selection_metric,
             higher_is_better=self.criterion.higher_is_better,
             baselines=self.baselines,
             arms=[
-                Arm(name, bool(job.options.kfac_update_freq), self._steps(self.flags[name]))
+                Arm(
+                    name,
+                    job.options.uses_curvature,
+                    self._steps(self.flags[name]),
+                    rate_flag="base_lr" if "rate_scale" in job.options.implied else "lr",
+                )
                 for name, job in self.jobs.items()
             ],
+            scored_on="validation" if held_out else self.task.scored_on,
         )
         for arm in outcome.arms:
             self._tune(arm)
@@ -137,6 +168,7 @@ class Study:
             name: bounds
             for name, bounds in self.recipe.search_ranges(options).items()
             if name not in self.flags[arm.name]
+            and not (name == "base_lr" and "lr" in self.flags[arm.name])
         }
         arm.settings = {name: getattr(options, name) for name in ranges}
         if self.options.trials and ranges:
@@ -148,16 +180,16 @@ class Study:
 
     def _search(self, arm: Arm) -> None:
         base = self._tuning_flags(arm.name, self.options.search_flags, "--search-flags")
-        start = job_key(self.recipe.resolve(base | search.centre(arm.ranges)))
-        identity = hashlib.sha256(repr((start, arm.ranges)).encode()).hexdigest()[:12]
+        job = self.recipe.resolve(base | search.centre(arm.ranges))
+        identity = hashlib.sha256(repr((job_key(job), arm.ranges)).encode()).hexdigest()[:12]
         higher = self.criterion.higher_is_better
         for number in range(1, self.options.trials + 1):
             label = f"{arm.name}, trial {number}"
             # Proposals are kept, since another machine's rounding could make others.
-            settings = self.ledger.recall(f"{identity}-{number}")
+            settings = self.ledger.recall(f"{identity}-{number}", job)
             if settings is None:
                 settings = search.propose(arm.ranges, arm.trials, higher)
-                self.ledger.remember(f"{identity}-{number}", settings, label)
+                self.ledger.remember(f"{identity}-{number}", job, settings, label)
             arm.trials.append(Trial(settings, self.ledger.run(base | settings, label).score))
         arm.settings = search.best(arm.trials, higher).settings
 
@@ -233,11 +265,12 @@ class Study:
         }
         identity = repr((steps, outcome.machine, {name: job_key(j) for name, j in jobs.items()}))
         key = "timing-" + hashlib.sha256(identity.encode()).hexdigest()[:12]
-        seconds: Mapping[str, float] | None = self.ledger.recall(key)
+        reference = jobs[self.baselines[0]]
+        seconds: Mapping[str, float] | None = self.ledger.recall(key, reference)
         if seconds is None or self.options.retime:
             console.say(f"Timing {steps} steps of each arm, interleaved")
             seconds = time_jobs(self.recipe, jobs, steps)
-            self.ledger.remember(key, seconds, "seconds per step")
+            self.ledger.remember(key, reference, seconds, "seconds per step")
         for arm in outcome.arms:
             arm.seconds_per_step = seconds[arm.name]
 

@@ -8,10 +8,11 @@ from collections.abc import Callable, Mapping
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import torch
 
+from kfac_train.data.examples import Examples
 from kfac_train.recipes.recipe import Job, Recipe
 from kfac_train.runtime import distributed
 from kfac_train.training.learner import Learner
@@ -40,18 +41,23 @@ def stepper(recipe: Recipe[Any], job: Job) -> Callable[[], object]:
     options = job.options
     device = distributed.choose_device(options.device)
     task = recipe.build_task(options, device)
+    assert isinstance(task.train_data, Examples), "no recipe streams its data"
     plan = Plan(options, len(task.train_data))
-    model: Any = task.make_model().to(device).train()
-    if options.compile:
-        model = torch.compile(model)
-    learner = Learner(model, job.criterion, options, plan, device, may_idle=task.may_idle)
-    for callback in task.callbacks:  # They set the model's modes, and so the cost of a step.
-        callback.on_train_start(cast(Any, SimpleNamespace(model=model)))
+    holder: Any = SimpleNamespace(device=device)
+    callbacks = [task.model_callback(options), *task.callbacks]
+    callbacks[0].setup(holder)
+    learner = Learner(holder.model, job.criterion, options, plan, device, may_idle=task.may_idle)
+    for callback in callbacks:  # They set the model's modes, and so the cost of a step.
+        callback.on_train_start(holder)
     batches = task.train_data.batches(plan.training_requests(0))
     numbers = itertools.count()
-    return lambda: learner.step(
-        next(numbers), list(itertools.islice(batches, options.batches_per_allreduce))
-    )
+
+    def step() -> None:
+        with distributed.tensor_float_32(options.tf32):
+            parts = list(itertools.islice(batches, options.batches_per_allreduce))
+            learner.step(next(numbers), parts)
+
+    return step
 
 
 def time_jobs(recipe: Recipe[Any], jobs: Mapping[str, Job], steps: int) -> dict[str, float]:

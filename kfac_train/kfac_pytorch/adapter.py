@@ -64,8 +64,12 @@ class AdapterReport(NamedTuple):
     trainable_weights: int
     left_out: list[str]
 
+    @property
+    def covered_share(self) -> float:
+        return self.covered_weights / self.trainable_weights
+
     def summary(self) -> str:
-        share = self.covered_weights / self.trainable_weights
+        share = self.covered_share
         return f"kfac-pytorch covers {share:.1%} of {self.trainable_weights:,} trainable weights"
 
     def __str__(self) -> str:
@@ -102,7 +106,7 @@ class KFACPytorch:
             compute_method=settings.method,
             grad_worker_fraction=settings.grad_worker_fraction
             or kfac.enums.DistributedStrategy[strategy],
-            grad_scaler=grad_scaler,
+            grad_scaler=grad_scaler and grad_scaler.get_scale,
             skip_layers=[*skip_layers, *(f"^{re.escape(name)}$" for name in self._left_out)],
             update_factors_in_hook=False,  # So that a bad batch can still be dropped.
         )
@@ -123,7 +127,7 @@ class KFACPytorch:
             module.register_forward_hook(partial(_observe, listener)),
         ]
 
-    def step(self, num_terms: float | None = None) -> bool:
+    def step(self, num_terms: float | Tensor | None = None) -> bool:
         """The library has its own scale for the factors, so `num_terms` is not used."""
         grads = [p.grad for p in self._model.parameters() if p.grad is not None]
         if not nn.utils.get_total_norm(grads).isfinite():

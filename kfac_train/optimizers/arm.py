@@ -32,15 +32,29 @@ class Arm:
         defaults: For each kind of task, values or functions of the options so far.
         search: For each kind of task, the range of each setting that `compare` searches.
         decay_range: The weight decays to search, where `search` is silent.
+        trainer_lr: `Trainer`'s default rate, which knows no task.
+        scales_default_rate: Whether a default rate grows with processes and accumulated batches.
+            That suits only a step that is proportional to the gradient.
+        shards: Whether it works under `--parallel fsdp`.
+        keeps_own_settings: Whether its groups hold values that no flag sets, to be resumed.
     """
 
     name: str
     place: int
     flags: Mapping[str, Any]
-    build: Callable[[nn.Module, UpdateOptions, int], Optimizer]
+    build: Callable[[nn.Module, UpdateOptions], Optimizer]
     defaults: Mapping[TaskKind, Mapping[str, Any]]
     search: Mapping[TaskKind, Ranges] = field(default_factory=dict)
     decay_range: tuple[float, float] = (1e-3, 0.3)
+    trainer_lr: float = 1e-3
+    scales_default_rate: bool = False
+    shards: bool = False
+    keeps_own_settings: bool = False
+    compared_by_default: bool = True
+
+    @property
+    def uses_curvature(self) -> bool:
+        return self.flags.get("kfac_update_freq") != 0
 
     def defaults_for(self, kinds: Sequence[TaskKind], chosen: Mapping[str, Any]) -> dict[str, Any]:
         return {
@@ -56,4 +70,5 @@ class Arm:
         centre = self.defaults[kind]
         rates = [name for name in centre if name.endswith(("lr", "_step_size"))]
         ranges = {name: (centre[name] / 10, centre[name] * 10) for name in rates}
-        return ranges | {"momentum": (0.5, 0.96), "weight_decay": self.decay_range}
+        others = {"momentum": (0.5, 0.96), "weight_decay": self.decay_range}
+        return ranges | {name: bounds for name, bounds in others.items() if name in centre}

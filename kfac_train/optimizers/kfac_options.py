@@ -21,7 +21,8 @@ class KFACOptions:
     kfac_update_freq: int | None = option(
         None,
         "steps between decompositions; 0 turns K-FAC off; "
-        f"by default {engine.UPDATE_FREQ} with sgd (5 for lm's transformer) and 0 otherwise",
+        f"by default {engine.UPDATE_FREQ} with sgd (5 for lm's transformer), its own choice with "
+        "--optimizer kfac, and 0 otherwise",
         NON_NEGATIVE,
     )
     kfac_factor_update_freq: int | None = option(
@@ -94,6 +95,22 @@ def engine_keywords(options: KFACOptions) -> dict[str, Any]:
         "update_freq": options.kfac_update_freq or engine.UPDATE_FREQ,
         "max_rows": options.kfac_max_rows or None,
     }
+
+
+def implied_values(options: KFACOptions) -> dict[str, Any]:
+    """What the engine will use for each of its flags."""
+    settings = engine.Settings(**engine_keywords(options))
+    names = [field.name for field in fields(settings)]
+    if options.kfac_backend != "native":
+        names = ["factor_update_freq", "strategy", "grad_worker_fraction"]
+    return {f"kfac_{name}": getattr(settings, name) for name in names}
+
+
+def flags_of_the_preconditioner_alone() -> dict[str, Any]:
+    """Those that `--optimizer kfac` does not read, with their defaults."""
+    shared = ("kfac_update_freq", "kfac_skip_layers")
+    every = [*fields(KFACOptions), *fields(KFACScheduleOptions)]
+    return {field.name: field.default for field in every if field.name not in shared}
 
 
 def in_flag_terms(message: str) -> str:

@@ -48,12 +48,18 @@ def build_task(options: CifarOptions, device: torch.device) -> Task:
         channels_last = options.kfac_backend == "native"
         return fit_to_images(model, options.model, images, classes, channels_last=channels_last)
 
+    test_data = TensorImages(test, normalisation, device)
     return Task(
         f"{options.model} on {title}",
         make_model,
         train_data,
-        TensorImages(test, normalisation, device),
+        test_data,
+        scored_on="test",
         may_idle=":" in options.model,
+        fingerprints={
+            "the training images": train_data.fingerprint(),
+            "the test images": test_data.fingerprint(),
+        },
     )
 
 

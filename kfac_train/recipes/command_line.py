@@ -73,7 +73,7 @@ def add_options(
     for base in [base for base in bases if base not in shared] + shared:
         group = parser.add_argument_group(base.__doc__)
         for name in base.__annotations__:
-            if field := fields.pop(name, None):
+            if (field := fields.pop(name, None)) and not field.metadata.get("hidden"):
                 add_flag(group, kinds[name], field, describe_default(field))
 
 
@@ -114,7 +114,7 @@ def run_command(command: Callable[[list[str]], object]) -> None:
         if int(os.environ.get("LOCAL_RANK", 0)) > 0:
             # Rank 0 usually has the same error, and torchrun ends the rest once it has said so.
             time.sleep(3)
-        print(f"error: {error}", file=sys.stderr, flush=True)
+        print(console.printable(f"error: {error}"), file=sys.stderr, flush=True)
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except KeyboardInterrupt:
         sys.exit(130)

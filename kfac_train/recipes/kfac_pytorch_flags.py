@@ -5,9 +5,9 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
+from kfac_train.kfac_pytorch.checkpoints import FILE_PATTERN, latest_file
 from kfac_train.recipes import command_line
 from kfac_train.runtime import console
 from kfac_train.runtime.errors import UsageError
@@ -60,7 +60,6 @@ ALIASES = {
         note="only finds its checkpoints in --log-dir to resume: ours are checkpoint-STEP.pt",
     ),
 }
-CHECKPOINT_FORMAT = "checkpoint_{epoch}.pth.tar"
 
 # What the library runs with where a command is silent.
 BACKEND_DEFAULTS = {
@@ -92,7 +91,7 @@ KAISA = {
 }
 # Values that were tuned for its factors, and so do not carry over.
 _NOT_PORTABLE = re.compile(
-    r"kfac_(damping|kl_clip|factor|method|step)|(base_lr|momentum|weight_decay|preset)$"
+    r"kfac_(damping|kl_clip|factor|method|step)|(base_lr|lr|rate_scale|momentum|weight_decay|preset)$"
 )
 
 
@@ -138,26 +137,17 @@ def translate(values: Mapping[str, Any]) -> dict[str, Any]:
             "where this command is silent, our defaults apply and not kfac-pytorch's: Nesterov "
             "momentum, no decay of biases, a shorter run. --preset kaisa gives its defaults"
         )
-    pattern = ours.pop("checkpoint_format", CHECKPOINT_FORMAT)
-    if "resume" not in ours and (latest := _latest_checkpoint(ours.get("log_dir"), pattern)):
+    pattern = ours.pop("checkpoint_format", FILE_PATTERN)
+    if "resume" not in ours and (latest := latest_file(ours.get("log_dir"), pattern)):
         ours["resume"] = latest
     return ours
 
 
-def _latest_checkpoint(log_dir: str | None, pattern: str) -> str | None:
-    if not log_dir or not os.access(log_dir, os.R_OK) or not Path(log_dir).is_dir():
-        return None
-    expression = r"(\d+)".join(map(re.escape, re.split(r"\{epoch[^}]*\}", pattern)))
-    matches = (re.fullmatch(expression, path.name) for path in Path(log_dir).iterdir())
-    found = {int(m[1]) if m.groups() else 0: m[0] for m in matches if m}
-    ours = any(re.fullmatch(r"checkpoint-\d{8}\.pt", name) for name in found.values())
-    return str(Path(log_dir) / found[max(found)]) if found and not ours else None
-
-
 def advise(recipe: str, given: Mapping[str, Any], options: Any) -> None:
     """If its damping or clip is about to run on our engine, print what we would run."""
-    absolute = options.kfac_damping is not None or options.kfac_kl_clip is not None
-    if absolute and options.kfac_update_freq and options.kfac_backend == "native":
+    clipped = options.kfac_kl_clip is not None and "kfac_kl_clip" not in options.implied
+    absolute = options.kfac_damping is not None or clipped
+    if absolute and options.has_preconditioner and options.kfac_backend == "native":
         kept = {name: value for name, value in given.items() if not _NOT_PORTABLE.match(name)}
         command = shlex.join(
             ["python", "-m", f"kfac_train.{recipe}", *command_line.as_arguments(kept)]

@@ -3,26 +3,30 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
-from torch import nn
 
 from kfac_train.criteria import CriterionConfig, CriterionsFactory
-from kfac_train.data.examples import Examples
 from kfac_train.optimizers.arm import TaskKind
-from kfac_train.optimizers.registry import ARMS
+from kfac_train.optimizers.registry import ARMS, select_arm
 from kfac_train.recipes import command_line, kfac_pytorch_flags
-from kfac_train.runtime import distributed
+from kfac_train.recipes.config_file import read_config
 from kfac_train.runtime.allocator import keep_freed_memory
 from kfac_train.runtime.errors import UsageError
 from kfac_train.runtime.options import OptionType, flag, option, option_types
 from kfac_train.training import Callback, Trainer
+from kfac_train.training.checkpoints import settings as stored_settings
 from kfac_train.training.options import TrainingOptions
+from kfac_train.training.run import job_values
+from kfac_train.training.task import Job, Task
 
-SGD_SETTINGS = ("base_lr", "momentum", "weight_decay")
+__all__ = ["Job", "Recipe", "RecipeOptions", "Task"]
+
+SGD_SETTINGS = ("lr", "base_lr", "momentum", "weight_decay")
 # A default on the left gives way when the user sets something on the right.
 _DISPLACED_BY = {
+    "base_lr": ("lr",),
     "kfac_step_size": ("kfac_step_control", "kfac_kl_clip"),
     "kfac_damping": ("kfac_relative_damping",),
     "warmup_epochs": ("warmup_fraction",),
@@ -40,29 +44,7 @@ class RecipeOptions(TrainingOptions):
     )
 
 
-@dataclass
-class Task:
-    """What a recipe makes of its options."""
-
-    description: str
-    make_model: Callable[[], nn.Module]
-    train_data: Examples
-    val_data: Examples | None
-    callbacks: Sequence[Callback] = ()
-    # Whether a parameter can go unused in a batch, which DDP must then search for.
-    may_idle: bool = True
-    # For each flag that names content, a short text that is equal wherever the content is.
-    fingerprints: Mapping[str, str] = field(default_factory=dict)
-    # Wrong results of version 0.1 that apply to this task, said when one of its runs is resumed.
-    corrections: Sequence[str] = ()
-
-
 _Options = TypeVar("_Options", bound=RecipeOptions)
-
-
-class Job(NamedTuple):
-    options: Any
-    criterion: CriterionConfig
 
 
 @dataclass(kw_only=True)
@@ -88,6 +70,9 @@ class Recipe(Generic[_Options]):
 
     def parser(self) -> command_line.Parser:
         parser = command_line.Parser(f"kfac_train.{self.name}", self.description)
+        parser.add_argument(
+            "--config", metavar="FILE", help="TOML, or a run's config.json; flags override it"
+        )
         command_line.add_options(parser, self.options, self._describe_default)
         group = parser.add_argument_group("options of the criteria: " + ", ".join(self.criteria))
         users: dict[str, dict[str, tuple[OptionType, dataclasses.Field[Any]]]] = {}
@@ -108,48 +93,56 @@ class Recipe(Generic[_Options]):
         return {"criterion": next(iter(self.criteria)), **self.defaults}
 
     def _describe_default(self, field: dataclasses.Field[Any]) -> str:
-        shared = self._base_defaults().get(field.name, field.default)
+        if field.name == "base_lr":
+            return ""
+        name = "base_lr" if field.name == "lr" else field.name
+        shared = self._base_defaults().get(name, field.default)
         kinds = self.task_kinds(self._base_defaults())[:1]
-        tuned = {name: arm.defaults_for(kinds, self.defaults) for name, arm in ARMS.items()}
-        by_arm = {name: t[field.name] for name, t in tuned.items() if field.name in t}
-        if by_arm:
+        tuned = {arm.name: arm.defaults_for(kinds, self.defaults) for arm in ARMS.values()}
+        if by_arm := {arm: table[name] for arm, table in tuned.items() if name in table}:
             return ", ".join(f"{arm} {command_line.show(value)}" for arm, value in by_arm.items())
         return "" if shared is None else command_line.show(shared)
 
     def read_flags(self, arguments: Sequence[str]) -> dict[str, Any]:
         """The values that a command line gives, in our own flags and without defaults."""
+        values = self._read(arguments)
+        if "config" not in values:
+            return values
+        from_file = read_config(values.pop("config"), self.options, self.parser(), self._read)
+        return stored_settings.beneath(values, from_file) | values
+
+    def _read(self, arguments: Sequence[str]) -> dict[str, Any]:
         values = command_line.parsed(self.parser(), arguments)
-        return (
-            kfac_pytorch_flags.translate(values)
-            if self.name in kfac_pytorch_flags.KAISA
-            else values
-        )
+        translated = self.name in kfac_pytorch_flags.KAISA
+        return kfac_pytorch_flags.translate(values) if translated else values
 
     def _defaults_for(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Later layers win: the recipe's, its arm's, the variant's, the backend's, the preset's."""
         preset = kfac_pytorch_flags.KAISA[self.name] if "preset" in given else {}
         if given.get("optimizer", "sgd") != "sgd":  # The preset's rates and K-FAC are for SGD.
             preset = {n: v for n, v in preset.items() if not n.startswith(("kfac_", *SGD_SETTINGS))}
-        values = self._base_defaults()
-        chosen = {**values, **preset, **given}
-        arm = TrainingOptions(
-            **{name: given[name] for name in ARMS["sgd"].flags if name in given}
-        ).arm
-        theirs = arm == "kfac" and chosen.get("kfac_backend") == "kfac-pytorch"
+        values, asked = self._base_defaults(), {**preset, **given}
+        chosen = values | asked
+        arm = select_arm(given)
+        theirs = chosen.get("kfac_backend") == "kfac-pytorch"
         # kfac-pytorch's step is close to SGD's in length, so SGD's rates suit it.
-        values |= ARMS["sgd" if theirs else arm].defaults_for(self.task_kinds(chosen), chosen)
+        tuned = ARMS["sgd"] if theirs and arm.name == "kfac" else arm
+        values |= tuned.defaults_for(self.task_kinds(chosen), chosen)
         values |= self.variants(chosen)
-        if chosen.get("kfac_backend") == "kfac-pytorch":
+        if theirs:
             values |= kfac_pytorch_flags.BACKEND_DEFAULTS
+        if not (arm.scales_default_rate or asked.keys() & {"lr", "base_lr"}):
+            values["rate_scale"] = 1
         values |= preset
         for name, rivals in _DISPLACED_BY.items():
-            if any({**preset, **given}.get(rival) not in (None, "fixed") for rival in rivals):
+            if any(asked.get(rival) not in (None, "fixed") for rival in rivals):
                 values.pop(name, None)
         return values
 
-    def resolve(self, given: Mapping[str, Any]) -> Job:
-        """Fill in the defaults of the arm that `given` selects, and check everything."""
-        values = self._defaults_for(given) | dict(given)
+    def resolve(self, given: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> Job:
+        """Fill in a stored run's settings, then the selected arm's defaults, and check it all."""
+        chosen = stored_settings.inherited(given, stored or {}, self.options) | dict(given)
+        values = self._defaults_for(chosen) | chosen
         values.pop("preset", None)
         own = option_types(self.options)
         options = self.options(**{name: value for name, value in values.items() if name in own})
@@ -158,7 +151,7 @@ class Recipe(Generic[_Options]):
 
     def search_ranges(self, options: RecipeOptions) -> Mapping[str, tuple[float, float]]:
         """What to search for the arm that these options select."""
-        return ARMS[options.arm].search_ranges(self.task_kinds(vars(options))[0], options)
+        return options.arm.search_ranges(self.task_kinds(vars(options))[0], options)
 
     def _criterion(
         self, options: RecipeOptions, values: dict[str, Any], given: Mapping[str, Any]
@@ -186,19 +179,11 @@ class Recipe(Generic[_Options]):
         return CriterionConfig(name, criterion.typed_options(CriterionConfig(name, values)))
 
     def train(self, job: Job, callbacks: Sequence[Callback] = ()) -> dict[str, Any]:
-        options = job.options
-        device = distributed.choose_device(options.device)
-        with distributed.process_group(device, options.dist_backend, options.dist_timeout):
-            task = self.build_task(options, device)
-            task.callbacks = [*task.callbacks, *callbacks]
-            return RecipeTrainer(self.name, task, job).fit()
+        """With exactly these settings."""
+        return RecipeTrainer(self, job_values(job), callbacks, job).fit()
 
     def run(self, arguments: Sequence[str]) -> dict[str, Any]:
-        given = self.read_flags(arguments)
-        job = self.resolve(given)
-        if self.name in kfac_pytorch_flags.KAISA:
-            kfac_pytorch_flags.advise(self.name, given, job.options)
-        return self.train(job)
+        return RecipeTrainer(self, self.read_flags(arguments)).fit()
 
     def main(self) -> None:
         keep_freed_memory()
@@ -206,20 +191,29 @@ class Recipe(Generic[_Options]):
 
 
 class RecipeTrainer(Trainer):
-    """The trainer, given a recipe's options whole so that all of them are saved and compared."""
+    """The trainer, with a recipe to resolve its settings and to make its task."""
 
-    def __init__(self, name: str, task: Task, job: Job) -> None:
-        super().__init__(
-            task.make_model,
-            task.train_data,
-            task.val_data,
-            criterion=job.criterion,
-            callbacks=task.callbacks,
-            options=job.options,
-        )
-        self._name = name
-        self._may_idle = task.may_idle
-        self._say(task.description)
+    def __init__(
+        self,
+        recipe: Recipe[Any],
+        given: dict[str, Any],
+        callbacks: Sequence[Callback] = (),
+        job: Job | None = None,
+    ) -> None:
+        self._recipe = recipe
+        self._name = recipe.name
+        self._given = given
+        self._more_callbacks = callbacks
+        self._job = job
 
-    def _make_options(self, settings: dict[str, Any]) -> TrainingOptions:
-        return settings["options"]
+    def _resolve(self, stored: Mapping[str, Any]) -> Job:
+        return self._job or self._recipe.resolve(self._given, stored)
+
+    def _make_task(self, job: Job) -> Task:
+        if self._job is None and self._name in kfac_pytorch_flags.KAISA:
+            kfac_pytorch_flags.advise(self._name, self._given, job.options)
+        task = self._recipe.build_task(job.options, self.device)
+        return dataclasses.replace(task, callbacks=[*task.callbacks, *self._more_callbacks])
+
+    def _identity(self) -> dict[str, Any]:
+        return self._given

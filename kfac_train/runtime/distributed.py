@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
-from kfac_train.runtime.errors import DivergedError, UsageError
+from kfac_train.runtime.errors import DivergedError, Interrupted, UsageError
 
 _Result = TypeVar("_Result")
 
@@ -34,6 +35,11 @@ def world_size() -> int:
     return dist.get_world_size() if is_active() else 1
 
 
+def planned_world_size() -> int:
+    """The same, or what it will be once the process group is up."""
+    return world_size() if is_active() else int(os.environ.get("WORLD_SIZE", 1))
+
+
 def choose_device(name: str) -> torch.device:
     """The device that `--device` names; plain "cuda" is this process's card."""
     if name == "auto":
@@ -51,11 +57,39 @@ def choose_device(name: str) -> torch.device:
 
 
 @contextlib.contextmanager
+def tensor_float_32(wanted: bool) -> Iterator[None]:
+    """For CUDA's float32 products. Convolutions use it by default, and keep their own switch."""
+    before = torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = wanted
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
+
+
+def join_slurm_tasks() -> None:
+    """Make the tasks of `srun -n N` one job, by setting what torchrun would have."""
+    env = os.environ
+    # A batch script has SLURM_NTASKS too, but is no step, and is task 0.
+    in_step = "SLURM_STEP_ID" in env or env.get("SLURM_PROCID", "0") != "0"
+    tasks = int(env.get("SLURM_STEP_NUM_TASKS", env.get("SLURM_NTASKS", 1) if in_step else 1))
+    if tasks == 1 or "WORLD_SIZE" in env or is_active():
+        return
+    if not {"MASTER_ADDR", "MASTER_PORT", "SLURM_PROCID"} <= env.keys():
+        raise UsageError(
+            f"srun started {tasks} tasks that would each train alone. To make them one job, export "
+            "MASTER_ADDR and MASTER_PORT, or use torchrun. For separate runs, export WORLD_SIZE=1"
+        )
+    card = int(env.get("SLURM_LOCALID", 0)) % max(1, torch.cuda.device_count())
+    env.update(WORLD_SIZE=str(tasks), RANK=env["SLURM_PROCID"], LOCAL_RANK=str(card))
+
+
+@contextlib.contextmanager
 def process_group(
     device: torch.device, backend: str | None, timeout_seconds: float
 ) -> Iterator[None]:
     """Join torchrun's other processes, unless there are none or the caller already has."""
-    if is_active() or int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    if is_active() or planned_world_size() == 1:
         yield
         return
     backend = backend or ("nccl" if device.type == "cuda" else "gloo")
@@ -67,8 +101,14 @@ def process_group(
     dist.init_process_group(backend, store=store, rank=own_rank, world_size=size, timeout=timeout)
     try:
         yield
-    finally:
+    except BaseException as error:
+        # nccl's orderly end waits for the other ranks, which may be waiting for this one.
+        orderly = isinstance(error, Interrupted)
+        (dist.destroy_process_group if orderly else dist.distributed_c10d._abort_process_group)()
+        raise
+    else:
         dist.destroy_process_group()
+    finally:
         # gloo's threads live while DDP holds the group, and need the GIL to free the last
         # collective's tensors. If Python is already exiting by then, they abort the process.
         time.sleep(0.2)
@@ -97,9 +137,33 @@ def _agree_on_prefix(store: dist.Store, own_rank: int, size: int, timeout_second
 
 
 def collective_device() -> torch.device:
-    if is_active() and dist.get_backend() == "nccl":
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
+    """The CPU, if the group has a backend for it. Its config reads like "cpu:gloo,cuda:nccl"."""
+    kinds = [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]
+    if "cpu" in kinds:
+        return torch.device("cpu")
+    return torch.device(kinds[0], torch.get_device_module(kinds[0]).current_device())
+
+
+def summed(tensor: torch.Tensor) -> torch.Tensor:
+    """In place over all ranks, with no wait for the device."""
+    if world_size() > 1:
+        dist.all_reduce(tensor)
+    return tensor
+
+
+class HostVote:
+    """Lets the ranks' hosts agree on something without waiting for their cards."""
+
+    def __init__(self, timeout_seconds: float) -> None:
+        self._group: Any = None
+        if world_size() > 1 and collective_device().type != "cpu":
+            self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_seconds))
+
+    def any(self, wish: bool) -> bool:
+        votes = np.array([wish], dtype=np.int32)
+        if world_size() > 1:
+            dist.all_reduce(torch.from_numpy(votes), group=self._group)
+        return bool(votes[0])
 
 
 def sum_over_ranks(numbers: Sequence[float | torch.Tensor]) -> list[float]:

@@ -6,8 +6,9 @@ import signal
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from kfac_train.data.examples import STOP_SIGNALS
@@ -17,6 +18,8 @@ from kfac_train.preconditioner.curvature.batching import are_finite
 BAD_STEPS_TO_STOP = 10
 BAD_STEPS_TO_DISTRUST = 3
 EXPLOSION_FACTOR = 100
+FAR_ABOVE_FACTOR = 2
+RECENT_STEPS = 5
 INSIST_AFTER_SECONDS = 2
 
 
@@ -54,16 +57,29 @@ class Health:
     first_loss: float | None = None
     bad_steps_in_a_row: int = 0
     skipped_steps: int = 0
+    recent_losses: list[float] = field(default_factory=list)
 
     def record(self, loss: float, *, applied: bool, overflow_expected: bool) -> None:
-        if self.first_loss is None and math.isfinite(loss):
-            self.first_loss = loss
-        sane = loss < EXPLOSION_FACTOR * max(1.0, abs(self.first_loss or 0.0))
+        if math.isfinite(loss):
+            self.first_loss = loss if self.first_loss is None else self.first_loss
+            self.recent_losses = [*self.recent_losses, loss][-RECENT_STEPS:]
+        sane = loss < EXPLOSION_FACTOR * self._yardstick
         good = sane and (applied or overflow_expected)
         self.bad_steps_in_a_row = 0 if good else self.bad_steps_in_a_row + 1
         self.skipped_steps += not applied
 
+    @property
+    def _yardstick(self) -> float:
+        return max(1.0, abs(self.first_loss or 0.0))
 
-def all_finite(tensors: Iterable[Tensor | None]) -> bool:
-    """With one host synchronisation."""
-    return bool(are_finite([t for t in tensors if t is not None and t.is_floating_point()]).all())
+    def far_above_first_loss(self) -> str | None:
+        """In words, if the last few losses all are."""
+        if min(self.recent_losses, default=0.0) <= FAR_ABOVE_FACTOR * self._yardstick:
+            return None
+        return f"the loss began at {self.first_loss:.3g} and ends at {self.recent_losses[-1]:.3g}"
+
+
+def all_finite(tensors: Iterable[Tensor | None], device: torch.device) -> Tensor:
+    """The answer stays on the device."""
+    floating = [t for t in tensors if t is not None and t.is_floating_point()]
+    return are_finite(floating).all().to(device)

@@ -1,29 +1,30 @@
 """Model, criterion, optimizer, preconditioner and scheduler, and the step that they take."""
 
 import contextlib
-import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils._pytree import tree_map_only
+from torch.utils.flop_counter import FlopCounterMode
 
 from kfac_train.criteria import CriterionConfig, CriterionsFactory, LossTerm
 from kfac_train.data.examples import derive_seed
-from kfac_train.optimizers.registry import ARMS
 from kfac_train.runtime import distributed
 from kfac_train.runtime.errors import UsageError
+from kfac_train.training import parallel
+from kfac_train.training.averaging import WeightAverage, restore_live_weights
 from kfac_train.training.checkpoints.file import gather_state
 from kfac_train.training.checkpoints.resume import restore_optimizer
-from kfac_train.training.guards import all_finite
 from kfac_train.training.options import TrainingOptions
 from kfac_train.training.plan import Plan
 from kfac_train.training.preconditioning import build_preconditioner
-from kfac_train.training.records.tally import Tally
+from kfac_train.training.records.tally import Tally, as_vector
+from kfac_train.training.records.usage import Stopwatch
 from kfac_train.training.schedule import rate_schedule
+from kfac_train.training.skipping import BufferSnapshot, step_if_finite
 
 AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -33,23 +34,12 @@ class StepResult(NamedTuple):
 
     loss: float
     applied: bool
-    stop_requested: bool
-
-
-def _data_parallel(model: nn.Module, may_idle: bool) -> nn.Module:
-    if distributed.world_size() == 1 or isinstance(model, DistributedDataParallel):
-        return model
-    # Buffers are shared before validation and not at every forward pass, so that ranks may
-    # validate different numbers of batches.
-    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-    buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-    # The search also stops DDP from reordering its buckets after the first step. With three
-    # ranks or more that reorders sums, and a resumed run would differ in the last bits.
-    search = may_idle or distributed.world_size() > 2
-    return DistributedDataParallel(model, find_unused_parameters=search, **buffers)
+    overflow_expected: bool  # A loss scale that is still on its way down.
 
 
 class Learner:
+    """A step reads nothing back from the device, apart from `KFAC.step()`'s answer."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -62,21 +52,35 @@ class Learner:
     ) -> None:
         self.options = options
         self.device = device
-        self.model = _data_parallel(model, may_idle)
+        self.model = parallel.replicate(model, may_idle)
         self.criterion = CriterionsFactory.build_criterion(criterion, self.model)
-        workers = distributed.world_size() * options.batches_per_allreduce
-        self.optimizer = ARMS[options.arm].build(model, options, workers)
-        self.scheduler = LambdaLR(self.optimizer, rate_schedule(options, plan, workers))
+        self.optimizer = options.arm.build(self.model, options)
+        self.scheduler = LambdaLR(self.optimizer, rate_schedule(options, plan))
         self.scaler = torch.amp.GradScaler(device.type, enabled=options.precision == "fp16")
         self.preconditioner = build_preconditioner(
             self.model, self.optimizer, options, plan, self.scaler
         )
-        self.tally = Tally(self.criterion)
+        self.average = WeightAverage(model, options.ema_decay) if options.ema_decay else None
+        self.tally = Tally(self.criterion, device)
+        self.update_clock = Stopwatch(device)
         self._parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
+        self._unread: list[Tensor] = []
+
+    @property
+    def curvature(self) -> Any:
+        """Whichever of the preconditioner and the optimizer has a report and diagnostics."""
+        return self.preconditioner or (self.optimizer if self.options.uses_curvature else None)
+
+    def _to_device(self, tensor: Tensor) -> Tensor:
+        if self.device.type == "cuda" and tensor.is_cpu and not tensor.is_sparse:
+            tensor = tensor.pin_memory()  # Or else the copy waits for the card.
+        return tensor.to(self.device, non_blocking=True)
 
     def score(self, batch: Any) -> LossTerm:
-        batch = tree_map_only(Tensor, lambda t: t.to(self.device, non_blocking=True), batch)
+        batch = tree_map_only(Tensor, self._to_device, batch)
         dtype = AUTOCAST_TYPES.get(self.options.precision)
+        if self.options.cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
         try:
             with torch.autocast(self.device.type, dtype, enabled=dtype is not None):
                 term = self.criterion(batch)
@@ -93,56 +97,67 @@ class Learner:
         step: int,
         batches: Sequence[Any],
         before_backward: Callable[[Any], None] = lambda loss: None,
-        stop_requested: bool = False,
-    ) -> StepResult:
+    ) -> None:
         """One optimizer step on the mean loss of these batches and the other ranks'."""
         ranks = distributed.world_size()
         self._seed_dropout(step)
-        buffers = {b: b.clone() for b in self.model.buffers() if b.is_floating_point()}
+        buffers = BufferSnapshot(self.model)
         terms: list[LossTerm] = []
         for number, batch in enumerate(batches, 1):
-            with self._gradient_sync(number == len(batches)):
+            with parallel.gradient_sync(self.model, wanted=number == len(batches)):
                 terms.append(term := self.score(batch))
                 before_backward(term.loss)
                 if number == 1:
-                    count, loss, stops = distributed.sum_over_ranks(
-                        [term.count, term.loss.detach().sum(), stop_requested]
-                    )
+                    count, loss = self._totals(terms)
                     # Later batches are taken to count as much as the first, until we know.
-                    expected = max(count, 1) * len(batches)
-                # DDP averages over ranks, so each contributes `ranks` times its share.
+                    expected = count.clamp_min(1) * len(batches)
+                # Gradients are averaged over ranks, so each contributes `ranks` times its share.
                 self.scaler.scale(term.loss.sum() * (ranks / expected)).backward()
-        if len(batches) > 1:
-            count, loss = distributed.sum_over_ranks(
-                [sum(t.count for t in terms), sum(t.loss.detach().sum() for t in terms)]
-            )
 
-        self.scaler.unscale_(self.optimizer)
-        correction = expected / count if count else 1.0
-        if correction != 1:
-            torch._foreach_mul_(
-                [p.grad for p in self._parameters if p.grad is not None], correction
-            )
-        if self.options.clip_grad_norm:
-            nn.utils.clip_grad_norm_(self._parameters, self.options.clip_grad_norm)
-        if self.preconditioner is None:
-            applied = all_finite(p.grad for p in self._parameters)
-        else:
-            # The curvature was gathered before the correction, and is quadratic in the gradient.
-            applied = self.preconditioner.step(num_terms=count / ranks * correction**2)
-
-        if applied:
-            for term in terms:
-                self.tally.add(term)
-        else:
+        with self.update_clock.running():
+            self.scaler.unscale_(self.optimizer)
+            terms_per_rank = count / ranks
+            if len(batches) > 1:
+                count, loss = self._totals(terms)
+                correction = torch.where(count > 0, expected / count, 1.0)
+                self._scale_gradients(correction)
+                # Curvature was gathered before the correction, and is quadratic in the gradient.
+                terms_per_rank = count / ranks * correction**2
+            if self.options.clip_grad_norm:
+                nn.utils.clip_grad_norm_(self._parameters, self.options.clip_grad_norm)
+            if self.preconditioner is None:
+                applied = step_if_finite(self.optimizer, self.device)
+            else:
+                finite = self.preconditioner.step(num_terms=terms_per_rank)
+                applied = torch.full((), finite, device=self.device)
+                self.optimizer.step()
             self.optimizer.zero_grad()
-            for buffer, before in buffers.items():  # A bad batch also poisons BatchNorm.
-                buffer.copy_(before)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        self.scaler.update()
-        self.scheduler.step()
-        return StepResult(loss / count if count else 0.0, applied, stops > 0)
+            self.scaler.update()
+            self.scheduler.step()
+
+        buffers.restore_unless(applied)  # A bad batch also poisons BatchNorm.
+        if self.average:
+            self.average.update(step + 1)
+        for term in terms:
+            self.tally.add(term, applied)
+        mean_loss = torch.where(count > 0, loss / count, 0.0)
+        loss_scale = self.scaler.scale(torch.ones((), device=self.device))
+        self._unread.append(as_vector([mean_loss, applied, loss_scale], self.device))
+
+    def read_results(self) -> list[StepResult]:
+        """Of each step since the last reading."""
+        unread, self._unread = self._unread, []
+        rows = torch.stack(unread).tolist() if unread else []
+        return [StepResult(loss, bool(ok), not ok and scale > 1) for loss, ok, scale in rows]
+
+    def _totals(self, terms: Sequence[LossTerm]) -> Tensor:
+        """The count and the summed loss, over these terms and the other ranks'."""
+        numbers = [number for term in terms for number in (term.count, term.loss.detach().sum())]
+        return distributed.summed(as_vector(numbers, self.device).view(-1, 2).sum(0))
+
+    def _scale_gradients(self, factor: Tensor) -> None:
+        if grads := [p.grad for p in self._parameters if p.grad is not None]:
+            torch._foreach_mul_(grads, factor.to(torch.promote_types(grads[0].dtype, torch.float)))
 
     def _seed_dropout(self, step: int) -> None:
         seed = derive_seed("dropout", self.options.seed, step, distributed.rank())
@@ -150,15 +165,30 @@ class Learner:
         if self.device.type != "cpu":
             torch.get_device_module(self.device).manual_seed(seed)
 
-    def _gradient_sync(self, wanted: bool) -> contextlib.AbstractContextManager[None]:
-        if wanted or not isinstance(self.model, DistributedDataParallel):
-            return contextlib.nullcontext()
-        return self.model.no_sync()
+    @torch.no_grad()
+    def flops_per_element(self, batch: Any) -> float | None:
+        """Three times the forward pass's, for each unit of the criterion's throughput.
+
+        `None` where that rule would flatter: with frozen weights, or a reference model.
+        """
+        models = [part for part in vars(self.criterion).values() if isinstance(part, nn.Module)]
+        if len(models) > 1 or not all(p.requires_grad for p in self.model.parameters()):
+            return None
+        buffers = BufferSnapshot(self.model)
+        with torch.compiler.set_stance("force_eager"), FlopCounterMode(display=False) as counter:
+            term = self.score(batch)
+        buffers.restore_unless(torch.zeros((), dtype=torch.bool, device=self.device))
+        elements = float(term.counters.get(self.criterion.throughput_metric_name, term.count))
+        return 3 * counter.get_total_flops() / elements if elements else None
+
+    def averaged(self) -> contextlib.AbstractContextManager[dict[str, Tensor] | None]:
+        """While it lasts the model holds the weights to score or save, and it gives the others."""
+        return self.average.in_place() if self.average else contextlib.nullcontext()
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Any]) -> dict[str, float]:
         distributed.broadcast_buffers(self.model)
-        tally = Tally(self.criterion)
+        tally = Tally(self.criterion, self.device)
         for batch in batches:
             tally.add(self.score(batch))
         return tally.read()
@@ -170,12 +200,21 @@ class Learner:
         }
 
     def load_state_dict(self, checkpoint: dict[str, Any], step: int) -> None:
-        restore_optimizer(self.optimizer, self.scheduler, checkpoint["optimizer"], step)
+        """The model holds the checkpoint's weights already."""
+        restore_optimizer(
+            self.optimizer,
+            self.scheduler,
+            checkpoint["optimizer"],
+            step,
+            keep_own_settings=self.options.arm.keeps_own_settings,
+        )
+        restore_live_weights(self.model, checkpoint.get("live_weights") or {})
         if self.preconditioner is not None and checkpoint["preconditioner"] is not None:
             self.preconditioner.load_state_dict(checkpoint["preconditioner"])
         if checkpoint.get("grad_scaler"):
             self.scaler.load_state_dict(checkpoint["grad_scaler"])
 
     def close(self) -> None:
-        if self.preconditioner is not None:
-            self.preconditioner.close()
+        for part in (self.preconditioner, self.optimizer):
+            if hasattr(part, "close"):
+                part.close()  # type: ignore[union-attr]

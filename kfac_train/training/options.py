@@ -1,15 +1,24 @@
 """The settings of a run. Each class is a group in `--help`, titled by its docstring."""
 
+import math
 import os
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
-from kfac_train.optimizers.kfac_options import check_kfac_options
+from kfac_train.optimizers.arm import Arm
+from kfac_train.optimizers.factory import NamedFactory
+from kfac_train.optimizers.kfac_options import (
+    check_kfac_options,
+    flags_of_the_preconditioner_alone,
+    implied_values,
+)
 from kfac_train.optimizers.options import UpdateOptions
+from kfac_train.optimizers.registry import OPTIMIZERS, select_arm
 from kfac_train.preconditioner import settings as engine
+from kfac_train.runtime import distributed
 from kfac_train.runtime.errors import UsageError
-from kfac_train.runtime.options import FRACTION, NON_NEGATIVE, POSITIVE, check_options, option
+from kfac_train.runtime.options import FRACTION, NON_NEGATIVE, POSITIVE, check_options, flag, option
 
 
 @dataclass(kw_only=True)
@@ -41,8 +50,6 @@ class MachineOptions:
     """device and processes"""
 
     device: str = option("auto", "auto, cpu, cuda or cuda:N", on_resume="ignore")
-    precision: Literal["fp32", "bf16", "fp16"] = option("fp32", "autocast type of the forward pass")
-    compile: bool = option(False, "run the model through torch.compile", on_resume="ignore")
     dist_backend: Literal["gloo", "nccl", "mpi"] | None = option(
         None, "by default nccl on CUDA and gloo elsewhere", on_resume="ignore"
     )
@@ -72,24 +79,70 @@ class OutputOptions:
     diagnostics_steps: int = _output_option(
         200, "steps between K-FAC diagnostics in TensorBoard; 0 is off", NON_NEGATIVE
     )
+    wandb: str | None = _output_option(None, "also log to this Weights & Biases project")
     quiet: bool = _output_option(False, "print only warnings and errors")
 
 
 @dataclass(kw_only=True)
 class TrainingOptions(OutputOptions, MachineOptions, UpdateOptions, LengthOptions):
+    """Every setting, resolved. `implied` names those that were worked out from the others."""
+
+    optimizer: str = option(
+        "sgd",
+        f"{', '.join(OPTIMIZERS)} or package.module:factory; sgd has K-FAC before it by default",
+        on_resume="refuse",
+    )
+
     def __post_init__(self) -> None:
         self.log_dir = self.log_dir and os.fspath(self.log_dir)
         self.resume = self.resume and os.fspath(self.resume)
+        if callable(self.optimizer):
+            self.optimizer = NamedFactory.of(self.optimizer)
         check_options(self)
-        if self.kfac_update_freq is None:
-            self.kfac_update_freq = engine.UPDATE_FREQ if self.optimizer == "sgd" else 0
+        self.implied: set[str] = set()
+        self.compile |= self.cuda_graphs
+        if self.cuda_graphs and self.batches_per_allreduce > 1:
+            raise UsageError("--cuda-graphs cannot accumulate: drop --batches-per-allreduce")
+        self._imply(val_batch_size=self.batch_size)
+        self._resolve_kfac()
+        self._resolve_rate()
+
+    @property
+    def arm(self) -> Arm:
+        return select_arm(vars(self))
+
+    @property
+    def workers(self) -> int:
+        """The batches in a step."""
+        return distributed.planned_world_size() * self.batches_per_allreduce
+
+    def _imply(self, **values: Any) -> None:
+        for name, value in values.items():
+            if getattr(self, name) is None and value is not None:
+                setattr(self, name, value)
+                self.implied.add(name)
+
+    def _resolve_kfac(self) -> None:
+        if self.optimizer == "kfac":
+            for name, default in flags_of_the_preconditioner_alone().items():
+                if getattr(self, name) not in (default, []):
+                    raise UsageError(f"--optimizer kfac has no {flag(name)}")
+        elif self.kfac_update_freq is None:
+            self.kfac_update_freq = engine.UPDATE_FREQ if self.arm.uses_curvature else 0
+        check_kfac_options(self)
+        if self.has_preconditioner:
+            self._imply(**implied_values(self))
+
+    def _resolve_rate(self) -> None:
+        if self.base_lr is None:
+            if self.lr is not None or not self.arm.scales_default_rate:
+                self.rate_scale = self.rate_scale or 1
+            self.base_lr = self.arm.trainer_lr if self.lr is None else self.lr
+        elif self.lr is not None and self.lr != self.base_lr * (self.rate_scale or math.nan):
+            raise UsageError("give --lr or --base-lr, not both")
+        self._imply(rate_scale=self.workers)
+        self.lr = self.base_lr * (self.rate_scale or 1)
         if self.lr_schedule is None:
             self.lr_schedule = "step" if self.lr_decay else "linear"
         if self.lr_decay and self.lr_schedule != "step":
             raise UsageError(f"--lr-decay has no effect with --lr-schedule {self.lr_schedule}")
-        check_kfac_options(self)
-
-    @property
-    def arm(self) -> str:
-        """Whose tuned defaults apply: "kfac" is K-FAC under SGD."""
-        return "kfac" if self.optimizer == "sgd" and self.kfac_update_freq else self.optimizer

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 
 from kfac_train.data.examples import Request, derive_seed, seeded_generator
@@ -14,12 +15,17 @@ from kfac_train.training.options import LengthOptions
 class Plan:
     """Each epoch is a fresh shuffle cut into whole steps; the few examples left over sit it out."""
 
-    def __init__(self, options: LengthOptions, examples: int) -> None:
+    def __init__(self, options: LengthOptions, examples: int | None) -> None:
+        """A stream has no number of examples, and its whole run counts as one epoch."""
+        self._parts = distributed.world_size() * options.batches_per_allreduce
+        if examples is None:
+            if options.max_steps is None:
+                raise UsageError("an IterableDataset has no epochs: give max_steps")
+            examples = options.max_steps * options.batch_size * self._parts
         if examples < 1:
             raise UsageError("there are no training examples")
         self.options = options
         self.examples = examples
-        self._parts = distributed.world_size() * options.batches_per_allreduce
         # A data set smaller than a step is taken whole, and repeated only as far as it takes to
         # give each batch the two examples that BatchNorm needs.
         self.examples_per_step = min(
@@ -56,10 +62,10 @@ class Plan:
             epoch, within = divmod(step + self.step_offset, self.steps_per_epoch)
             if order is None or within == 0:
                 generator = seeded_generator("order", self.options.seed, epoch)
-                order = torch.randperm(self.examples, generator=generator)
+                order = torch.randperm(self.examples, generator=generator).numpy()
                 seed = derive_seed("augmentation", self.options.seed, epoch)
-            places = torch.arange(self.examples_per_step) + within * self.examples_per_step
-            parts = order[places % self.examples].tensor_split(self._parts)
+            places = np.arange(self.examples_per_step) + within * self.examples_per_step
+            parts = np.array_split(order[places % self.examples], self._parts)
             for part in parts[distributed.rank() :: distributed.world_size()]:
                 yield Request(part.tolist(), seed)
 

@@ -23,7 +23,7 @@ def build_preconditioner(
     plan: Plan,
     grad_scaler: torch.amp.GradScaler,
 ) -> KFAC | KFACPytorch | None:
-    if not options.kfac_update_freq:
+    if not options.has_preconditioner:
         return None
     keywords = _scheduled(engine_keywords(options), options, plan)
     attachments: dict[str, Any] = {

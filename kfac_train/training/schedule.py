@@ -35,8 +35,9 @@ def create_lr_schedule(
     return factor
 
 
-def rate_schedule(options: OptimizerOptions, plan: Plan, workers: int) -> Callable[[int], float]:
+def rate_schedule(options: OptimizerOptions, plan: Plan) -> Callable[[int], float]:
     """The run's `LambdaLR` lambda, of the optimizer step. No step has a rate of zero."""
+    workers = options.rate_scale or 1
     total_epochs = plan.epoch_at(plan.total_steps)
     warmup = options.warmup_epochs
     if warmup is None:
@@ -54,6 +55,9 @@ def rate_schedule(options: OptimizerOptions, plan: Plan, workers: int) -> Callab
             return stepped(epoch)
         if epoch >= total_epochs:
             return 0.0
+        if options.lr_schedule == "wsd":
+            cooldown = min(options.cooldown_fraction * total_epochs, total_epochs - warmup)
+            return min(1.0, (total_epochs - epoch) / cooldown) if cooldown else 1.0
         done = (epoch - warmup) / (total_epochs - warmup)
         return 1 - done if options.lr_schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
 

@@ -68,7 +68,7 @@ def test_create_lr_schedule():
 @pytest.mark.parametrize("warmup", [0, 1, 2, 10])
 def test_the_runs_schedule_warms_up_and_is_never_zero(shape, warmup):
     options = TrainingOptions(max_steps=10, lr_schedule=shape, warmup_epochs=warmup, batch_size=4)
-    factor = rate_schedule(options, Plan(options, 4), workers=1)
+    factor = rate_schedule(options, Plan(options, 4))
     rates = [factor(step) for step in range(10)]
     assert min(rates) > 0
     assert rates[:warmup] == pytest.approx([(1 + s) / (1 + warmup) for s in range(warmup)])

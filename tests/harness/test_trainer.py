@@ -83,7 +83,7 @@ def test_schedules_of_damping_and_frequency_apply_once():
     class Watch(Callback):
         def on_save_checkpoint(self, trainer, checkpoint):
             layer = checkpoint["preconditioner"]["layers"]["0"]
-            seen.append((layer["solved_damping"][0], layer["solved_factors"][0]))
+            seen.append((layer["solved_damping"][0], layer["solved_factors"][0].clone()))
 
     schedule = {
         "kfac_damping_decay": [1],
@@ -92,7 +92,7 @@ def test_schedules_of_damping_and_frequency_apply_once():
     }
     fit(callbacks=[Watch()], checkpoint_steps=1, kfac_update_freq=1, kfac_damping=0.4, **schedule)
     assert [damping for damping, _ in seen] == [0.4] * 8 + [0.2] * 16
-    refreshed = [step for step in range(1, 24) if seen[step][1] is not seen[step - 1][1]]
+    refreshed = [step for step in range(1, 24) if not torch.equal(seen[step][1], seen[step - 1][1])]
     assert refreshed == [*range(1, 17), 20]
 
 

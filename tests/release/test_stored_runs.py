@@ -44,9 +44,12 @@ def test_a_stopped_run_goes_on_to_the_releases_result(name, capsys):
     assert summary["val_examples"] == expected["val_examples"]
     tolerance = 5e-4
     assert summary["val_loss"] == pytest.approx(expected["val_loss"], rel=tolerance)
-    assert_close(
-        final_weights(f"{name}/stopped"), final_weights(f"{name}/finished"), rtol=0, atol=tolerance
-    )
+    ours, theirs = final_weights(f"{name}/stopped"), final_weights(f"{name}/finished")
+    if name == "cifar-muon":
+        # A bias before BatchNorm has only rounding for a gradient, which AdamW makes a full step.
+        for weights in (ours, theirs):
+            del weights["0.bias"], weights["1.running_mean"]
+    assert_close(ours, theirs, rtol=0, atol=tolerance)
 
 
 @pytest.mark.parametrize("name", COMMANDS)

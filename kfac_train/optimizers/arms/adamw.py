@@ -1,16 +1,24 @@
 """AdamW."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from torch import nn
 from torch.optim import AdamW, Optimizer
 
-from kfac_train.optimizers.arm import Arm
+from kfac_train.optimizers.arm import Arm, TaskKind
 from kfac_train.optimizers.groups import parameter_groups
 from kfac_train.optimizers.options import UpdateOptions
 
 
-def build(model: nn.Module, options: UpdateOptions, rate_scale: int) -> Optimizer:
+def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
     betas = float(options.momentum), float(options.beta2)
-    return AdamW(parameter_groups(model, options), options.base_lr * rate_scale, betas, fused=True)
+    return AdamW(parameter_groups(model, options), options.peak_rate, betas, fused=True)
+
+
+def only(tables: Mapping[TaskKind, Mapping[str, Any]], *names: str) -> dict[TaskKind, Any]:
+    """Some of AdamW's defaults or ranges, for an arm whose settings mean the same."""
+    return {kind: {n: table[n] for n in names if n in table} for kind, table in tables.items()}
 
 
 ARM = Arm(
@@ -18,6 +26,8 @@ ARM = Arm(
     place=30,
     flags={"optimizer": "adamw", "kfac_update_freq": 0},
     build=build,
+    trainer_lr=0.1,
+    shards=True,
     defaults={
         "cifar": {"base_lr": 0.029, "momentum": 0.82, "weight_decay": 0.03},
         "cifar-small": {"weight_decay": 0.003},

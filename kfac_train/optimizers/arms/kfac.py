@@ -23,6 +23,7 @@ ARM = _KFACArm(
     place=10,
     flags={"optimizer": "sgd"},
     build=sgd.build,
+    trainer_lr=0.1,
     defaults={
         "cifar": {"base_lr": 0.2, "momentum": 0.86, "weight_decay": 7.6e-4, "kfac_step_size": 0.16},
         "cifar-small": {"base_lr": 0.41},

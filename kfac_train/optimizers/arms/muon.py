@@ -1,39 +1,55 @@
 """Muon for hidden weights, and AdamW for the rest."""
 
+import itertools
+
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from kfac_train.optimizers.arm import Arm
 from kfac_train.optimizers.groups import parameter_groups
-from kfac_train.optimizers.muon import Muon
+from kfac_train.optimizers.muon import Cut, Muon
 from kfac_train.optimizers.options import UpdateOptions
+from kfac_train.preconditioner.wrappers import class_names
+
+CONVOLUTIONS = nn.Conv1d | nn.Conv2d | nn.Conv3d
 
 
-def build(model: nn.Module, options: UpdateOptions, rate_scale: int) -> Optimizer:
-    hidden = _hidden_matrices(model)
+def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
+    by_pieces = options.muon_rule == "pieces"
+    hidden = _hidden_matrices(model, with_first_convolution=not by_pieces)
     groups = parameter_groups(model, options, apart=hidden)
     for group in groups:
         group["muon"] = group["params"][0] in hidden
         if not group["muon"]:
-            group["lr"] = options.muon_companion_lr * rate_scale
+            group["lr"] = options.muon_companion_lr * (options.rate_scale or 1)
     groups.sort(key=lambda group: not group["muon"])  # The logged rate is the first group's.
     return Muon(
         groups,
-        lr=options.base_lr * rate_scale,
+        lr=options.peak_rate,
         momentum=float(options.momentum),
         nesterov=options.nesterov and options.momentum > 0,
         betas=(0.9, options.beta2),
+        cuts=_cuts(model) if by_pieces else {},
+        compile=options.compile,
     )
 
 
-def _hidden_matrices(model: nn.Module) -> set[Tensor]:
-    """What Muon is meant for: all matrices but embeddings and the output layer."""
-    outer: list[nn.Module] = [m for m in model.modules() if isinstance(m, nn.Linear)][-1:]  # type: ignore[assignment]
-    outer += [
-        m for m in model.modules() if isinstance(m, nn.Embedding | nn.AdaptiveLogSoftmaxWithLoss)
-    ]
+def _hidden_matrices(model: nn.Module, *, with_first_convolution: bool) -> set[Tensor]:
+    """What Muon's authors mean it for: all matrices but those of the input and output layers."""
+    modules = list(model.modules())
+    outer: list[nn.Module] = [m for m in modules if isinstance(m, nn.Linear)][-1:]  # type: ignore[assignment]
+    outer += [m for m in modules if isinstance(m, nn.Embedding | nn.AdaptiveLogSoftmaxWithLoss)]
+    if not with_first_convolution:
+        layers = (m for m in modules if isinstance(m, CONVOLUTIONS | nn.Linear | nn.Embedding))
+        outer += [m for m in itertools.islice(layers, 1) if isinstance(m, CONVOLUTIONS)]
     excluded = {parameter for module in outer for parameter in module.parameters()}
     return {p for p in model.parameters() if p.ndim > 1 and p not in excluded}
+
+
+def _cuts(model: nn.Module) -> dict[Tensor, Cut]:
+    # Hugging Face's Conv1D is a linear layer that stores (inputs, outputs).
+    transposed = {m.weight for m in model.modules() if "Conv1D" in class_names(m)}
+    return {p: Cut((), p in transposed) for p in model.parameters()}
 
 
 ARM = Arm(
@@ -41,6 +57,8 @@ ARM = Arm(
     place=40,
     flags={"optimizer": "muon", "kfac_update_freq": 0},
     build=build,
+    trainer_lr=0.1,
+    shards=True,
     defaults={
         "cifar": {
             "base_lr": 0.09,

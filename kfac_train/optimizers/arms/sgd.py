@@ -1,5 +1,6 @@
 """SGD with momentum."""
 
+import torch
 from torch import nn
 from torch.optim import SGD, Optimizer
 
@@ -8,12 +9,25 @@ from kfac_train.optimizers.groups import parameter_groups
 from kfac_train.optimizers.options import UpdateOptions
 
 
-def build(model: nn.Module, options: UpdateOptions, rate_scale: int) -> Optimizer:
+def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
     momentum = float(options.momentum)
+    groups = parameter_groups(model, options)
+    # The fused kernel takes neither sparse gradients nor complex weights.
+    fused = not any(getattr(module, "sparse", False) is True for module in model.modules())
+    fused &= all(p.is_floating_point() for group in groups for p in group["params"])
     nesterov = options.nesterov and momentum > 0
-    return SGD(
-        parameter_groups(model, options), options.base_lr * rate_scale, momentum, nesterov=nesterov
-    )
+    optimizer = SGD(groups, options.peak_rate, momentum, nesterov=nesterov, fused=fused)
+    if fused and momentum:
+        optimizer.register_step_pre_hook(_start_momentum_at_zero)
+    return optimizer
+
+
+def _start_momentum_at_zero(optimizer: Optimizer, *_: object) -> None:
+    """The fused kernel would leave it unwritten if a weight's first step were skipped or late."""
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            if weight.grad is not None and optimizer.state[weight].get("momentum_buffer") is None:
+                optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
 
 
 ARM = Arm(
@@ -21,6 +35,8 @@ ARM = Arm(
     place=20,
     flags={"optimizer": "sgd", "kfac_update_freq": 0},
     build=build,
+    trainer_lr=0.1,
+    scales_default_rate=True,
     defaults={
         "cifar": {"base_lr": 0.23, "momentum": 0.89, "weight_decay": 5e-4},
         "cifar-small": {"weight_decay": 1e-4},

@@ -22,9 +22,10 @@ class DamagedCheckpointError(UsageError):
     """The file is not a whole checkpoint, so an older one is worth trying."""
 
 
-def model_weights(model: nn.Module) -> dict[str, Tensor]:
+def model_weights(model: nn.Module, keep_vars: bool = False) -> dict[str, Tensor]:
     """The state dict, under the names it would have with no DDP or compile wrapper."""
-    return {plain_name(name): value for name, value in unwrap(model).state_dict().items()}
+    state = unwrap(model).state_dict(keep_vars=keep_vars)
+    return {plain_name(name): value for name, value in state.items()}
 
 
 def load_weights(
@@ -134,6 +135,15 @@ def parse_checkpoint(content: bytes, path: Path) -> dict[str, Any]:
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
     return parse_checkpoint(read_bytes(path), path)
+
+
+def peek_settings(path: Path) -> dict[str, Any] | None:
+    """A checkpoint's settings, with no tensor read. `None` if the file does not open."""
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        return dict(checkpoint.get("settings", {}))
+    except Exception:  # Damaged bytes can raise anything from a decoder.
+        return None
 
 
 def save_checkpoint(

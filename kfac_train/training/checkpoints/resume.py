@@ -1,21 +1,22 @@
 """Finding the checkpoint to start from, and taking a run up where it left off."""
 
-import dataclasses
+import os
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
-from kfac_train.runtime import console, distributed
+from kfac_train.runtime import distributed
 from kfac_train.runtime.errors import UsageError
-from kfac_train.runtime.options import flag
-from kfac_train.training.checkpoints.file import parse_checkpoint, read_bytes
+from kfac_train.training.checkpoints.file import parse_checkpoint, peek_settings, read_bytes
 from kfac_train.training.checkpoints.run_folder import Checkpoints
-from kfac_train.training.options import TrainingOptions
+from kfac_train.training.skipping import takes_found_inf
 
-# Saved and compared with the settings, though no flag sets them.
-COUNTS = {"world_size": "the number of processes", "examples": "the number of training examples"}
+SET_BY_FLAGS = ("params", "lr", "initial_lr", "weight_decay")
+MOMENTS = ("momentum_buffer", "exp_avg", "exp_avg_sq")
 
 
 def find_checkpoint(
@@ -44,42 +45,51 @@ def find_checkpoint(
     return found and (found[0], parse_checkpoint(found[1], found[0]))
 
 
-def compare_settings(
-    saved: dict[str, Any], current: dict[str, Any], options: TrainingOptions
-) -> None:
-    """Name each setting that changed, and refuse those that the saved state cannot follow."""
-    policy = {f.name: f.metadata.get("on_resume") for f in dataclasses.fields(options)}
-    if "kfac_update_freq" in saved and bool(saved["kfac_update_freq"]) != bool(
-        options.kfac_update_freq
-    ):
-        policy["kfac_update_freq"] = "refuse"
-    # Scoring does not depend on how the model was trained.
-    training = {f.name for f in dataclasses.fields(TrainingOptions)} - {"holdout", "precision"}
-    if options.eval_only:
-        policy |= dict.fromkeys(training | set(COUNTS), "ignore")
-    changes = {
-        name: f"{COUNTS.get(name) or flag(name)} was {saved[name]!r} and is now {value!r}"
-        for name, value in current.items()
-        if name in saved and saved[name] != value and policy.get(name) != "ignore"
-    }
-    if refused := [text for name, text in changes.items() if policy.get(name) == "refuse"]:
-        raise UsageError(
-            f"{'; '.join(refused)}. Change it back, or start afresh in a new --log-dir"
-        )
-    for text in changes.values():
-        console.warn(f"resuming with a changed setting: {text}")
+def stored_settings(folder: Path, named: str | None, eval_only: bool) -> dict[str, Any]:
+    """The settings of the checkpoint that `find_checkpoint` will choose, without its tensors.
+
+    Whatever is wrong with a file is left for `find_checkpoint` to say.
+    """
+    own = None
+    if os.path.isdir(folder) and os.access(folder, os.R_OK) and not (named and eval_only):
+        found = map(peek_settings, Checkpoints(folder).newest_first())
+        own = next((settings for settings in found if settings is not None), None)
+    if named is None or (own and own.get("resume") == named):
+        return own or {}
+    return peek_settings(Path(named)) or {}
 
 
 def restore_optimizer(
-    optimizer: Optimizer, scheduler: LambdaLR, saved: dict[str, Any], step: int
+    optimizer: Optimizer,
+    scheduler: LambdaLR,
+    saved: dict[str, Any],
+    step: int,
+    *,
+    keep_own_settings: bool = False,
 ) -> None:
     """Take the saved moments, but today's settings: the schedule is a function of the step."""
-    groups = optimizer.state_dict()["param_groups"]
-    if [len(g["params"]) for g in groups] != [len(g["params"]) for g in saved["param_groups"]]:
+    today = optimizer.state_dict()["param_groups"]
+    if [len(g["params"]) for g in today] != [len(g["params"]) for g in saved["param_groups"]]:
         raise UsageError("its optimizer has other parameters than this run's")
-    optimizer.load_state_dict({"state": saved["state"], "param_groups": groups})
+    if keep_own_settings:
+        today = [{name: g[name] for name in SET_BY_FLAGS if name in g} for g in today]
+    # Some optimizers count their steps in their groups.
+    groups = [old | new for old, new in zip(saved["param_groups"], today)]
+    optimizer.load_state_dict(saved | {"param_groups": groups})
+    if takes_found_inf(optimizer):
+        _lay_out_like_weights(optimizer)
     rates = [base * factor(step) for base, factor in zip(scheduler.base_lrs, scheduler.lr_lambdas)]
     for group, rate in zip(optimizer.param_groups, rates):
         group["lr"] = rate
     position = {"last_epoch": step, "_step_count": step + 1, "_last_lr": rates}
     scheduler.load_state_dict(scheduler.state_dict() | position)
+
+
+def _lay_out_like_weights(optimizer: Optimizer) -> None:
+    """Fused kernels walk a weight's memory and its moments' side by side, whatever the strides."""
+    for weight, state in optimizer.state.items():
+        for name in state.keys() & set(MOMENTS) if isinstance(weight, Tensor) else ():
+            moment = state[name]
+            dense = isinstance(moment, Tensor) and not moment.is_sparse
+            if dense and moment.shape == weight.shape and moment.stride() != weight.stride():
+                state[name] = torch.empty_like(weight, dtype=moment.dtype).copy_(moment)

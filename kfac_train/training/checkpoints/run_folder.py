@@ -1,12 +1,15 @@
 """A run's folder: its name, its lock and its checkpoints. Only rank 0 touches it."""
 
 import contextlib
+import errno
 import hashlib
+import json
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -44,15 +47,21 @@ def _job_identity() -> str | None:
     return None
 
 
-def default_folder(name: str, settings: dict[str, Any]) -> Path:
+def _job_key(job: str, settings: Mapping[str, Any]) -> str:
+    return hashlib.sha256((job + to_json(dict(settings))).encode()).hexdigest()[:8]
+
+
+def default_folder(name: str, given: Mapping[str, Any]) -> Path:
     """A new folder under runs/, or the one that an earlier attempt of this job made."""
     stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S-%f}"[:-3]
     if not (job := _job_identity()):
         return RUNS / f"{stem}-{os.urandom(2).hex()}"
-    key = hashlib.sha256((job + to_json(settings)).encode()).hexdigest()[:8]
+    key = _job_key(job, given)
     restarted = any(os.environ.get(count, "0") != "0" for count in RESTART_COUNTS)
     # A job may fit several models with the same settings. A restart meets them in the same order.
-    for folder in sorted(RUNS.glob(f"{name}-*-{key}")):
+    for folder in sorted(RUNS.glob(f"{name}-*")):
+        if not (folder.name.endswith(key) or _adopt_released(folder, job, key, given)):
+            continue
         finished = (folder / "summary.json").exists()
         if not finished or (restarted and folder.absolute() not in _handed_out):
             break
@@ -62,13 +71,30 @@ def default_folder(name: str, settings: dict[str, Any]) -> Path:
     return folder
 
 
-def refuse_foreign_config(folder: Path) -> None:
+def _adopt_released(folder: Path, job: str, key: str, given: Mapping[str, Any]) -> bool:
+    """Version 0.1 named a job's folder after all its settings, and not after those given."""
+    mark = folder / f".job-{key}"  # Resuming rewrites config.json.
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        settings = json.loads((folder / "config.json").read_bytes())
+        del settings["world_size"]
+        agrees = all(settings.get(n, v) == v for n, v in json.loads(to_json(dict(given))).items())
+        if agrees and folder.name.endswith(_job_key(job, settings)):
+            mark.touch()
+    return os.path.exists(mark)
+
+
+def check_config(folder: Path) -> None:
     """A Hugging Face model's folder, say, has a config.json that we must not replace."""
     config = folder / "config.json"
-    if config.is_file() and b'"kfac_update_freq"' not in config.read_bytes():
+    content = config.read_bytes() if config.is_file() else None
+    if content is None or b'"batches_per_allreduce"' in content:
+        return
+    if content.strip(b"\0 \t\r\n"):
         raise UsageError(
-            f"--log-dir {folder} has a config.json that is not a run's: choose another"
+            f"--log-dir {folder} has a config.json that is not a run's, or is damaged: choose "
+            "another folder, or delete that file. A run's checkpoints hold its settings too"
         )
+    console.warn(f"{config} is empty; a run's settings are read from its checkpoints")
 
 
 @contextlib.contextmanager
@@ -83,22 +109,35 @@ def writing_to(folder: Path) -> Iterator[None]:
         ) from None
 
 
-def lock_folder(folder: Path) -> filelock.BaseFileLock:
-    """Make a folder and claim it, until the lock is released or the process dies."""
-    lock = filelock.FileLock(folder / ".lock")
+@contextlib.contextmanager
+def holding_lock(folder: Path, wait_seconds: float = -1) -> Iterator[None]:
+    """Until the process dies, at the latest: a marker file in its place would outlive a kill."""
+    lock = filelock.FileLock(folder / ".lock", fallback_to_soft=False)
+    try:
+        lock.acquire(timeout=wait_seconds)
+    except filelock.Timeout:
+        raise UsageError(
+            f"--log-dir {folder} is in use by another run: stop that one, or choose another"
+        ) from None
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):
+            raise
+        warnings.warn(f"{folder} cannot be locked, so keep other runs out of it", stacklevel=1)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def claim_folder(folder: Path, cleanup: contextlib.ExitStack) -> None:
+    """Make a folder and keep it until `cleanup`."""
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        refuse_foreign_config(folder)
+        check_config(folder)
         tempfile.TemporaryFile(dir=folder).close()
-        try:
-            lock.acquire(timeout=LOCK_WAIT_SECONDS)
-        except filelock.Timeout:
-            raise UsageError(
-                f"--log-dir {folder} is in use by another run: stop that one, or choose another"
-            ) from None
+        cleanup.enter_context(holding_lock(folder, LOCK_WAIT_SECONDS))
         for leftover in folder.glob(f"{PARTIAL_PREFIX}*"):
             leftover.unlink()
-    return lock
 
 
 class Checkpoints:
@@ -106,6 +145,7 @@ class Checkpoints:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.best = folder / BEST
 
     def path_for(self, step: int) -> Path:
         return self.folder / f"checkpoint-{step:08d}.pt"
@@ -115,10 +155,13 @@ class Checkpoints:
         matches = (re.fullmatch(r"checkpoint-(\d+)\.pt", p.name) for p in self.folder.iterdir())
         return dict(sorted((int(m[1]), self.folder / m[0]) for m in matches if m))
 
+    def newest_first(self) -> list[Path]:
+        return [*self.folder.glob(BEST), *self.by_step().values()][::-1]
+
     def newest(self) -> tuple[Path, bytes, dict[str, Any]] | None:
         """The newest whole checkpoint: its path, its bytes and its content."""
-        paths = [*self.folder.glob(BEST), *self.by_step().values()]
-        for path in reversed(paths):
+        paths = self.newest_first()
+        for path in paths:
             try:
                 content = read_bytes(path)
                 return path, content, parse_checkpoint(content, path)

@@ -12,21 +12,27 @@ from tqdm import tqdm
 from kfac_train.runtime import console
 from kfac_train.runtime.files import read_json_lines, to_json, write_json_lines
 from kfac_train.training.checkpoints.run_folder import writing_to
+from kfac_train.training.records.boards import Board, TensorBoard, WeightsAndBiases
 
 PLAIN_LINE_SECONDS = 10
-SHOWN = ("loss", "accuracy", "preference_accuracy", "perplexity", "lr")
+SHOWN = {
+    "loss": "loss {:.4g}",
+    "accuracy": "accuracy {:.2%}",
+    "preference_accuracy": "preference accuracy {:.2%}",
+    "perplexity": "perplexity {:.4g}",
+    "lr": "lr {:.4g}",
+    "tokens_per_second": "{:,.0f} tokens/s",
+    "optimizer_share": "{:.0%} in the optimizer",
+    "mfu": "MFU {:.1%}",
+}
 
 
 def describe(metrics: Mapping[str, float]) -> str:
-    return ", ".join(
-        f"{name.replace('_', ' ')} {metrics[name]:{'.2%' if 'accuracy' in name else '.4g'}}"
-        for name in SHOWN
-        if name in metrics
-    )
+    return ", ".join(form.format(metrics[name]) for name, form in SHOWN.items() if name in metrics)
 
 
 class Records:
-    """Does nothing, as befits every rank but 0."""
+    """Does nothing: only rank 0 keeps records."""
 
     def advance(self, step: int) -> None:
         pass
@@ -47,15 +53,17 @@ class Records:
 class FolderRecords(Records):
     """Records after `first_step` are dropped on opening, since those steps will run again."""
 
-    def __init__(self, folder: Path, first_step: int, total_steps: int, quiet: bool) -> None:
-        from torch.utils.tensorboard import SummaryWriter  # Slow to import.
-
+    def __init__(
+        self, folder: Path, first_step: int, total_steps: int, settings: Mapping[str, Any]
+    ) -> None:
         self._path = folder / "metrics.jsonl"
         with writing_to(folder):
             kept = [r for r in read_json_lines(self._path) if r.get("step", 0) <= first_step]
             write_json_lines(self._path, kept)
-            self._board = SummaryWriter(str(folder), purge_step=first_step + 1)
-        self._quiet = quiet
+            self._boards: list[Board] = [TensorBoard(folder, first_step)]
+        if settings["wandb"]:
+            self._boards.append(WeightsAndBiases(folder, settings["wandb"], settings))
+        self._quiet = quiet = settings["quiet"]
         self._first_step, self._total_steps = first_step, total_steps
         self._started, self._last_line = time.monotonic(), -math.inf
         self._bar = tqdm(
@@ -75,8 +83,8 @@ class FolderRecords(Records):
         named = {name if name == "lr" else f"{split}_{name}": v for name, v in metrics.items()}
         with writing_to(self._path.parent), self._path.open("a") as file:
             file.write(to_json(place | named) + "\n")
-        for name, value in metrics.items():
-            self._board.add_scalar(f"{split}/{name}", value, step)
+        for board in self._boards:
+            board.write_scalars({f"{split}/{name}": v for name, v in metrics.items()}, step)
         if self._quiet:
             return
         line = f"step {step}/{self._total_steps}, epoch {place['epoch']:.2f}:"
@@ -92,13 +100,14 @@ class FolderRecords(Records):
             console.say(f"{line} {describe(metrics)}, {1 / pace:.3g} steps/s, {left} left")
 
     def write_diagnostics(self, step: int, values: Mapping[str, float]) -> None:
-        for name, value in values.items():
-            self._board.add_scalar(f"kfac_{name}", value, step)
+        for board in self._boards:
+            board.write_scalars({f"kfac_{name}": value for name, value in values.items()}, step)
 
     def write_text(self, tag: str, text: str, step: int) -> None:
-        # TensorBoard renders Markdown and HTML, except in an indented block.
-        self._board.add_text(tag, "".join(f"    {line}\n" for line in text.splitlines()), step)
+        for board in self._boards:
+            board.write_text(tag, text, step)
 
     def close(self) -> None:
         self._bar.close()
-        self._board.close()
+        while self._boards:
+            self._boards.pop().close()

@@ -1,0 +1,57 @@
+"""What a run is made of, whether a recipe or a user of `Trainer` supplies it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from kfac_train.criteria import CriterionConfig
+from kfac_train.data.examples import Examples
+from kfac_train.training.callbacks import Callback, ModelCallback
+from kfac_train.training.stream import Stream
+
+
+class Job(NamedTuple):
+    """Resolved settings."""
+
+    options: Any
+    criterion: CriterionConfig
+
+
+@dataclass
+class Task:
+    """The model and the data that those settings lead to.
+
+    Attributes:
+        scored_on: What `val_data` is: a "validation" set, or a "test" set.
+        may_idle: Whether a parameter can go unused in a batch, which DDP must then search for.
+        may_pad: Whether a sequence can have positions that the loss does not reach.
+        fingerprints: For each flag that names content, a short text that depends on that alone.
+        corrections: Wrong results of version 0.1 that apply, said when one of its runs resumes.
+        resolved: Values that were chosen here for options left unset, to be saved with them.
+    """
+
+    description: str
+    make_model: Callable[[], nn.Module] | ModelCallback
+    train_data: Examples | Stream
+    val_data: Examples | Stream | None
+    callbacks: Sequence[Callback] = ()
+    scored_on: str = "validation"
+    may_idle: bool = True
+    may_pad: bool = True
+    fingerprints: Mapping[str, str] = field(default_factory=dict)
+    corrections: Sequence[str] = ()
+    resolved: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def examples(self) -> int | None:
+        """`None` for a stream."""
+        return None if isinstance(self.train_data, Stream) else len(self.train_data)
+
+    def model_callback(self, options: Any) -> ModelCallback:
+        model = self.make_model
+        callback = model if isinstance(model, ModelCallback) else ModelCallback(model)
+        callback.compile |= options.compile
+        callback.cuda_graphs = options.cuda_graphs
+        return callback
