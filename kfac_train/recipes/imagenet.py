@@ -153,7 +153,7 @@ def build_task(options: ImageOptions, device: torch.device) -> Task:
         name: split.fingerprint() for name, split in zip(("--train-dir", "--val-dir"), splits)
     }
     if len(splits) == 1:
-        splits = list(hold_out(splits[0], options.val_share))
+        splits = list(hold_out(splits[0], options.val_share, options.split))
 
     def make_model() -> nn.Module:
         model = vision.build_classifier(options.model, len(classes), size)

@@ -31,15 +31,17 @@ def _architecture(model: nn.Module) -> dict[str, Any]:
 class LanguageState(Callback):
     """Stores the architecture and the vocabulary, and refuses to resume with another one."""
 
-    def __init__(self, tokenizer: Tokenizer, context: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, context: int, vocab_size: int | None = None) -> None:
         self._tokenizer = tokenizer.state_dict()
         self._context = context
+        self._vocab_size = vocab_size or len(tokenizer)
 
     def on_save_checkpoint(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
         checkpoint["language_model"] = {
             "architecture": _architecture(unwrap(trainer.model)),
             "tokenizer": self._tokenizer,
             "context": self._context,
+            "vocab_size": self._vocab_size,
         }
 
     def on_load_checkpoint(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
@@ -80,7 +82,7 @@ def open_language_model(path: Path, factory: str | None = None) -> SavedModel:
     elif kind == "huggingface":
         model = HuggingFaceModel(rebuild(**settings))
     elif factory:
-        model = call_factory(factory, vocab_size=len(tokenizer))
+        model = call_factory(factory, vocab_size=saved.get("vocab_size", len(tokenizer)))
     elif "config" in settings:
         model = HuggingFaceModel(rebuild(**settings))
         weights = {f"model.{name}": value for name, value in weights.items()}

@@ -9,16 +9,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from kfac_train.data.text.corpus import Corpus, Windows, find_splits, load_corpus
-from kfac_train.data.text.tokenizers import OWN_KINDS, HuggingFaceTokenizer, Tokenizer
+from kfac_train.data.text.corpus import Corpus, Windows, is_tokenised, load_corpus
+from kfac_train.data.text.shards import Splits
+from kfac_train.data.text.tables import TABLE_SUFFIXES
+from kfac_train.data.text.text_files import format_suffix
+from kfac_train.data.text.tokenizers import OWN_KINDS, HuggingFaceTokenizer, Tokenizer, TokenNumbers
 from kfac_train.models.factories import call_factory
 from kfac_train.models.heads import AdaptiveHead, cutoffs_from_counts
 from kfac_train.optimizers.arm import TaskKind
 from kfac_train.recipes.language_state import OWN_MODELS, LanguageState, is_checkpoint
 from kfac_train.recipes.recipe import Recipe, Task
-from kfac_train.recipes.text import TextOptions, load_pretrained
+from kfac_train.recipes.text import TextOptions, excerpt, load_pretrained, name_files
+from kfac_train.runtime import console
 from kfac_train.runtime.errors import UsageError
-from kfac_train.runtime.options import FRACTION, POSITIVE, option
+from kfac_train.runtime.options import FRACTION, NON_NEGATIVE, POSITIVE, option
 
 OWN_MODEL = "transformer"
 OWN_CONTEXT = 64
@@ -26,8 +30,20 @@ OWN_CONTEXT = 64
 
 @dataclass(kw_only=True)
 class LMOptions(TextOptions):
-    """tokenizer, and our own models: transformer and llama"""
+    """corpus, tokenizer, and our own models: transformer and llama"""
 
+    text_field: str = option(
+        "text", "the field of a row that holds its document; '' reads JSON as text", released=""
+    )
+    val_tokens: int = option(
+        2_000_000, "score at most this many validation tokens; 0 for all", NON_NEGATIVE, released=0
+    )
+    vocab_size: int | None = option(
+        None,
+        "of .bin token files, and of a new model; by default the tokenizer's",
+        POSITIVE,
+        on_resume="refuse",
+    )
     tokenizer: str | None = option(
         None,
         "char, word or a Hugging Face name; by default a pretrained model's own, or char",
@@ -58,20 +74,20 @@ def _cutoffs(options: LMOptions, corpus: Corpus) -> list[int]:
             raise UsageError("--cutoffs needs --criterion adaptive_loss")
         return []
     cutoffs = list(options.cutoffs) or cutoffs_from_counts(corpus.counts())
-    if cutoffs != sorted(set(cutoffs)) or cutoffs[-1] >= len(corpus.tokenizer):
-        raise UsageError(f"--cutoffs must rise, and stay below {len(corpus.tokenizer):,} tokens")
+    if cutoffs != sorted(set(cutoffs)) or cutoffs[-1] >= corpus.vocab_size:
+        raise UsageError(f"--cutoffs must rise, and stay below {corpus.vocab_size:,} tokens")
     return cutoffs
 
 
 def _new_model(options: LMOptions, corpus: Corpus, context: int) -> nn.Module:
     if options.model not in OWN_MODELS:
-        return call_factory(options.model, vocab_size=len(corpus.tokenizer))
+        return call_factory(options.model, vocab_size=corpus.vocab_size)
     if options.width % options.heads:
         raise UsageError(f"--width {options.width} must be a multiple of --heads {options.heads}")
     if options.model == "llama" and options.width // options.heads % 2:
         raise UsageError("--model llama turns features in pairs: --width / --heads must be even")
     model = OWN_MODELS[options.model](
-        len(corpus.tokenizer),
+        corpus.vocab_size,
         context=context,
         layers=options.layers,
         width=options.width,
@@ -84,13 +100,51 @@ def _new_model(options: LMOptions, corpus: Corpus, context: int) -> nn.Module:
     return model
 
 
+def _new_tokenizer(options: LMOptions, splits: Splits) -> str | Tokenizer:
+    """A ready one, or the kind to learn."""
+    if options.tokenizer and options.tokenizer not in OWN_KINDS:
+        return HuggingFaceTokenizer(options.tokenizer, may_download=options.download)
+    if not is_tokenised(splits):
+        return options.tokenizer or "char"
+    if options.tokenizer or not options.vocab_size:
+        raise UsageError(
+            f"{splits.train[0]} holds tokens: give --vocab-size, or name the Hugging Face "
+            "--tokenizer that made them"
+        )
+    return TokenNumbers(options.vocab_size)
+
+
+def _understood(corpus: Corpus, splits: Splits, valid: Windows) -> list[str]:
+    lines, ledger = [], corpus.ledger
+    sources = [f"from {name_files(files)}" if files else "held out" for files in splits]
+    for side, (title, tokens) in enumerate(
+        (("training", corpus.train), ("validation", corpus.valid))
+    ):
+        line = f"{title}: {len(tokens):,} tokens {sources[side]}"
+        if ledger and ledger.documents[side]:
+            line += f", {ledger.documents[side]:,} documents"
+        if ledger and ledger.tokens[side]:
+            line += f", {ledger.unknown[side] / ledger.tokens[side]:.1%} unknown"
+        lines.append(line)
+    if valid.targets < len(corpus.valid) - 1:
+        lines[-1] += f"; the first {valid.targets:,} are scored (--val-tokens)"
+    start = [
+        token for token in corpus.train[: valid.context].tolist() if token < len(corpus.tokenizer)
+    ]
+    return [*lines, f"example: {excerpt(corpus.tokenizer.decode(start))}"]
+
+
 def build_task(options: LMOptions, device: torch.device) -> Task:
-    find_splits(options.data_path)  # Before a model is fetched.
+    splits = options.find_files()  # Before a model is fetched.
+    if not options.text_field and format_suffix(splits.train[0].path) in TABLE_SUFFIXES:
+        console.warn(
+            f"{splits.train[0].path} is read as plain text, so the model learns its syntax too. "
+            "To learn one field, start a new run with --text-field"
+        )
     tokenizer: str | Tokenizer
     pretrained = None
     if _is_new(options.model):
-        name, context = options.tokenizer or "char", options.context or OWN_CONTEXT
-        tokenizer = name if name in OWN_KINDS else HuggingFaceTokenizer(name)
+        tokenizer, context = _new_tokenizer(options, splits), options.context or OWN_CONTEXT
     elif options.tokenizer in OWN_KINDS and not is_checkpoint(options.model):
         raise UsageError(
             f"--model {options.model} is taken as a Hugging Face model, which cannot use "
@@ -98,8 +152,21 @@ def build_task(options: LMOptions, device: torch.device) -> Task:
         )
     else:
         pretrained, tokenizer, context = load_pretrained(options, options.tokenizer)
+        shape = getattr(pretrained, "architecture", {})
+        known = shape.get("config", shape).get("vocab_size", len(tokenizer))
+        if (options.vocab_size or 0) > known:
+            raise UsageError(f"--vocab-size is over the {known:,} tokens that --model has")
     cache = options.cache_dir or Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")) / "kfac_train"
-    corpus = load_corpus(options.data_path, tokenizer, Path(cache).expanduser(), options.encoding)
+    corpus = load_corpus(
+        splits,
+        tokenizer,
+        Path(cache).expanduser(),
+        text_field=options.text_field,
+        val_share=options.val_share,
+        vocab_size=options.vocab_size,
+        quiet=options.quiet,
+    )
+    valid = Windows(corpus.valid, context, options.val_tokens)
 
     def make_model() -> nn.Module:
         model = pretrained or _new_model(options, corpus, context)
@@ -111,13 +178,15 @@ def build_task(options: LMOptions, device: torch.device) -> Task:
             )
         return model
 
+    title = f"{Path(options.model).name} on {options.data_path.name}"
+    title += f" ({len(corpus.train):,} tokens, {corpus.vocab_size:,} in the vocabulary)"
     return Task(
-        f"{Path(options.model).name} on {options.data_path.name} ({len(corpus.train):,} tokens, "
-        f"{len(corpus.tokenizer):,} in the vocabulary)",
+        "\n  ".join([title, *_understood(corpus, splits, valid)]),
         make_model,
         Windows(corpus.train, context),
-        Windows(corpus.valid, context),
-        callbacks=[LanguageState(corpus.tokenizer, context)],
+        valid,
+        callbacks=[LanguageState(corpus.tokenizer, context, corpus.vocab_size)],
+        fingerprints=dict(zip(("--data", "--val-data"), corpus.fingerprints)),
         may_idle=options.model not in OWN_MODELS or options.criterion == "adaptive_loss",
     )
 

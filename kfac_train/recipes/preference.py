@@ -1,27 +1,23 @@
 """Tune a language model on preference pairs, with K-FAC unless --kfac-update-freq is 0."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from kfac_train.data.examples import Examples, hold_out
-from kfac_train.data.text.corpus import find_splits
+from kfac_train.data.examples import Examples, Subset, hold_out
 from kfac_train.data.text.pairs import Pairs, read_pairs
+from kfac_train.data.text.tokenizers import Tokenizer
 from kfac_train.recipes.language_state import LanguageState
 from kfac_train.recipes.recipe import Recipe, Task
-from kfac_train.recipes.text import TextOptions, load_pretrained
+from kfac_train.recipes.text import TextOptions, excerpt, load_pretrained, name_files
+from kfac_train.runtime import console
 from kfac_train.runtime.errors import UsageError
-from kfac_train.runtime.options import OPEN_FRACTION, option
 from kfac_train.training import Callback, Trainer
 
-
-@dataclass(kw_only=True)
-class PreferenceOptions(TextOptions):
-    """validation"""
-
-    val_data: str | None = option(None, "a validation file, beside a --data file")
-    val_share: float = option(0.1, "share of the pairs held out if there is none", OPEN_FRACTION)
+CORRECTION = (
+    "a prompt and its answer now get the tokens of their whole text, with the template's own end "
+    "of turn, and with any system, input and tool fields. Scores may differ from earlier ones"
+)
 
 
 class WithoutDropout(Callback):
@@ -31,36 +27,46 @@ class WithoutDropout(Callback):
         trainer.model.eval()
 
 
-def build_task(options: PreferenceOptions, device: torch.device) -> Task:
-    files = find_splits(options.data_path)
-    if options.val_data:
-        if not Path(options.val_data).is_file():
-            raise UsageError(f"--val-data {options.val_data} is not a file")
-        files = [files[0], Path(options.val_data)]
+def _example(pairs: Pairs, train: Examples, tokenizer: Tokenizer) -> list[str]:
+    pair = pairs.pairs[int(train.indices[0]) if isinstance(train, Subset) else 0]
+    texts = (excerpt(tokenizer.decode(list(tokens))) for tokens in pair)
+    return [f"example's {name}: {text}" for name, text in zip(pair._fields, texts)]
+
+
+def build_task(options: TextOptions, device: torch.device) -> Task:
+    files = [side for side in options.find_files() if side]
     if not options.model:
         raise UsageError("--model is required: a Hugging Face name or folder, or an lm checkpoint")
     model, tokenizer, context = load_pretrained(options)
-    splits: list[Examples] = [
-        Pairs(read_pairs(file, tokenizer, context, options.encoding)) for file in files
-    ]
-    if len(splits) == 1:
-        if len(splits[0]) < 2:
-            raise UsageError(f"--data {files[0]} needs two usable pairs, so that one is held out")
-        splits = list(hold_out(splits[0], options.val_share))
+    named: set[str] = set()
+    sets = [read_pairs(side, tokenizer, context, named) for side in files]
+    lines = [f"{name_files(side)}: {pairs.summary()}" for side, pairs in zip(files, sets)]
+    train: Examples = sets[0]
+    valid: Examples = sets[-1]
+    if len(sets) == 1:
+        if len(train) < 2:
+            raise UsageError(f"{files[0][0]} needs two usable pairs, so that one is held out")
+        train, valid = hold_out(train, options.val_share, options.split)
+        lines.append(f"validation: {len(valid):,} of them, held out")
+    elif shared := set(sets[0].prompt_keys) & set(sets[1].prompt_keys):
+        console.warn(f"{len(shared):,} validation prompts are in the training data too")
+    lines += _example(sets[0], train, tokenizer)
+    title = f"{options.criterion} of {Path(options.model).name} on {options.data_path.name}"
     return Task(
-        f"{options.criterion} of {Path(options.model).name} on {options.data_path.name} "
-        f"({len(splits[0]):,} pairs)",
+        "\n  ".join([f"{title} ({len(train):,} pairs)", *lines]),
         lambda: model,
-        splits[0],
-        splits[1],
+        train,
+        valid,
         callbacks=[LanguageState(tokenizer, context), WithoutDropout()],
+        fingerprints={flag: p.fingerprint() for flag, p in zip(("--data", "--val-data"), sets)},
+        corrections=[CORRECTION],
     )
 
 
 RECIPE = Recipe(
     name="preference",
     description=__doc__,
-    options=PreferenceOptions,
+    options=TextOptions,
     build_task=build_task,
     criteria={name: name for name in ("dpo", "simpo", "cpo", "orpo")},
     defaults={"epochs": 1, "batch_size": 8, "clip_grad_norm": 1.0},

@@ -9,7 +9,7 @@ import torch
 from kfac_train.models.language import next_log_probs
 from kfac_train.recipes import command_line
 from kfac_train.recipes.language_state import SavedModel, open_language_model
-from kfac_train.runtime import distributed
+from kfac_train.runtime import console, distributed
 from kfac_train.runtime.options import NON_NEGATIVE, POSITIVE, check_options, option
 
 
@@ -51,4 +51,4 @@ def sample(arguments: Sequence[str]) -> None:
     path = values.pop("checkpoint")
     options = SampleOptions(**values)
     check_options(options)
-    print(generate(open_language_model(path, options.model), options))
+    print(console.printable(generate(open_language_model(path, options.model), options)))

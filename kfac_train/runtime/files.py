@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -23,6 +24,23 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """A folder whose files appear in `path`, which is new or empty, once they are all whole."""
+    # One that exists may be a mount point or the current folder, and cannot be replaced.
+    exists = path.exists()
+    partial = (path if exists else path.parent) / f"{PARTIAL_PREFIX}{os.getpid()}-{path.name}"
+    try:
+        partial.mkdir(parents=True)
+        yield partial
+        if not exists:
+            partial.rename(path)
+        for file in list(partial.iterdir()) if exists else ():
+            file.rename(path / file.name)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def write_text(path: Path, text: str) -> None:

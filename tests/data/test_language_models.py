@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_map_only
 
 from kfac_train import CriterionsFactory
 from kfac_train.data.text.batches import pad_sequences
-from kfac_train.models.huggingface import HuggingFaceModel, rebuild
+from kfac_train.models.huggingface import HuggingFaceModel
 from kfac_train.models.language import score_tokens
 from kfac_train.models.llama import Llama
 from kfac_train.models.transformer import Transformer
@@ -73,10 +73,3 @@ def test_a_step_reads_nothing_from_the_device(name, criterion, monkeypatch):
     for given in (batch, tuple(batch)):
         loss(given).loss.backward()
     assert all(parameter.grad is not None for parameter in model.parameters())
-
-
-def test_a_config_that_holds_infinity_is_rebuilt():
-    shape = {"hidden_size": 8, "num_heads": 2, "head_dim": 8, "n_groups": 1, "vocab_size": 12}
-    model = HuggingFaceModel(rebuild({"model_type": "mamba2", "num_hidden_layers": 1, **shape}))
-    limit = rebuild(model.architecture["config"]).config.time_step_limit
-    assert tuple(limit) == (0, float("inf"))

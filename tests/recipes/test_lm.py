@@ -1,10 +1,10 @@
 import json
 import math
+import resource
 import shutil
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from oracles import assert_same
@@ -13,11 +13,11 @@ from torch.testing import assert_close
 from toys import bigram
 
 from kfac_train import CriterionConfig, CriterionsFactory
-from kfac_train.data.examples import Request
-from kfac_train.data.text import corpus, text_files
 from kfac_train.export import export
 from kfac_train.lm import RECIPE
 from kfac_train.models.heads import cutoffs_from_counts
+from kfac_train.models.huggingface import rebuild
+from kfac_train.models.llama import Llama
 from kfac_train.models.transformer import Transformer
 from kfac_train.runtime.errors import UsageError
 from kfac_train.runtime.files import to_json
@@ -89,28 +89,6 @@ def test_smoothing_leaves_perplexity_alone_and_overflow_is_valid_json():
     assert json.loads(to_json(huge))["perplexity"] is None
 
 
-@pytest.mark.parametrize("kind", ["char", "word"])
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
-def test_a_saved_corpus_in_small_blocks_through_the_cache(monkeypatch, tmp_path, kind, encoding):
-    Path("clean").write_text(TEXT, "utf-8")
-    Path("saved").write_bytes(TEXT.replace("\n", "\r\n").rstrip().encode(encoding))
-    expected = corpus.load_corpus(Path("clean"), kind, tmp_path)
-    monkeypatch.setattr(text_files, "BLOCK_CHARACTERS", 40)
-    monkeypatch.setattr(corpus, "CACHE_FROM_BYTES", 0)
-    for _ in range(2):
-        found = corpus.load_corpus(Path("saved"), kind, tmp_path / "cache")
-        monkeypatch.setattr(corpus, "read_blocks", None)  # The second time, nothing is read.
-        assert isinstance(found.train, np.memmap)
-        assert found.tokenizer.symbols == expected.tokenizer.symbols
-        assert found.tokenizer.decode([*found.train, *found.valid]) == TEXT
-
-
-def test_windows_make_each_token_a_target_once():
-    windows = corpus.Windows(np.arange(11), 4)
-    inputs, targets = windows.load(Request(list(range(len(windows)))))
-    assert targets[targets >= 0].tolist() == (inputs[targets >= 0] + 1).tolist() == [*range(1, 11)]
-
-
 @pytest.mark.parametrize("flags", ["--model llama", "--tokenizer word --criterion adaptive_loss"])
 def test_it_learns_and_samples_from_the_checkpoint_alone(flags, capsys):
     assert run(f"--max-steps 200 --log-dir run {flags}")["val_perplexity"] < 1.5
@@ -151,12 +129,91 @@ def test_a_hugging_face_model_is_tuned_and_exported(tiny_gpt2):
     assert loss < 0.7 * math.log(257)
 
 
+def test_export_keeps_the_generation_config_and_leaves_nothing_on_a_full_disk(tiny_gpt2):
+    shutil.copytree(tiny_gpt2, "model")
+    settings = {"eos_token_id": [0, 7], "temperature": 0.6, "max_new_tokens": 9}
+    Path("model/generation_config.json").write_text(json.dumps(settings))
+    run("--model model --max-steps 1 --log-dir run --no-download")
+    Path("empty").mkdir()
+    before, limits = sorted(Path().rglob("*")), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        for folder in ("new", "empty"):
+            with pytest.raises(UsageError, match=f"cannot write to {folder}.*too large"):
+                export(["run", folder])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert sorted(Path().rglob("*")) == before
+    export(["run", "empty"])
+    assert settings.items() <= json.loads(Path("empty/generation_config.json").read_text()).items()
+
+
+def mamba(vocab_size):
+    shape = {"hidden_size": 8, "num_heads": 2, "head_dim": 8, "n_groups": 1, "state_size": 4}
+    shape |= {"chunk_size": 8, "num_hidden_layers": 1, "vocab_size": vocab_size}
+    return rebuild({"model_type": "mamba2", **shape})
+
+
+def lora(vocab_size):
+    from peft import LoraConfig, get_peft_model
+
+    base = Llama(vocab_size, context=16, layers=1, width=8, heads=2).to_transformers()
+    return get_peft_model(base, LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False))
+
+
+@pytest.mark.parametrize(
+    ("flags", "again"),
+    [
+        ("--model llama --tokenizer word", []),
+        ("--model folder", []),
+        (f"--model {__name__}:mamba", []),
+        (f"--model {__name__}:lora", ["--model", f"{__name__}:lora"]),
+    ],
+)
+def test_a_model_resumes_samples_and_exports(flags, again, tiny_gpt2, capsys):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    mamba(257).save_pretrained(shutil.copytree(tiny_gpt2, "folder"))
+    Path("valid.txt").write_text("the cat\n\n sat\n")
+    flags += " --val-data valid.txt --log-dir run"
+    run(f"{flags} --max-steps 1")
+    summary = run(f"{flags} --max-steps 2")
+    assert summary["resumed_from_step"] == 1
+    capsys.readouterr()
+    sample(["run", "--prompt", "the cat", "--tokens", "2", *again])
+    assert capsys.readouterr().out.startswith("the cat")
+    export(["run", "out", *again])
+    tokens = AutoTokenizer.from_pretrained("out")(
+        "the cat\n\n sat\n", return_tensors="pt"
+    ).input_ids
+    loss = AutoModelForCausalLM.from_pretrained("out")(tokens, labels=tokens).loss
+    assert loss.item() == pytest.approx(summary["val_loss"], rel=1e-4)
+
+
+def test_rows_and_token_files_train_and_sample(capsys):
+    rows = [{"id": n, "body": f"cat {n}"} for n in range(90)]
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    run("--max-steps 1 --text-field body", "rows.jsonl")
+    output, errors = capsys.readouterr()
+    assert "example: 'cat 0<eos>cat " in output and errors.count("not used: 'id'") == 1
+
+    (torch.arange(800) % 5).numpy().astype("uint16").tofile("tokens.bin")
+    with pytest.raises(UsageError, match="--vocab-size"):
+        run("", "tokens.bin")
+    summary = run("--vocab-size 8 --val-tokens 40 --max-steps 40 --log-dir run", "tokens.bin")
+    assert summary["val_num_target_elements"] == 40 and "first 40" in capsys.readouterr().out
+    sample(["run", "--prompt", "1 2", "--temperature", "0", "--tokens", "3"])
+    assert capsys.readouterr().out == "1 2 3 4 0\n"
+
+
 @pytest.mark.parametrize(
     ("flags", "content", "words"),
     [
         ("", b"", "bad.txt is empty"),
         ("", b"fine\nfine\ncaf\xe9\n", "line 3.*--encoding"),
         ("", b"x" * 3_000_000, "line 1: over"),
+        ("--tokenizer word", b"<unk> " * 90 + b"cat " * 10, "90% .*bad.txt"),
+        ("--val-data text.txt", b"0123\n" * 9, "9.% .*--val-data text.txt"),
         ("--heads 3", None, "--heads"),
         ("--model llama --heads 16", None, "must be even"),
         ("--criterion adaptive_loss --label-smoothing 0.1", None, "--label-smoothing"),

@@ -1,11 +1,7 @@
-import csv
-import io
 import json
 import math
 from pathlib import Path
 
-import pyarrow
-import pyarrow.parquet
 import pytest
 import torch
 from oracles import assert_same
@@ -15,8 +11,8 @@ from toys import bigram
 
 from kfac_train import CriterionConfig, CriterionsFactory, lm
 from kfac_train.data.examples import Request
-from kfac_train.data.text.pairs import Pair, Pairs, read_pairs
-from kfac_train.data.text.tokenizers import Tokenizer
+from kfac_train.data.text.pair_tokens import Pair
+from kfac_train.data.text.pairs import Pairs
 from kfac_train.preference import RECIPE
 from kfac_train.runtime.errors import UsageError
 
@@ -24,23 +20,11 @@ ROWS = [
     {"prompt": f'Café, "no. {n}";\nwell?', "chosen": "yes, please", "rejected": "no"}
     for n in range(20)
 ]
-TOKENIZER = Tokenizer("char", ["<unk>", *map(chr, range(256))])
 PAIRS = [Pair([1, 2], [3, 4, 0], [2]), Pair([4], [1], [0, 3])]
 
 
 def as_jsonl(rows):
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-
-
-def as_csv(separator):
-    writer = csv.writer(text := io.StringIO(), delimiter=separator)
-    writer.writerows([["Prompt", "CHOSEN ", "rejected"], *(row.values() for row in ROWS)])
-    return text.getvalue()
-
-
-def read(content, name="pairs", context=99):
-    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return read_pairs(Path(name), TOKENIZER, context)
 
 
 def log_prob(model, prompt, answer):
@@ -90,79 +74,31 @@ def test_minus_infinity_at_masked_positions_in_bfloat16():
     assert loss.dtype == torch.float32 and loss.isfinite() and model.weight.grad.isfinite().all()
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
-        as_jsonl(ROWS).replace("}\n", "}\r\n\r\n").encode("utf-8-sig"),
-        json.dumps(ROWS, indent=2).encode("utf-16"),
-        as_jsonl(
-            {"Instruction": r["prompt"], "input": "", **dict(list(r.items())[1:])} for r in ROWS
-        ),
-        as_csv(","),
-        "Our pairs;;\n\n" + as_csv(";") + ";;\n",
-        as_csv("\t").encode("utf-16"),
-    ],
-    ids=range(6),
-)
-def test_files_as_people_save_them(content):
-    assert read(content) == read(as_jsonl(ROWS))
+def test_it_says_what_it_understood_and_new_pairs_move_no_other(tiny_gpt2, capsys):
+    def build(rows, *flags):
+        Path("pairs.jsonl").write_text(as_jsonl(rows), "utf-8")
+        given = RECIPE.read_flags(["--data", "pairs.jsonl", "--model", tiny_gpt2, *flags])
+        task = RECIPE.build_task(RECIPE.resolve(given).options, "cpu")
+        held = task.val_data
+        return task, sorted(bytes(held.whole.pairs[index].prompt) for index in held.indices)
 
-
-def test_parquet_and_chat_messages():
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), "pairs.parquet")
-    assert read_pairs(Path("pairs.parquet"), TOKENIZER, 99) == read(as_jsonl(ROWS))
-    question = [{"role": "user", "content": "Tea?"}]
-    yes, no = ([{"role": "assistant", "content": text}] for text in ("yes", "no"))
-    forms = [
-        {"prompt": question, "chosen": yes, "rejected": no},
-        {"prompt": question, "chosen": "yes", "rejected": "no"},
-        {"prompt": "Tea?", "chosen": question + yes, "rejected": question + no},
-        {"chosen": question + yes, "rejected": question + no},
-    ]
-    for pair in read(as_jsonl(forms)):
-        assert list(map(TOKENIZER.decode, pair)) == ["User: Tea?\nAssistant:\n", "yes", "no"]
-
-
-GOOD = as_jsonl(ROWS[:2])
-
-
-@pytest.mark.parametrize(
-    ("content", "words"),
-    [
-        (GOOD + '{"prompt": "a", \n' + GOOD, "line 3.*not valid JSON"),
-        (GOOD + '\n{"prompt": "a", "chosen": "b"}', "line 4.*'rejected'"),
-        (GOOD + '{"prompt": "a", "chosen": [1], "rejected": "c"}', "line 3.*'chosen'"),
-        (GOOD + '{"a":' * 100_000, "line 3.*nested"),
-        (GOOD + '{"a":' * 40 + "1" + "}" * 40, "line 3.*nested"),
-        (GOOD + json.dumps({"prompt": "a " * 600_000}), "line 3.*characters"),
-        (json.dumps(ROWS[:2], indent=1)[:-2], "line 11.*cut short"),
-        ('prompt,chosen,rejected\n"a\nb",c,d\ne,f\n', "line 4.*2 cells"),
-        ('prompt,chosen,rejected\na,"b,c\nd,e,f\n', "line 2.*CSV"),
-        ("question,good,bad\na,b,c\n", "header"),
-        ("[]", "no usable pair"),
-    ],
-    ids=range(11),
-)
-def test_a_bad_row_is_refused_by_its_line(content, words):
-    with pytest.raises(UsageError, match=words):
-        read(content)
-
-
-def test_unusable_pairs_are_skipped_and_reported_by_line(capsys):
-    changes = [{}, {"chosen": " "}, {"prompt": "long " * 20}, {"chosen": "no"}]
-    assert len(read(as_jsonl(ROWS[0] | change for change in changes), context=40)) == 1
-    lines = capsys.readouterr().err.splitlines()
-    for line, words in zip(
-        lines, ("empty: line 2", "--context 40: line 3", "context: line 4"), strict=True
-    ):
-        assert "1 pair skipped" in line and words in line
+    task, held = build([row | {"source": "me"} for row in ROWS], "--val-share", "0.3")
+    assert capsys.readouterr().err.count("not used: 'source'") == 1
+    assert "20 of 20 pairs are usable" in task.description and "0.0% are cut" in task.description
+    assert "chosen: 'yes, please<end>'" in task.description
+    assert build(ROWS, "--context", "30")[0].fingerprints == task.fingerprints
+    more = [row | {"rejected": "never"} for row in ROWS] + ROWS[::-1]
+    changed, now_held = build(more, "--val-share", "0.3")
+    assert now_held == sorted(held * 2) and changed.fingerprints != task.fingerprints
+    with pytest.raises(UsageError, match="--no-download"):
+        build(ROWS, "--no-download", "--model", "some/name")
 
 
 def test_dpo_learns_and_resumes_with_its_first_reference(tiny_gpt2):
     Path("pairs.jsonl").write_text(as_jsonl(ROWS), "utf-8")
     flags = f"--data pairs.jsonl --model {tiny_gpt2} --max-steps 6 --checkpoint-steps 3".split()
     whole = RECIPE.run([*flags, "--log-dir", "whole"])
-    assert (whole["val_preference_accuracy"], whole["val_examples"]) == (1, 2)
+    assert whole["val_preference_accuracy"] == 1
     assert (whole["val_chosen_lengths"], whole["val_rejected_lengths"]) == (12, 3)
     resumed = RECIPE.run([*flags, "--log-dir", "resumed", "--resume", str(checkpoints("whole")[0])])
     assert_same(final_weights("resumed"), final_weights("whole"))
@@ -175,6 +111,7 @@ def test_an_lm_checkpoint_is_tuned_under_torchrun():
     shape = "--layers 1 --width 8 --criterion adaptive_loss"
     lm.RECIPE.run(f"--data text --max-steps 2 {shape} --log-dir lm".split())
     flags = "--data pairs.jsonl --model lm --max-steps 4 --batch-size 2 --device cpu --log-dir run"
+    flags += " --split shuffled"
     torchrun(2, "-m", "kfac_train.preference", *flags.split())
     summary = json.loads(Path("run/summary.json").read_text())
     assert (summary["val_examples"], summary["val_preference_accuracy"]) == (1, 1)

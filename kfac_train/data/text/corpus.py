@@ -1,159 +1,203 @@
-"""A text corpus as tokens, cut into windows for next-token prediction."""
+"""A corpus as tokens, cut into windows for next-token prediction."""
 
-import hashlib
-import json
-from collections.abc import Iterator, Sequence
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from filelock import FileLock
 from torch import Tensor
 
 from kfac_train.data.examples import Examples, Request
-from kfac_train.data.text.batches import pad_sequences
-from kfac_train.data.text.text_files import read_blocks
-from kfac_train.data.text.tokenizers import OWN_KINDS, Tokenizer, restore_tokenizer
+from kfac_train.data.identity import file_key, fingerprint, key_of, scrambled
+from kfac_train.data.text.batches import TokenBatch, pad_sequences
+from kfac_train.data.text.shards import Splits, find_splits
+from kfac_train.data.text.text_files import DataFile, format_suffix
+from kfac_train.data.text.token_cache import SIDES, Ledger, Tokenising, token_type
+from kfac_train.data.text.token_files import (
+    CHUNK_TOKENS,
+    Span,
+    TokenFile,
+    Tokens,
+    chunks_of,
+    open_tokens,
+)
+from kfac_train.data.text.tokenizers import Tokenizer, check_unknown
+from kfac_train.runtime import console
 from kfac_train.runtime.errors import UsageError, first_line
-from kfac_train.runtime.files import atomic_write, write_json
 
 # A smaller corpus is quicker to tokenise again than it is worth keeping a copy of.
 CACHE_FROM_BYTES = 4_000_000
+CACHE_VERSION = 2
+# About this much of a split is read to tell whether it has changed.
+FINGERPRINT_BYTES = 1 << 28
 VALIDATION_SHARE = 0.1
-VALIDATION_NAMES = {"valid", "val", "validation", "dev"}
 
 
 class Corpus(NamedTuple):
     tokenizer: Tokenizer
-    train: np.ndarray
-    valid: np.ndarray
+    train: np.ndarray | Tokens
+    valid: np.ndarray | Tokens
+    vocab_size: int
+    fingerprints: list[str]  # Of the training files, and of any validation files.
+    ledger: Ledger | None = None  # Unless it came as tokens.
 
     def counts(self) -> Tensor:
         """How often each token occurs in the training part."""
-        counts = np.zeros(len(self.tokenizer), np.int64)
-        for start in range(0, len(self.train), 1 << 24):
-            counts += np.bincount(self.train[start : start + (1 << 24)], minlength=len(counts))
+        counts = np.zeros(self.vocab_size, np.int64)
+        for chunk in chunks_of(self.train):
+            counts += np.bincount(chunk, minlength=len(counts))
         return torch.from_numpy(counts)
 
 
-def find_splits(path: Path) -> list[Path]:
-    """A lone file, or a folder's training file and, if it has one, its validation file."""
-    if not path.exists():
-        raise UsageError(f"--data {path} does not exist")
-    if not path.is_dir():
-        return [path]
-    files = [f for f in sorted(path.iterdir()) if f.is_file() and not f.name.startswith(".")]
-    found = []
-    for names in ({"train"}, VALIDATION_NAMES):
-        matches = [
-            file
-            for file in files
-            if names & set(file.name.lower().replace("_", ".").replace("-", ".").split("."))
-        ]
-        if len(matches) > 1:
-            listed = ", ".join(file.name for file in matches)
-            raise UsageError(f"--data {path} has several files for one split ({listed}): keep one")
-        found.append(matches)
-    if found[0]:
-        return found[0] + found[1]
-    if len(files) == 1 and not found[1]:
-        return files
-    raise UsageError(
-        f"--data {path} has no train file: add train and valid files, or name one file"
-    )
+def is_tokenised(splits: Splits) -> bool:
+    kinds = {format_suffix(file.path) == ".bin": file for side in splits for file in side}
+    if len(kinds) > 1:
+        raise UsageError(
+            f"{kinds[True].path} holds tokens, and {kinds[False].path} text: name one kind, with a "
+            "pattern such as '*.bin'"
+        )
+    return True in kinds
+
+
+def _file_keys(files: list[DataFile]) -> list[tuple[int, int, int]]:
+    """Each file's key and size and, if it was only sampled, the time of its last change."""
+    budget, keys = max(1 << 16, FINGERPRINT_BYTES // max(1, len(files))), []
+    for file in files:
+        try:
+            status = file.path.stat()
+            changed = status.st_mtime_ns if status.st_size > budget else 0
+            keys.append((file_key(file.path, budget), status.st_size, changed))
+        except OSError as error:
+            raise UsageError(f"{file} cannot be read: {first_line(error)}") from None
+    return keys
 
 
 def load_corpus(
-    path: Path, tokenizer: str | Tokenizer, cache_dir: Path, encoding: str | None = None
+    data: Path | Splits,
+    tokenizer: str | Tokenizer,
+    cache_dir: Path,
+    *,
+    text_field: str = "text",
+    val_share: float = VALIDATION_SHARE,
+    vocab_size: int | None = None,
+    quiet: bool = False,
 ) -> Corpus:
-    """`tokenizer` is a ready one, or the kind to learn from the training file."""
-    files = find_splits(path)
-    if sum(file.stat().st_size for file in files) < CACHE_FROM_BYTES:
-        tokenizer = _ready(tokenizer, files[0], encoding)
-        parts = [np.concatenate(list(_encode(tokenizer, file, encoding))) for file in files]
-    else:
-        try:
-            tokenizer, parts = _through_cache(files, tokenizer, cache_dir, encoding)
-        except OSError as error:
-            raise UsageError(
-                f"cannot tokenise {path} into --cache-dir {cache_dir}: {first_line(error)}"
-            ) from None
-    if len(parts) == 1:
-        cut = len(parts[0]) - max(2, round(VALIDATION_SHARE * len(parts[0])))
-        parts = [parts[0][: max(0, cut)], parts[0][cut:]]
-    for file, part in zip((files[0], files[-1]), parts):
-        if len(part) < 2:
-            raise UsageError(f"--data {file} is empty or too short to train and validate on")
-    return Corpus(tokenizer, *parts)
+    """`tokenizer` is a ready one, or the kind to learn from the training files.
 
-
-def _blocks(file: Path, encoding: str | None) -> Iterator[str]:
-    """The text, ending in one line break, whatever white space the file ends in."""
-    held = ""
-    for block in filter(None, read_blocks(file, encoding)):
-        yield held
-        held = block
-    yield held.rstrip() + "\n" if held.strip() else ""
-
-
-def _ready(tokenizer: str | Tokenizer, file: Path, encoding: str | None) -> Tokenizer:
-    if isinstance(tokenizer, Tokenizer):
-        return tokenizer
-    return Tokenizer.learn(tokenizer, _blocks(file, encoding))
-
-
-def _encode(tokenizer: Tokenizer, file: Path, encoding: str | None) -> Iterator[np.ndarray]:
-    for block in _blocks(file, encoding):
-        yield np.array(tokenizer.encode(block), np.int32)
-
-
-def _through_cache(
-    files: Sequence[Path], tokenizer: str | Tokenizer, cache_dir: Path, encoding: str | None
-) -> tuple[Tokenizer, list[np.ndarray]]:
-    """Tokenise once for each content and tokenizer, and map the result into memory."""
-    identity = tokenizer if isinstance(tokenizer, str) else tokenizer.state_dict()
-    digest = hashlib.sha256(repr((identity, encoding)).encode())
-    for file in files:
-        with file.open("rb") as content:
-            digest.update(hashlib.file_digest(content, "sha256").digest())
-    folder = cache_dir / digest.hexdigest()[:24]
-    folder.mkdir(parents=True, exist_ok=True)
-    paths = [folder / f"{number}.int32" for number in range(len(files))]
-    index = folder / "index.json"
-    with FileLock(folder / ".lock"):
-        try:
-            kept = json.loads(index.read_bytes())
-            whole = kept["bytes"] == [path.stat().st_size for path in paths]
-        except (OSError, ValueError, KeyError):
-            whole = False
-        if not whole:
-            ready = _ready(tokenizer, files[0], encoding)
-            for file, path in zip(files, paths):
-                with atomic_write(path) as output:
-                    output.writelines(part.tobytes() for part in _encode(ready, file, encoding))
-            kept = {"bytes": [path.stat().st_size for path in paths]}
-            kept["tokenizer"] = ready.state_dict() if ready.kind in OWN_KINDS else None
-            write_json(index, kept)
-    if isinstance(tokenizer, str):
-        tokenizer = restore_tokenizer(kept["tokenizer"])
-    return tokenizer, [
-        np.memmap(path, np.int32, "r") if size else np.empty(0, np.int32)
-        for path, size in zip(paths, kept["bytes"])
+    Without validation files, `val_share` of the documents is held out by their content, and of
+    each other file, that share at its end.
+    """
+    splits = find_splits(data) if isinstance(data, Path) else data
+    keys = [_file_keys(side) for side in splits]
+    sizes = [sum(size for _, size, _ in side) for side in keys]
+    fingerprints = [
+        fingerprint(size, "bytes", [key for key, _, _ in side])
+        for side, size in zip(keys, sizes)
+        if side
     ]
+    share, ledger = 0 if splits.valid else val_share, None
+    if is_tokenised(splits) and not isinstance(tokenizer, str):
+        vocab_size = vocab_size or len(tokenizer)
+        files = [[open_tokens(file, vocab_size) for file in side] for side in splits]
+        train, valid = ([Span(file, 0, file.count) for file in side] for side in files)
+        parts = _hold_out_ends(train, [], valid, share, splits)
+    else:
+        work = Tokenising(splits, text_field, share, sum(sizes) >= CACHE_FROM_BYTES, quiet)
+        try:
+            with tempfile.TemporaryDirectory() as scratch:
+                folder = (
+                    cache_dir / _cache_name(work, tokenizer, keys) if work.large else Path(scratch)
+                )
+                tokenizer, ledger = work.into(folder, tokenizer)
+                parts = _from_folder(folder, tokenizer, ledger, work)
+                parts = parts if work.large else [part[:] for part in parts]
+        except OSError as error:
+            where = f"--cache-dir {cache_dir}" if work.large else "a temporary folder"
+            raise UsageError(f"cannot tokenise --data into {where}: {first_line(error)}") from None
+        _report(ledger, splits)
+        if vocab_size and vocab_size < len(tokenizer):
+            raise UsageError(f"--vocab-size is below the tokenizer's {len(tokenizer):,} tokens")
+    return Corpus(tokenizer, parts[0], parts[1], vocab_size or len(tokenizer), fingerprints, ledger)
+
+
+def _cache_name(work: Tokenising, tokenizer: str | Tokenizer, keys: object) -> str:
+    identity = tokenizer if isinstance(tokenizer, str) else tokenizer.state_dict()
+    forms = [(format_suffix(f.path), f.encoding) for side in work.splits for f in side]
+    settings = CACHE_VERSION, identity, work.text_field, work.share, keys, forms
+    return f"{key_of(repr(settings)):016x}"
+
+
+def _from_folder(
+    folder: Path, tokenizer: Tokenizer, ledger: Ledger, work: Tokenising
+) -> list[Tokens | np.ndarray]:
+    train, valid = (
+        TokenFile(folder / side, token_type(tokenizer), count, len(tokenizer))
+        for side, count in zip(SIDES, ledger.tokens)
+    )
+    texts = [Span(train, start, stop) for start, stop in ledger.texts]
+    edges = [0, *(edge for text in ledger.texts for edge in text), train.count]
+    rows = [Span(train, start, stop) for start, stop in zip(edges[::2], edges[1::2])]
+    return _hold_out_ends(texts, rows, [Span(valid, 0, valid.count)], work.share, work.splits)
+
+
+def _hold_out_ends(
+    streams: list[Span], train: list[Span], valid: list[Span], share: float, splits: Splits
+) -> list[Tokens | np.ndarray]:
+    """Add each of `streams` to the two sides, with its last `share` for validation."""
+    for file, start, stop in streams:
+        held = max(2 if share and len(streams) == 1 else 0, round(share * (stop - start)))
+        cut = max(start, stop - held)
+        train.append(Span(file, start, cut))
+        valid.append(Span(file, cut, stop))
+    parts: list[Tokens | np.ndarray] = [Tokens(train), Tokens(valid)]
+    if share and min(map(len, parts)) < 2 <= len(whole := Tokens(train + valid)) - 2:
+        console.warn("there are too few documents to hold some out, so the text's end is held out")
+        cut = len(whole) - min(max(2, round(share * len(whole))), len(whole) - 2)
+        parts = [Tokens(whole.between(0, cut)), Tokens(whole.between(cut, len(whole)))]
+    for files, part in zip((splits.train, splits.valid or splits.train), parts):
+        if len(part) < 2:
+            raise UsageError(f"{files[0]} is empty or too short to train and validate on")
+    return parts
+
+
+def _report(ledger: Ledger, splits: Splits) -> None:
+    for side, files in enumerate(splits):
+        if files:
+            others = " and the files after it" * (len(files) > 1)
+            text_tokens = ledger.tokens[side] - ledger.ends[side]
+            check_unknown(ledger.unknown[side], text_tokens, f"{files[0]}{others}")
+    if unused := ledger.notes["unused_fields"]:
+        console.warn(f"these fields are not used: {console.some(list(map(repr, unused)), 30)}")
+    if empty := ledger.notes["empty_rows"]:
+        first = ledger.notes["first_empty"]
+        console.warn(f"{empty:,} rows have no text, and are skipped; the first is {first}")
 
 
 class Windows(Examples):
-    """Consecutive windows in which each token but the first is a target exactly once."""
+    """Consecutive windows in which each token but the first is a target exactly once.
 
-    def __init__(self, tokens: np.ndarray, context: int) -> None:
+    With a `limit`, only that many targets are.
+    """
+
+    def __init__(self, tokens: np.ndarray | Tokens, context: int, limit: int = 0) -> None:
         self.tokens = tokens
         self.context = context
+        self.targets = min(len(tokens) - 1, limit or len(tokens))
 
     def __len__(self) -> int:
-        return -(-(len(self.tokens) - 1) // self.context)
+        return -(-self.targets // self.context)
 
-    def load(self, request: Request) -> tuple[Tensor, Tensor]:
-        size = self.context
-        windows = [self.tokens[index * size : (index + 1) * size + 1] for index in request.indices]
+    def load(self, request: Request) -> TokenBatch:
+        starts = [index * self.context for index in request.indices]
+        windows = [self.tokens[s : min(s + self.context, self.targets) + 1] for s in starts]
         return pad_sequences(windows, [1] * len(windows))
+
+    def keys(self) -> np.ndarray:
+        """A weighted sum of each window's tokens: a hash of each would take minutes."""
+        size = self.context
+        weights, sums = scrambled(np.arange(size, dtype=np.uint64)), []
+        for chunk in chunks_of(self.tokens, max(1, CHUNK_TOKENS // size) * size):
+            padded = np.pad(chunk.astype(np.uint64) + np.uint64(1), (0, -len(chunk) % size))
+            sums.append(padded.reshape(-1, size) @ weights)
+        return scrambled(np.concatenate(sums)[: len(self)])

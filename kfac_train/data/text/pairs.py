@@ -1,139 +1,152 @@
 """Preference pairs: a prompt with a chosen and a rejected answer."""
 
-import json
-from collections import defaultdict
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from torch import Tensor
+import numpy as np
 
 from kfac_train.data.examples import Examples, Request
-from kfac_train.data.text.batches import pad_sequences
-from kfac_train.data.text.tables import bad_row, normal_name, read_rows
-from kfac_train.data.text.tokenizers import Messages, Tokenizer
+from kfac_train.data.identity import fingerprint, key_of
+from kfac_train.data.text.batches import TokenBatch, pad_sequences
+from kfac_train.data.text.layouts import ANSWERS, Preference, read_preference
+from kfac_train.data.text.pair_tokens import Pair, tokenise, unused_by_template
+from kfac_train.data.text.tables import read_rows
+from kfac_train.data.text.text_files import DataFile
+from kfac_train.data.text.tokenizers import Tokenizer, check_unknown
 from kfac_train.runtime import console
 from kfac_train.runtime.errors import UsageError
 
-ANSWERS = ("chosen", "rejected")
-PLACES_SHOWN = 10
 
-
-class Pair(NamedTuple):
-    prompt: list[int]
-    chosen: list[int]
-    rejected: list[int]
-
-
-def _content(value: Any, name: str) -> str | Messages:
-    """A field as text or as chat messages. In a CSV cell, messages are JSON."""
-    if isinstance(value, str) and value.startswith("[{") and '"role"' in value.lower():
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            raise ValueError(f"{name!r} looks like chat messages, but is not valid JSON") from None
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        return str(value)
-    if isinstance(value, str):
-        return value.replace("\r\n", "\n").encode(errors="replace").decode()
-    messages = []
-    for message in value if isinstance(value, list) else [value]:
-        fields = (
-            {normal_name(k): v for k, v in message.items()} if isinstance(message, dict) else {}
-        )
-        if not all(isinstance(fields.get(key), str) for key in ("role", "content")):
-            raise ValueError(f"{name!r} must be text, or messages with a role and a content")
-        messages.append({"role": normal_name(fields["role"]), "content": fields["content"]})
-    return messages
-
-
-def _texts(fields: dict[str, Any], tokenizer: Tokenizer) -> tuple[str, str, str]:
-    """The prompt, the chosen answer and the rejected one. Raises `ValueError` for a bad row."""
-    answers, histories = [], []
-    for name in ANSWERS:
-        if fields.get(name) is None:
-            raise ValueError(f"the field {name!r} is missing")
-        answer = _content(fields[name], name)
-        if isinstance(answer, list):
-            if answer and answer[-1]["role"] != "assistant":
-                raise ValueError(f"the last message of {name!r} must be the assistant's")
-            histories.append(answer[:-1])
-            answer = answer[-1]["content"] if answer else ""
-        answers.append(answer)
-    history = histories[0] if histories else []
-    if any(other != history for other in histories):
-        raise ValueError("'chosen' and 'rejected' differ before their last message")
-
-    prompt: str | Messages
-    if fields.get("prompt") is not None:
-        prompt = _content(fields["prompt"], "prompt")
-    elif fields.get("instruction") is not None:
-        parts = [_content(fields.get(name) or "", name) for name in ("instruction", "input")]
-        if not all(isinstance(part, str) for part in parts):
-            raise ValueError("'instruction' and 'input' must be text")
-        prompt = "\n\n".join(str(part) for part in parts if str(part).strip())
-    elif history:
-        prompt = history
-    else:
-        raise ValueError("the field 'prompt' (or 'instruction') is missing")
-
-    if isinstance(prompt, list):  # The answers' messages may or may not repeat the prompt's.
-        prompt = tokenizer.render_chat(
-            history if history[: len(prompt)] == prompt else prompt + history
-        )
-    elif histories:
-        prompt = tokenizer.render_chat(history or [{"role": "user", "content": prompt}])
-    elif not (prompt[-1:].isspace() or answers[0][:1].isspace()):
-        prompt += "\n"
-    return prompt, answers[0], answers[1]
-
-
-def read_pairs(
-    path: Path, tokenizer: Tokenizer, context: int, encoding: str | None = None
-) -> list[Pair]:
-    """A malformed row is refused. A pair that teaches nothing is skipped and reported."""
-    pairs = []
-    notes: dict[str, list[str]] = defaultdict(list)
-    end = [] if tokenizer.end_token is None else [tokenizer.end_token]
-    for place, fields in read_rows(path, ANSWERS, encoding):
-        try:
-            prompt_text, *answer_texts = _texts(fields, tokenizer)
-        except ValueError as error:
-            raise bad_row(path, place, str(error)) from None
-        prompt = tokenizer.encode_prompt(prompt_text)
-        room = context + 1 - len(prompt)
-        answers = [tokenizer.encode(text) + end for text in answer_texts]
-        if not all(text.strip() for text in answer_texts):
-            notes["skipped, as an answer is empty"].append(place)
-        elif room < 1:
-            notes[f"skipped, as the prompt is longer than --context {context}"].append(place)
-        elif answers[0][:room] == answers[1][:room]:
-            notes["skipped, as the answers are the same within the context"].append(place)
-        else:
-            pairs.append(Pair(prompt, answers[0][:room], answers[1][:room]))
-            if max(map(len, answers)) > room:
-                notes[f"cut short to fit --context {context}"].append(place)
-    for what, places in notes.items():
-        more = ", ..." if len(places) > PLACES_SHOWN else ""
-        count = f"{len(places)} pair{'s' * (len(places) > 1)}"
-        console.warn(f"{path}: {count} {what}: {', '.join(places[:PLACES_SHOWN])}{more}")
-    if not pairs:
-        raise UsageError(f"--data {path} has no usable pair")
-    return pairs
-
-
+@dataclass
 class Pairs(Examples):
     """A batch is (inputs, targets): the chosen sequences, then the rejected ones.
 
     Only answers' tokens are targets.
     """
 
-    def __init__(self, pairs: list[Pair]) -> None:
-        self.pairs = pairs
+    pairs: list[Pair] = field(default_factory=list)
+    prompt_keys: list[int] = field(default_factory=list, compare=False)
+    # Of every row, skipped ones too, so that neither context nor tokenizer changes them.
+    row_keys: list[int] = field(default_factory=list, compare=False)
+    layouts: Counter[str] = field(default_factory=Counter, compare=False)
+    tokens: Counter[str] = field(default_factory=Counter, compare=False)
 
     def __len__(self) -> int:
         return len(self.pairs)
 
-    def load(self, request: Request) -> tuple[Tensor, Tensor]:
+    def load(self, request: Request) -> TokenBatch:
         pairs = [self.pairs[index] for index in request.indices]
-        sequences = [p.prompt + p.chosen for p in pairs] + [p.prompt + p.rejected for p in pairs]
+        sequences = [[*p.prompt, *p.chosen] for p in pairs]
+        sequences += [[*p.prompt, *p.rejected] for p in pairs]
         return pad_sequences(sequences, [len(pair.prompt) for pair in pairs] * 2)
+
+    def keys(self) -> np.ndarray | None:
+        """Pairs with one prompt stay on one side, unless there is no other prompt."""
+        if len(set(self.prompt_keys)) > 1:
+            return np.array(self.prompt_keys, np.uint64)
+        return super().keys()
+
+    def fingerprint(self) -> str:
+        return fingerprint(len(self.row_keys), "pairs", np.array(self.row_keys, np.uint64))
+
+    def summary(self) -> str:
+        tokens = self.tokens
+        layouts = "; ".join(f"{count:,} {layout}" for layout, count in self.layouts.items())
+        return (
+            f"{len(self):,} of {len(self.row_keys):,} pairs are usable ({layouts}). Of their "
+            f"{tokens['all']:,} tokens, {tokens['unknown'] / tokens['all']:.1%} are unknown and "
+            f"{tokens['cut'] / tokens['all']:.1%} are cut"
+        )
+
+
+def _layout(found: Preference, tokenizer: Tokenizer) -> str:
+    form = "as plain text"
+    if isinstance(found.prompt, list):
+        form = "through the chat template" if tokenizer.has_template else "as 'Role: text' lines"
+    source = repr(found.prompt_field) if found.prompt_field else "the answers' shared start"
+    return f"{form}, with {source} as the prompt"
+
+
+def _is_empty(answer: str | list[dict]) -> bool:
+    if isinstance(answer, str):
+        return not answer.strip()
+    return not any(m["content"].strip() or m.get("tool_calls") for m in answer)
+
+
+def _words(prompt: str | list[dict]) -> bytes:
+    text = prompt if isinstance(prompt, str) else " ".join(m["content"] for m in prompt)
+    return " ".join(text.split()).encode()
+
+
+def _sorted_items(part: str | list[dict]) -> str:
+    return part if isinstance(part, str) else repr([sorted(m.items()) for m in part])
+
+
+def _read_file(file: DataFile, tokenizer: Tokenizer, context: int, into: Pairs) -> set[str]:
+    """Add the file's pairs, and give the names of the fields that were not used."""
+    notes: dict[str, list[str]] = defaultdict(list)
+    unused: set[str] = set()
+    has_prompts, guessed, unknown = False, None, tokenizer.unknown_token
+    for place, fields in read_rows(file, ANSWERS):
+        try:
+            found, names = read_preference(fields)
+            unused |= {*names, *unused_by_template(found, tokenizer)}
+            prompt, *answers = tokenise(found, tokenizer)
+        except ValueError as error:
+            raise file.error(place, str(error)) from None
+        # Where other rows have prompts, a few shared words are chance, and no dialogue.
+        has_prompts |= found.prompt_field is not None
+        if not found.prompt_field and isinstance(found.prompt, str) and "\n" not in found.prompt:
+            guessed = guessed or place
+        if has_prompts and guessed:
+            raise file.error(guessed, "the field 'prompt' is missing or null, unlike other rows'")
+        parts = [_sorted_items(part) for part in (found.prompt, *found.answers)]
+        into.row_keys.append(key_of(repr((parts, found.template_arguments))))
+
+        for name, part in (("prompts", prompt), ("answers", [*answers[0], *answers[1]])):
+            into.tokens[name] += len(part) - part.count(tokenizer.end_token)
+            into.tokens[f"unknown {name}"] += part.count(unknown)
+        room = context + 1 - len(prompt)
+        if any(map(_is_empty, found.answers)) or not all(answers):
+            notes["skipped, as an answer is empty"].append(place)
+        elif room < 1:
+            notes[f"skipped, as the prompt is longer than --context {context}"].append(place)
+        elif answers[0][:room] == answers[1][:room]:
+            notes["skipped, as the answers are the same within the context"].append(place)
+        else:
+            into.pairs.append(Pair(prompt, answers[0][:room], answers[1][:room]))
+            into.prompt_keys.append(key_of(_words(found.prompt)))
+            into.layouts[_layout(found, tokenizer)] += 1
+            cut = sum(max(0, len(answer) - room) for answer in answers)
+            whole = [*prompt, *answers[0], *answers[1]]
+            into.tokens.update(all=len(whole), unknown=whole.count(unknown), cut=cut)
+            for note in found.notes + [f"cut short to fit --context {context}"] * bool(cut):
+                notes[note].append(place)
+    for what, places in notes.items():
+        count = f"{len(places):,} pair{'s' * (len(places) > 1)}"
+        console.warn(f"{file.path}: {count} {what}: {console.some(places)}")
+    return unused
+
+
+def read_pairs(
+    files: Sequence[DataFile], tokenizer: Tokenizer, context: int, named: set[str] | None = None
+) -> Pairs:
+    """A malformed row is refused. A pair that teaches nothing is skipped and reported.
+
+    `named` holds the unused fields that have been reported so far, and is added to.
+    """
+    pairs, named = Pairs(), set() if named is None else named
+    for file in files:
+        if unused := sorted(_read_file(file, tokenizer, context, pairs) - named):
+            listed = console.some(
+                [repr(name) if name else "one with no name" for name in unused], 30
+            )
+            console.warn(f"{file.path}: these fields are not used: {listed}")
+            named.update(unused)
+    tokens = pairs.tokens
+    for name in ("answers", "prompts"):
+        check_unknown(tokens[f"unknown {name}"], tokens[name], f"the {name} in {files[0]}")
+    if not pairs.pairs:
+        raise UsageError(f"{files[0]} has no usable pair")
+    return pairs

@@ -1,22 +1,27 @@
-"""Rows of a JSON, JSONL, CSV or parquet file, each with its place in the file."""
+"""Rows of a JSON, JSONL, CSV or parquet file, read as they are needed, each with its place."""
 
 import contextlib
 import csv
-import io
 import itertools
 import json
 import re
-from collections.abc import Collection, Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+import shutil
+import tempfile
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, BinaryIO, NamedTuple
 
-from kfac_train.data.text.text_files import read_blocks
+import pyarrow.parquet
+
+from kfac_train.data.text.text_files import DataFile, format_suffix
+from kfac_train.runtime import console
 from kfac_train.runtime.errors import UsageError, first_line
 
 MAX_ROW_CHARACTERS = 1_000_000
 MAX_NESTING = 32
 MAX_TITLE_ROWS = 20
 SEPARATORS = ",;\t|"
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+TABLE_SUFFIXES = (*JSON_SUFFIXES, ".parquet", ".csv", ".tsv")
 _SPACE = re.compile(r"[\s\ufeff]*")
 
 
@@ -25,46 +30,71 @@ class Row(NamedTuple):
     fields: dict[str, Any]  # Names are in lower case.
 
 
-def bad_row(path: Path, place: str, problem: str) -> UsageError:
-    return UsageError(f"--data {path}, {place}: {problem}")
-
-
 def normal_name(name: object) -> str:
     return str(name).strip().lower()
 
 
-def read_rows(path: Path, columns: Collection[str], encoding: str | None = None) -> Iterator[Row]:
+def is_missing(value: Any) -> bool:
+    """pandas writes an empty cell as NaN, which alone differs from itself."""
+    return value is None or value != value
+
+
+def is_blank(value: Any) -> bool:
+    return is_missing(value) or value in ([], {}) or (isinstance(value, str) and not value.strip())
+
+
+def clean_text(value: Any) -> str | None:
+    """A field that holds text or a number, as text."""
+    if isinstance(value, str):
+        return value.replace("\r\n", "\n").encode(errors="replace").decode()
+    return str(value) if type(value) in (int, float) and not is_missing(value) else None
+
+
+def read_rows(
+    file: DataFile, columns: Collection[str], limit: int = MAX_ROW_CHARACTERS
+) -> Iterator[Row]:
     """The format is told from the content. `columns` identify a CSV file's header."""
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        if file.read(4) == b"PAR1" or path.suffix.lower() == ".parquet":
-            return _parquet_rows(path)
-    text = "".join(read_blocks(path, encoding))
-    if text.lstrip()[:1] in ("[", "{") or path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
-        return _json_rows(path, text)
-    return _csv_rows(path, text, set(columns))
+    if file.is_parquet():
+        return _parquet_rows(file)
+    start = next(filter(None, map(str.lstrip, file.chunks())), "")
+    if not start:
+        raise UsageError(f"{file} is empty")
+    # A title above a table may start with a bracket too.
+    titled = format_suffix(file.path) in (".csv", ".tsv") and not re.match(r'\[?\s*\{\s*"', start)
+    if format_suffix(file.path) in JSON_SUFFIXES or (start[0] in "[{" and not titled):
+        return _json_rows(file, limit)
+    return _csv_rows(file, set(columns), limit)
 
 
-def _row(path: Path, place: str, pairs: Any) -> Row:
+def _row(file: DataFile, place: str, pairs: Iterable[tuple[str, Any]]) -> Row:
     fields: dict[str, Any] = {}
-    for name, value in pairs:
-        if normal_name(name) in fields and normal_name(name):
-            raise bad_row(path, place, f"the field {normal_name(name)!r} appears twice")
-        fields[normal_name(name)] = value
+    for given, value in pairs:
+        name = normal_name(given)
+        if name in fields and name:
+            raise file.error(place, f"the field {name!r} appears twice")
+        if name or is_blank(fields.get(name)):
+            fields[name] = value
     return Row(place, fields)
 
 
-def _parquet_rows(path: Path) -> Iterator[Row]:
-    import pyarrow.parquet
+def _parquet_rows(file: DataFile) -> Iterator[Row]:
+    with contextlib.ExitStack() as stack:
+        source: BinaryIO = stack.enter_context(file.open())
+        if not source.seekable():  # Compressed as a whole, and the format is read from its end.
+            shutil.copyfileobj(source, source := stack.enter_context(tempfile.TemporaryFile()))
+        try:
+            table = pyarrow.parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
+            batches = table.iter_batches(256, use_threads=False)
+            records = (record for batch in batches for record in batch.to_pylist())
+            for number, record in enumerate(records, 1):
+                yield _row(file, f"row {number}", record.items())
+        except (OSError, UnicodeError, pyarrow.ArrowException) as error:
+            raise UsageError(
+                f"{file} is cut short, damaged or not whole parquet: {first_line(error)}"
+            ) from None
 
-    try:
-        records = pyarrow.parquet.ParquetFile(path).read().to_pylist()
-    except (OSError, ValueError, pyarrow.ArrowException) as error:
-        raise UsageError(f"--data {path} is not whole parquet: {first_line(error)}") from None
-    for number, record in enumerate(records, 1):
-        yield _row(path, f"row {number}", record.items())
 
-
-def _too_deep(value: Any) -> bool:
+def too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_NESTING):
         nested = (v.values() if isinstance(v, dict) else v for v in level)
@@ -74,73 +104,126 @@ def _too_deep(value: Any) -> bool:
     return True
 
 
-def _json_rows(path: Path, text: str) -> Iterator[Row]:
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON's decoder would keep the last value of a repeated name, and drop the others."""
+    fields = dict(pairs)
+    for name, value in pairs if len(fields) < len(pairs) else ():
+        if value != fields[name]:
+            raise KeyError(name)
+    return fields
+
+
+def _json_rows(file: DataFile, limit: int) -> Iterator[Row]:
     """Objects one after another, or in one array: decoded singly, so that each has a line."""
-    decoder = json.JSONDecoder()
-    position, line = 0, 1
+    decoder, chunks = json.JSONDecoder(object_pairs_hook=_unique), file.chunks()
+    text, position, line = "", 0, 1
+
+    def read_more() -> bool:
+        nonlocal text, position
+        if chunk := next(chunks, ""):
+            text, position = text[position:] + chunk, 0
+        return bool(chunk)
 
     def move_to(start: int) -> str:
         """Go past white space, and return the next character."""
         nonlocal position, line
-        space = _SPACE.match(text, start)
-        end = space.end() if space else start
-        position, line = end, line + text.count("\n", position, end)
-        return text[end : end + 1]
+        while True:
+            space = _SPACE.match(text, start)
+            end = space.end() if space else start
+            position, line = end, line + text.count("\n", position, end)
+            if position < len(text) or not read_more():
+                return text[position : position + 1]
+            start = 0
+
+    def decode(place: str) -> tuple[Any, int]:
+        while True:
+            try:
+                return decoder.raw_decode(text, position)
+            except RecursionError:
+                raise file.error(place, f"it is nested over {MAX_NESTING} deep") from None
+            except KeyError as error:
+                raise file.error(place, f"the field {error} appears twice") from None
+            except ValueError as error:
+                # No token spans lines, so a fault before the last line break is no cut of ours.
+                if text.find("\n", getattr(error, "pos", 0)) < 0:
+                    if len(text) - position > limit:
+                        return None, len(text)
+                    if read_more():
+                        continue
+                problem = getattr(error, "msg", first_line(error)).removesuffix(" at")
+                raise file.error(place, f"this row is not valid JSON: {problem}") from None
 
     in_array = move_to(0) == "["
     while move_to(position + in_array) not in (("]", "") if in_array else ("",)):
         place = f"line {line}"
-        try:
-            value, end = decoder.raw_decode(text, position)
-        except RecursionError:
-            raise bad_row(path, place, f"it is nested over {MAX_NESTING} deep") from None
-        except ValueError as error:
-            raise bad_row(path, place, f"this row is not valid JSON: {first_line(error)}") from None
-        if end - position > MAX_ROW_CHARACTERS:
-            raise bad_row(path, place, f"the row is over {MAX_ROW_CHARACTERS:,} characters long")
+        value, end = decode(place)
+        if end - position > limit:
+            raise file.error(place, f"the row is over {limit:,} characters long")
         if not isinstance(value, dict):
-            raise bad_row(path, place, f"expected an object, but found {type(value).__name__}")
-        if _too_deep(value):
-            raise bad_row(path, place, f"it is nested over {MAX_NESTING} deep")
-        yield _row(path, place, value.items())
+            raise file.error(place, f"expected an object, but found {type(value).__name__}")
+        if too_deep(value):
+            raise file.error(place, f"it is nested over {MAX_NESTING} deep")
+        yield _row(file, place, value.items())
         if move_to(end) != "," and in_array:
             break
     if in_array and (move_to(position) != "]" or move_to(position + 1)):
-        raise bad_row(path, f"line {line}", "the array is cut short, lacks a comma, or has a tail")
+        raise file.error(f"line {line}", "the array is cut short, lacks a comma, or has a tail")
 
 
-def _csv_rows(path: Path, text: str, columns: set[str]) -> Iterator[Row]:
-    lines = io.StringIO(text)
+def _csv_rows(file: DataFile, columns: set[str], limit: int) -> Iterator[Row]:
+    """The header is the first line that some separator splits into `columns`."""
+    lines = file.lines(limit)
     for header_line, raw in enumerate(itertools.islice(lines, MAX_TITLE_ROWS + 1), 1):
         for separator in SEPARATORS if len(raw) < 10_000 else "":
             header = next(csv.reader([raw], delimiter=separator, skipinitialspace=True), [])
             if columns <= set(map(normal_name, header)):
-                return _csv_body(path, lines, separator, raw, header, header_line)
+                csv.field_size_limit(max(csv.field_size_limit(), limit))
+                return _csv_body(file, lines, separator, raw, header, header_line)
     raise UsageError(
-        f"--data {path} is not JSON or parquet, and its first {MAX_TITLE_ROWS} lines have no CSV "
-        f"header with the columns {' and '.join(sorted(columns))}"
+        f"{file} is not JSON or parquet, and its first {MAX_TITLE_ROWS} lines have no CSV header "
+        f"with the column{'s' * (len(columns) > 1)} {' and '.join(sorted(columns))}"
     )
 
 
 def _csv_body(
-    path: Path, lines: io.StringIO, separator: str, raw: str, header: list[str], header_line: int
+    file: DataFile, lines: Iterator[str], separator: str, raw: str, header: list[str], line: int
 ) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     # A space that starts a cell is part of the text, unless the header has such spaces too.
     spaced = f"{separator} " in raw
+    lines, seen = itertools.tee(lines)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
     named = len(header) - next(i for i, name in enumerate(reversed(header)) if name.strip())
+    titles, doubtful = list(map(normal_name, header)), []
     while True:
-        place = f"line {header_line + reader.line_num + 1}"
+        before = reader.line_num
+        place = f"line {line + before + 1}"
         try:
             cells = next(reader, None)
         except csv.Error as error:
-            raise bad_row(path, place, f"this row is not valid CSV: {error}") from None
+            problem = f"this row is not valid CSV: {error}. Look for a stray quote"
+            raise file.error(place, problem) from None
         if cells is None:
-            return
+            break
+        spanned = [
+            text for text in itertools.islice(seen, reader.line_num - before) if text.strip()
+        ]
         names = list(map(normal_name, cells))
-        if not any(names) or names == list(map(normal_name, header)):
+        if not any(names) or names == titles:
             continue
+        if len(spanned) > 1 and {text.count(separator) + 1 for text in spanned} == {named} != {1}:
+            # Prose has commas, but seldom tabs, and tables with tabs are often written unquoted.
+            if separator == "\t":
+                raise file.error(
+                    place,
+                    f"a quote here joins {len(spanned)} lines that each look like a whole row. "
+                    "Put that cell in quotes and double its own, or use JSONL",
+                )
+            doubtful.append(place)
         if len(cells) < named or any(names[len(header) :]):
-            raise bad_row(path, place, f"it has {len(cells)} cells, and the header has {named}")
-        yield _row(path, place, zip(header, cells))
+            raise file.error(place, f"it has {len(cells)} cells, and the header has {named}")
+        yield _row(file, place, zip(header, cells))
+    if doubtful:
+        console.warn(
+            f"{file.path}: a quote joins lines that each look like a whole row, and they are read "
+            f"as one: {console.some(doubtful)}"
+        )

@@ -1,70 +1,140 @@
-"""Opening text as people save it: with a BOM, as UTF-16, with any line ending."""
+"""Opening text as people save it: compressed, with a BOM, as UTF-16, with any line ending."""
 
-import codecs
 import contextlib
+import io
+import json
 import re
+import statistics
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import BinaryIO
+
+import pyarrow
 
 from kfac_train.runtime.errors import UsageError, first_line
 
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-]
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 BLOCK_CHARACTERS = 1 << 20
+COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd", ".bz2")
+_COMPRESSIONS = {rb"\x1f\x8b": "gzip", rb"\x28\xb5\x2f\xfd": "zstd", rb"BZh\d1AY": "bz2"}
+# Without these, the message would blame the encoding.
+_OTHER_FORMATS = {
+    rb"PK\x03\x04|\xd0\xcf\x11\xe0": (
+        "an Excel workbook, an office document or a zip archive. Save it as UTF-8 CSV or text, or "
+        "unpack it"
+    ),
+    rb"\xfd7zXZ|7z\xbc\xaf|.{257}ustar *\0": "an xz, 7z or tar archive. Unpack it",
+    rb"%PDF-\d": "a PDF. Save its text as UTF-8",
+    rb"ARROW1\0|\xff{4}": "an Arrow file. Save it as parquet",
+    rb"version https://git-lfs": "only a Git LFS pointer. Run `git lfs pull`",
+}
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
-def _detect_encoding(head: bytes, given: str | None) -> str:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    if given:
-        return given
-    for encoding, high_bytes in (("utf-16-le", head[1::2]), ("utf-16-be", head[::2])):
-        if high_bytes.count(0) > len(high_bytes) / 2:
-            return encoding
-    return "utf-8"
+def format_suffix(path: Path) -> str:
+    """In lower case, and past that of any compression."""
+    compressed = path.suffix.lower() in COMPRESSED_SUFFIXES
+    return Path(path.stem if compressed else path).suffix.lower()
 
 
-@contextlib.contextmanager
-def _open(path: Path, encoding: str | None) -> Iterator[TextIO]:
-    try:
-        with path.open("rb") as raw:
-            encoding = _detect_encoding(raw.read(4096), encoding)
-        with path.open(encoding=encoding, errors="surrogateescape") as file:
-            yield file
-    except LookupError:
-        raise UsageError(f"--encoding {encoding!r} is unknown") from None
-    except (OSError, UnicodeError) as error:
-        raise UsageError(f"--data {path} cannot be read: {first_line(error)}") from None
+def _by_signature(head: bytes, table: dict[bytes, str]) -> str | None:
+    return next((name for mark, name in table.items() if re.match(mark, head, re.DOTALL)), None)
 
 
-def read_blocks(path: Path, encoding: str | None = None) -> Iterator[str]:
-    """The text, with `\\n` line endings, in blocks that never end inside a word."""
-    line, carried = 1, ""
-    with _open(path, encoding) as file:
-        while fresh := file.read(BLOCK_CHARACTERS):
-            if bad := _NOT_TEXT.search(fresh):
-                raise UsageError(
-                    f"--data {path}, line {line + fresh.count(chr(10), 0, bad.start())}: not "
-                    f"{file.encoding} text. Save it as UTF-8, or give --encoding (cp1252, say)"
-                )
-            block = carried + fresh
+def _encoding_of(head: bytes, given: str | None) -> str:
+    if (marked := json.detect_encoding(head)) in ("utf-8-sig", "utf-16", "utf-32"):
+        return marked
+    # The call looks at four bytes, which for UTF-16 with no mark must be Latin letters.
+    pieces = (head[start : start + 4] for start in range(0, len(head) or 1, 4))
+    found = statistics.mode(map(json.detect_encoding, pieces))
+    return given or (found if found.startswith("utf-16-") else "utf-8")
+
+
+class DataFile:
+    """A file of the user's, and the flag that named it."""
+
+    def __init__(self, path: Path, encoding: str | None = None, flag: str = "--data") -> None:
+        self.path = path
+        self.encoding = encoding
+        self.flag = flag
+        self._raw: BinaryIO | None = None
+
+    def __str__(self) -> str:
+        return f"{self.flag} {self.path}"
+
+    def error(self, place: str, problem: str) -> UsageError:
+        return UsageError(f"{self}, {place}: {problem}")
+
+    def bytes_read(self) -> int:
+        """How far the latest reading has come, in the file as it is stored."""
+        if self._raw is None:
+            return 0
+        return self.path.stat().st_size if self._raw.closed else self._raw.tell()
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[io.BufferedReader]:
+        """Its bytes, decompressed."""
+        try:
+            with self.path.open("rb") as raw:
+                self._raw = raw
+                if compression := _by_signature(raw.peek(), _COMPRESSIONS):
+                    yield io.BufferedReader(pyarrow.CompressedInputStream(raw, compression))
+                else:
+                    yield raw
+        except (OSError, UnicodeError) as error:
+            raise UsageError(f"{self} cannot be read: {first_line(error)}") from None
+
+    def is_parquet(self) -> bool:
+        with self.open() as file:
+            head = file.read(5)
+        # The format's first bytes could also start a line of text.
+        return format_suffix(self.path) == ".parquet" or head in (b"PAR1\x15", b"PAR1\x19")
+
+    def chunks(self) -> Iterator[str]:
+        """The text, with `\\n` line endings, in pieces of `BLOCK_CHARACTERS`."""
+        line = 1
+        with self.open() as file:
+            head = file.peek()[:4096]
+            if other := _by_signature(head, _OTHER_FORMATS):
+                raise UsageError(f"{self} is {other}")
+            try:
+                text = io.TextIOWrapper(file, _encoding_of(head, self.encoding), "surrogateescape")
+            except LookupError:
+                raise UsageError(f"--encoding {self.encoding!r} is unknown") from None
+            while chunk := text.read(BLOCK_CHARACTERS):
+                if bad := _NOT_TEXT.search(chunk):
+                    raise self.error(
+                        f"line {line + chunk.count(chr(10), 0, bad.start())}",
+                        f"not {text.encoding} text. Save it as UTF-8, or give --encoding (cp1252, "
+                        "say)",
+                    )
+                line += chunk.count("\n")
+                yield chunk
+
+    def blocks(self) -> Iterator[str]:
+        """The text, in blocks that never end inside a word."""
+        line, carried = 1, ""
+        for chunk in self.chunks():
+            block = carried + chunk
             cut = len(block)
-            if len(fresh) == BLOCK_CHARACTERS:
+            if len(chunk) == BLOCK_CHARACTERS:
                 cut = block.rfind("\n") + 1 or block.rfind(" ") + 1
                 if len(block) - cut > BLOCK_CHARACTERS:
-                    raise UsageError(
-                        f"--data {path}, line {line}: over {BLOCK_CHARACTERS:,} characters without "
-                        "a space or a line break"
+                    raise self.error(
+                        f"line {line}",
+                        f"over {BLOCK_CHARACTERS:,} characters without a space or a line break",
                     )
-            line += fresh.count("\n")
+            line += chunk.count("\n")
             carried = block[cut:]
             yield block[:cut]
-    yield carried
+        yield carried
+
+    def lines(self, limit: int) -> Iterator[str]:
+        line, carried = 1, ""
+        for chunk in self.chunks():
+            *whole, carried = (carried + chunk).split("\n")
+            yield from (text + "\n" for text in whole)
+            line += len(whole)
+            if len(carried) > limit:
+                raise self.error(f"line {line}", f"the row is over {limit:,} characters long")
+        if carried:
+            yield carried

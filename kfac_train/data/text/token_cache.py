@@ -1,0 +1,190 @@
+"""Tokenising a corpus into a folder, in a way that goes on after a kill."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import json
+import os
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from filelock import FileLock
+from tqdm import tqdm
+
+from kfac_train.data.identity import is_held_out, key_of
+from kfac_train.data.parallel import map_on_all_cores
+from kfac_train.data.text.documents import Notes, Piece, documents, holds_rows, running_text
+from kfac_train.data.text.shards import Splits
+from kfac_train.data.text.tokenizers import END_OF_LINE, Tokenizer, restore_tokenizer, split_symbols
+from kfac_train.runtime.files import write_json
+
+SIDES = ("train", "valid")
+SECONDS_BETWEEN_SAVES = 2.0
+
+
+@dataclass
+class Ledger:
+    """How far the work has come. Tokens in the files beyond `tokens` are not to be trusted."""
+
+    finished: bool = False
+    pieces: int = 0
+    vocabulary: dict[str, Any] | None = None  # If it was learned.
+    # Each of these four has a count for each of `SIDES`.
+    tokens: list[int] = field(default_factory=lambda: [0, 0])
+    unknown: list[int] = field(default_factory=lambda: [0, 0])
+    ends: list[int] = field(default_factory=lambda: [0, 0])
+    documents: list[int] = field(default_factory=lambda: [0, 0])
+    # Where the running text of each training file starts and stops.
+    texts: list[list[int]] = field(default_factory=list)
+    notes: dict[str, Any] = field(default_factory=dict)
+
+
+class Job(NamedTuple):
+    piece: Piece
+    side: int
+
+
+def token_type(tokenizer: Tokenizer) -> np.dtype[Any]:
+    return np.dtype("<u2" if len(tokenizer) <= 1 << 16 else "<u4")
+
+
+def _count(kind: str, framed: bool, job: Job) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for text in job.piece.texts:
+        counts.update(split_symbols(kind, text))
+    if framed and job.piece.closes:
+        counts[END_OF_LINE] += len(job.piece.texts)
+    return counts
+
+
+def _encode(tokenizer: Tokenizer, framed: bool, share: float, job: Job) -> Any:
+    """The job without its text, and for each side, its tokens and its count of documents."""
+    piece, finished = job.piece, [0, 0]
+    sides: tuple[list[int], list[int]] = ([], [])
+    for text in piece.texts:
+        side = job.side or int(piece.whole and is_held_out(key_of(text.encode()), share))
+        if piece.whole and tokenizer.end_token is None:
+            text = text.rstrip("\n") + "\n"  # All that can then keep documents apart.
+        if framed and piece.closes:
+            sides[side].extend(tokenizer.encode_whole(text, opens=piece.opens))
+            finished[side] += 1
+        else:
+            encode = tokenizer.encode_start if framed and piece.opens else tokenizer.encode
+            sides[side].extend(encode(text))
+    tokens = [np.array(side, token_type(tokenizer)) for side in sides]
+    return Job(piece._replace(texts=[]), job.side), tokens, finished
+
+
+@dataclass
+class Tokenising:
+    """With `share`, documents of the training files are held out by their content."""
+
+    splits: Splits
+    text_field: str
+    share: float
+    large: bool
+    quiet: bool = False
+
+    def __post_init__(self) -> None:
+        self._has_rows = {f: holds_rows(f, self.text_field) for side in self.splits for f in side}
+        # A lone text file is one stream, which has no documents to mark the ends of.
+        self._framed = any(self._has_rows.values()) or max(map(len, self.splits)) > 1
+
+    def _jobs(self, sides: int, notes: Notes, title: str) -> Iterator[Job]:
+        files = [(side, file) for side in range(sides) for file in self.splits[side]]
+        sizes = [file.path.stat().st_size for _, file in files]
+        with tqdm(
+            desc=title,
+            total=sum(sizes),
+            unit="B",
+            unit_scale=True,
+            mininterval=0.5 if sys.stderr.isatty() else 30,
+            disable=self.quiet or not self.large,
+        ) as bar:
+            for (side, file), size, end in zip(files, sizes, itertools.accumulate(sizes)):
+                rows = self._has_rows[file]
+                for piece in (
+                    documents(file, self.text_field, notes) if rows else running_text(file)
+                ):
+                    yield Job(piece, side)
+                    bar.update(max(0, end - size + file.bytes_read() - bar.n))
+                bar.update(end - bar.n)
+
+    def _map(self, work: Callable[[Job], Any], jobs: Iterator[Job]) -> Iterator[Any]:
+        return map_on_all_cores(work, jobs) if self.large else map(work, jobs)
+
+    def _learn(self, kind: str) -> Tokenizer:
+        counts: Counter[str] = Counter()
+        count = functools.partial(_count, kind, self._framed)
+        for found in self._map(count, self._jobs(1, Notes(), "Counting symbols")):
+            counts.update(found)
+        return Tokenizer.from_counts(kind, counts)
+
+    def into(self, folder: Path, tokenizer: str | Tokenizer) -> tuple[Tokenizer, Ledger]:
+        """`tokenizer` is a ready one, or the kind to learn. Other processes wait for the first."""
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / ".lock"):
+            try:
+                ledger = Ledger(**json.loads((folder / "index.json").read_bytes()))
+            except (OSError, ValueError, TypeError):
+                ledger = Ledger()
+            if isinstance(tokenizer, str):
+                ledger.vocabulary = ledger.vocabulary or self._learn(tokenizer).state_dict()
+                tokenizer = restore_tokenizer(ledger.vocabulary)
+            size = token_type(tokenizer).itemsize
+            for side, count in zip(SIDES, ledger.tokens):
+                if count and not (
+                    (path := folder / side).exists() and path.stat().st_size >= count * size
+                ):
+                    ledger = Ledger(vocabulary=ledger.vocabulary)
+            if not ledger.finished:
+                self._go_on(folder, tokenizer, ledger)
+        return tokenizer, ledger
+
+    def _go_on(self, folder: Path, tokenizer: Tokenizer, ledger: Ledger) -> None:
+        with contextlib.ExitStack() as stack:
+            outputs = [stack.enter_context((folder / side).open("ab")) for side in SIDES]
+            for output, count in zip(outputs, ledger.tokens):
+                output.truncate(count * token_type(tokenizer).itemsize)
+
+            def save() -> float:
+                for output in outputs:
+                    output.flush()
+                    os.fsync(output.fileno())
+                write_json(folder / "index.json", vars(ledger))
+                return time.monotonic()
+
+            saved_at, notes = save(), Notes()
+            title = "Tokenising, from where it stopped" if ledger.pieces else "Tokenising"
+            jobs = itertools.islice(self._jobs(2, notes, title), ledger.pieces, None)
+            encode = functools.partial(_encode, tokenizer, self._framed, self.share)
+            for job, tokens, finished in self._map(encode, jobs):
+                if not job.piece.whole and not job.side:
+                    if job.piece.opens:
+                        ledger.texts.append([ledger.tokens[0]] * 2)
+                    ledger.texts[-1][1] += len(tokens[0])
+                for side, part in enumerate(tokens):
+                    outputs[side].write(part.tobytes())
+                    ledger.tokens[side] += len(part)
+                    ledger.unknown[side] += _occurrences(part, tokenizer.unknown_token)
+                    ledger.ends[side] += _occurrences(part, tokenizer.end_token)
+                    ledger.documents[side] += finished[side]
+                ledger.pieces += 1
+                if time.monotonic() - saved_at >= SECONDS_BETWEEN_SAVES:
+                    saved_at = save()
+            ledger.finished = True
+            ledger.notes = dataclasses.asdict(notes) | {
+                "unused_fields": sorted(notes.unused_fields)
+            }
+            save()
+
+
+def _occurrences(tokens: np.ndarray, token: int | None) -> int:
+    return 0 if token is None else int(np.count_nonzero(tokens == token))
