@@ -1,6 +1,7 @@
 """What an example or a data set is, told from its content and never from its place."""
 
 import hashlib
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,11 @@ def key_of(*values: Any) -> int:
         digest.update(len(content).to_bytes(8))
         digest.update(content)
     return int.from_bytes(digest.digest()[:8])
+
+
+def text_key(text: str) -> int:
+    """Equal for copies that differ in white space, or in how Unicode spells a letter."""
+    return key_of(" ".join(unicodedata.normalize("NFKC", text).split()).encode())
 
 
 def file_key(path: Path, budget: int | None = None) -> int:

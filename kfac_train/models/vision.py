@@ -154,12 +154,16 @@ def _with_timm_config(weights: dict[str, Tensor], config: dict[str, Any]) -> Pre
     settings = config.get("pretrained_cfg", config)  # Older files have these keys at the top.
     normalisation = size = crop = None
     if "mean" in settings:
-        normalisation = Normalisation(tuple(settings["mean"]), tuple(settings["std"]))
+        normalisation = Normalisation(*(tuple(map(float, settings[k])) for k in ("mean", "std")))
     if "input_size" in settings:
         size = int(settings["input_size"][-1])
     if settings.keys() & {"input_size", "crop_pct"}:
         # What is not given takes timm's own default.
-        method = InterpolationMode(settings.get("interpolation") or "bicubic").value
+        method = InterpolationMode(
+            (settings.get("interpolation") or "bicubic").strip().lower()
+        ).value
         share = float(settings.get("crop_pct") or 0.875)
+        if not 0.1 <= share <= 2:
+            raise ValueError(f"its crop_pct is {share}")
         crop = CentreCrop(share, method, settings.get("crop_mode") == "squash")
     return Pretrained(weights, normalisation, None, size, crop)

@@ -177,6 +177,7 @@ def build_task(options: ImageOptions, device: torch.device) -> Task:
         callbacks=[ImageState(classes, seen_as)],
         may_idle=":" in options.model,
         fingerprints=fingerprints,
+        resolved={"image_size": size},
         corrections=[rescaled] if any(listing.deep for listing in listings) else [],
     )
 

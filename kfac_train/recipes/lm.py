@@ -187,6 +187,7 @@ def build_task(options: LMOptions, device: torch.device) -> Task:
         valid,
         callbacks=[LanguageState(corpus.tokenizer, context, corpus.vocab_size)],
         fingerprints=dict(zip(("--data", "--val-data"), corpus.fingerprints)),
+        resolved={"context": context},
         may_idle=options.model not in OWN_MODELS or options.criterion == "adaptive_loss",
     )
 

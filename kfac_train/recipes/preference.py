@@ -59,6 +59,7 @@ def build_task(options: TextOptions, device: torch.device) -> Task:
         valid,
         callbacks=[LanguageState(tokenizer, context), WithoutDropout()],
         fingerprints={flag: p.fingerprint() for flag, p in zip(("--data", "--val-data"), sets)},
+        resolved={"context": context},
         corrections=[CORRECTION],
     )
 

@@ -162,6 +162,7 @@ def third(**fields):
         ("prompt,chosen,rejected\nчай?,да,нет\n", "100% .*<unk>"),
         ("[]", "no usable pair"),
         (" \n", "is empty"),
+        (as_csv(",") + "a\0,b,c", "line 12.*NUL"),
         (as_zip(), "workbook"),
         (gzip.compress(GOOD.encode())[:-20], "Truncated"),
         (pandas.DataFrame(ROWS).to_parquet()[:-20], "cut short"),
@@ -176,7 +177,9 @@ def test_a_bad_file_is_refused_with_its_cause(content, words):
 
 def test_unusable_and_doubtful_pairs_are_reported_by_line(capsys):
     changes = [{}, {"chosen": " "}, {"prompt": "long " * 20}, {"chosen": "no"}, {"chosen": "nan"}]
-    assert len(read(as_jsonl(ROWS[0] | change for change in changes), context=40)) == 2
+    changes.append({"chosen": "yes,\xa0please"})
+    assert len(read(as_jsonl(ROWS[0] | change for change in changes), context=40)) == 3
     endings = ("empty: line 2", "--context 40: line 3", "context: line 4", "as text: line 5")
+    endings += ("as they are: line 6",)
     for line, words in zip(capsys.readouterr().err.splitlines(), endings, strict=True):
         assert "1 pair " in line and line.endswith(words)

@@ -12,7 +12,7 @@ from kfac_train.data.examples import Examples, Request
 from kfac_train.data.identity import file_key, fingerprint, key_of, scrambled
 from kfac_train.data.text.batches import TokenBatch, pad_sequences
 from kfac_train.data.text.shards import Splits, find_splits
-from kfac_train.data.text.text_files import DataFile, format_suffix
+from kfac_train.data.text.text_files import UNSEEN_CHARACTERS, DataFile, format_suffix
 from kfac_train.data.text.token_cache import SIDES, Ledger, Tokenising, token_type
 from kfac_train.data.text.token_files import (
     CHUNK_TOKENS,
@@ -110,12 +110,12 @@ def load_corpus(
                     cache_dir / _cache_name(work, tokenizer, keys) if work.large else Path(scratch)
                 )
                 tokenizer, ledger = work.into(folder, tokenizer)
+                _report(ledger, splits)
                 parts = _from_folder(folder, tokenizer, ledger, work)
                 parts = parts if work.large else [part[:] for part in parts]
         except OSError as error:
             where = f"--cache-dir {cache_dir}" if work.large else "a temporary folder"
             raise UsageError(f"cannot tokenise --data into {where}: {first_line(error)}") from None
-        _report(ledger, splits)
         if vocab_size and vocab_size < len(tokenizer):
             raise UsageError(f"--vocab-size is below the tokenizer's {len(tokenizer):,} tokens")
     return Corpus(tokenizer, parts[0], parts[1], vocab_size or len(tokenizer), fingerprints, ledger)
@@ -169,6 +169,8 @@ def _report(ledger: Ledger, splits: Splits) -> None:
             check_unknown(ledger.unknown[side], text_tokens, f"{files[0]}{others}")
     if unused := ledger.notes["unused_fields"]:
         console.warn(f"these fields are not used: {console.some(list(map(repr, unused)), 30)}")
+    if path := ledger.notes["unseen_in"]:
+        console.warn(f"{path} holds {UNSEEN_CHARACTERS}")
     if empty := ledger.notes["empty_rows"]:
         first = ledger.notes["first_empty"]
         console.warn(f"{empty:,} rows have no text, and are skipped; the first is {first}")

@@ -30,11 +30,12 @@ class Piece(NamedTuple):
 
 @dataclass
 class Notes:
-    """What was passed over."""
+    """What the user should hear of."""
 
     unused_fields: set[str] = field(default_factory=set)
     empty_rows: int = 0
     first_empty: str = ""
+    unseen_in: str = ""  # The first file with characters that a reader would not notice.
 
 
 def holds_rows(file: DataFile, text_field: str) -> bool:

@@ -4,10 +4,12 @@ import ast
 import json
 import os
 import re
+import unicodedata
 from dataclasses import dataclass, field
 from typing import Any
 
 from kfac_train.data.text.tables import clean_text, is_blank, is_missing, normal_name, too_deep
+from kfac_train.data.text.text_files import UNSEEN_CHARACTERS, has_unseen_characters
 from kfac_train.data.text.tokenizers import Messages
 
 ANSWERS = ("chosen", "rejected")
@@ -63,6 +65,10 @@ def _is_chat_cell(text: str) -> bool:
     return bool(re.search(r"""['"]from['"]\s*:\s*['"](human|gpt|system)""", text))
 
 
+def _role(name: str) -> str:
+    return normal_name(unicodedata.normalize("NFKC", name)).rstrip(".:")
+
+
 def _message(given: Any, name: str) -> dict[str, Any]:
     pairs = given.items() if isinstance(given, dict) else ()
     message = {normal_name(key): value for key, value in pairs if not is_missing(value)}
@@ -78,7 +84,7 @@ def _message(given: Any, name: str) -> dict[str, Any]:
     if content is None or not isinstance(message.get("role"), str):
         raise ValueError(f"{name!r} must be text, or messages with a role and a content")
     extras = {key: value for key, value in message.items() if not is_blank(value)}
-    return extras | {"role": normal_name(message["role"]), "content": content}
+    return extras | {"role": _role(message["role"]), "content": content}
 
 
 def _content(value: Any, name: str) -> str | Messages:
@@ -105,7 +111,7 @@ def _missing(name: str, fields: dict[str, Any]) -> ValueError:
         return ValueError(
             "its 'completion' has a 'label' and no rival, but these losses need pairs"
         )
-    return ValueError(f"the field {name!r} is missing; the row has {', '.join(map(repr, fields))}")
+    return ValueError(f"the field {name!r} is missing; its fields are {list(fields)}")
 
 
 def read_preference(row: dict[str, Any]) -> tuple[Preference, list[str]]:
@@ -136,10 +142,13 @@ def read_preference(row: dict[str, Any]) -> tuple[Preference, list[str]]:
         missing = _missing("prompt", row)
         raise ValueError(f"{missing}, and the answers share no start that could be the prompt")
     found.prompt_field = source
-    if any(
-        row.get(name) in ("nan", "NaN", "#N/A") for name in (*ANSWERS, source, "input", "system")
-    ):
+    used = [value for name, value in row.items() if name not in fields]
+    if any(value in ("nan", "NaN", "#N/A") for value in used):
         found.notes.append("with a cell that reads 'nan' or '#N/A', which is taken as text")
+    parts = [found.prompt, *found.answers]
+    texts = parts if isinstance(parts[0], str) else [m["content"] for p in parts for m in p]
+    if any(map(has_unseen_characters, texts)):
+        found.notes.append(f"with {UNSEEN_CHARACTERS}")
     return found, [name for name, value in fields.items() if not is_blank(value)]
 
 

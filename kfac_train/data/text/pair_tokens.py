@@ -79,9 +79,9 @@ def unused_by_template(found: Preference, tokenizer: Tokenizer) -> set[str]:
                 for name, other in altered.items()
             ]
         text = tokenizer.render_chat(messages, arguments) if trials else ""
-        for name, *other in trials:
+        for name, other_messages, other_arguments in trials:
             try:
-                dropped = tokenizer.render_chat(*other) == text
+                dropped = tokenizer.render_chat(other_messages, other_arguments) == text
             except ValueError:
                 dropped = False
             if dropped and name.endswith((" message", "tools", "tool_calls", "function_call")):

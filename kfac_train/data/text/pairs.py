@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kfac_train.data.examples import Examples, Request
-from kfac_train.data.identity import fingerprint, key_of
+from kfac_train.data.identity import fingerprint, key_of, text_key
 from kfac_train.data.text.batches import TokenBatch, pad_sequences
 from kfac_train.data.text.layouts import ANSWERS, Preference, read_preference
 from kfac_train.data.text.pair_tokens import Pair, tokenise, unused_by_template
@@ -74,9 +74,8 @@ def _is_empty(answer: str | list[dict]) -> bool:
     return not any(m["content"].strip() or m.get("tool_calls") for m in answer)
 
 
-def _words(prompt: str | list[dict]) -> bytes:
-    text = prompt if isinstance(prompt, str) else " ".join(m["content"] for m in prompt)
-    return " ".join(text.split()).encode()
+def _prompt_key(prompt: str | list[dict]) -> int:
+    return text_key(prompt if isinstance(prompt, str) else " ".join(m["content"] for m in prompt))
 
 
 def _sorted_items(part: str | list[dict]) -> str:
@@ -87,7 +86,8 @@ def _read_file(file: DataFile, tokenizer: Tokenizer, context: int, into: Pairs) 
     """Add the file's pairs, and give the names of the fields that were not used."""
     notes: dict[str, list[str]] = defaultdict(list)
     unused: set[str] = set()
-    has_prompts, guessed, unknown = False, None, tokenizer.unknown_token
+    has_prompts, guessed = False, None
+    unknown, end = (-1 if t is None else t for t in (tokenizer.unknown_token, tokenizer.end_token))
     for place, fields in read_rows(file, ANSWERS):
         try:
             found, names = read_preference(fields)
@@ -105,7 +105,7 @@ def _read_file(file: DataFile, tokenizer: Tokenizer, context: int, into: Pairs) 
         into.row_keys.append(key_of(repr((parts, found.template_arguments))))
 
         for name, part in (("prompts", prompt), ("answers", [*answers[0], *answers[1]])):
-            into.tokens[name] += len(part) - part.count(tokenizer.end_token)
+            into.tokens[name] += len(part) - part.count(end)
             into.tokens[f"unknown {name}"] += part.count(unknown)
         room = context + 1 - len(prompt)
         if any(map(_is_empty, found.answers)) or not all(answers):
@@ -116,7 +116,7 @@ def _read_file(file: DataFile, tokenizer: Tokenizer, context: int, into: Pairs) 
             notes["skipped, as the answers are the same within the context"].append(place)
         else:
             into.pairs.append(Pair(prompt, answers[0][:room], answers[1][:room]))
-            into.prompt_keys.append(key_of(_words(found.prompt)))
+            into.prompt_keys.append(_prompt_key(found.prompt))
             into.layouts[_layout(found, tokenizer)] += 1
             cut = sum(max(0, len(answer) - room) for answer in answers)
             whole = [*prompt, *answers[0], *answers[1]]

@@ -151,7 +151,10 @@ def _json_rows(file: DataFile, limit: int) -> Iterator[Row]:
                     if read_more():
                         continue
                 problem = getattr(error, "msg", first_line(error)).removesuffix(" at")
-                raise file.error(place, f"this row is not valid JSON: {problem}") from None
+                fault = getattr(error, "pos", position)
+                near = text[max(position, fault - 10) : fault + 20]
+                problem = f"this row is not valid JSON: {problem}, near {near!r}"
+                raise file.error(place, problem) from None
 
     in_array = move_to(0) == "["
     while move_to(position + in_array) not in (("]", "") if in_array else ("",)):
@@ -220,7 +223,8 @@ def _csv_body(
                 )
             doubtful.append(place)
         if len(cells) < named or any(names[len(header) :]):
-            raise file.error(place, f"it has {len(cells)} cells, and the header has {named}")
+            problem = f"it has {len(cells)} cells, and the header has {named}"
+            raise file.error(place, f"{problem}: {spanned[0].rstrip()[:40]!r}")
         yield _row(file, place, zip(header, cells))
     if doubtful:
         console.warn(

@@ -5,6 +5,7 @@ import io
 import json
 import re
 import statistics
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -28,6 +29,16 @@ _OTHER_FORMATS = {
     rb"version https://git-lfs": "only a Git LFS pointer. Run `git lfs pull`",
 }
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_UNSEEN = re.compile("[\0-\x08\x0e-\x1f\x7f-\xa0\u200b\u202f\ufeff]")
+UNSEEN_CHARACTERS = (
+    "no-break or zero-width spaces, control codes or decomposed accents, which the model sees as "
+    "they are"
+)
+
+
+def has_unseen_characters(text: str) -> bool:
+    """Whether a tokenizer would find it different from the plain text that it looks like."""
+    return bool(_UNSEEN.search(text)) or not unicodedata.is_normalized("NFC", text)
 
 
 def format_suffix(path: Path) -> str:
@@ -102,11 +113,11 @@ class DataFile:
                 raise UsageError(f"--encoding {self.encoding!r} is unknown") from None
             while chunk := text.read(BLOCK_CHARACTERS):
                 if bad := _NOT_TEXT.search(chunk):
-                    raise self.error(
-                        f"line {line + chunk.count(chr(10), 0, bad.start())}",
-                        f"not {text.encoding} text. Save it as UTF-8, or give --encoding (cp1252, "
-                        "say)",
-                    )
+                    place = f"line {line + chunk.count(chr(10), 0, bad.start())}"
+                    problem = f"not {text.encoding} text. Save it as UTF-8, or give --encoding"
+                    if bad[0] == "\0":
+                        problem = f"it holds a NUL: remove that, unless the file is {problem}"
+                    raise self.error(place, f"{problem} (cp1252, say)")
                 line += chunk.count("\n")
                 yield chunk
 

@@ -18,10 +18,11 @@ import numpy as np
 from filelock import FileLock
 from tqdm import tqdm
 
-from kfac_train.data.identity import is_held_out, key_of
+from kfac_train.data.identity import is_held_out, text_key
 from kfac_train.data.parallel import map_on_all_cores
 from kfac_train.data.text.documents import Notes, Piece, documents, holds_rows, running_text
 from kfac_train.data.text.shards import Splits
+from kfac_train.data.text.text_files import has_unseen_characters
 from kfac_train.data.text.tokenizers import END_OF_LINE, Tokenizer, restore_tokenizer, split_symbols
 from kfac_train.runtime.files import write_json
 
@@ -69,7 +70,7 @@ def _encode(tokenizer: Tokenizer, framed: bool, share: float, job: Job) -> Any:
     piece, finished = job.piece, [0, 0]
     sides: tuple[list[int], list[int]] = ([], [])
     for text in piece.texts:
-        side = job.side or int(piece.whole and is_held_out(key_of(text.encode()), share))
+        side = job.side or int(piece.whole and share > 0 and is_held_out(text_key(text), share))
         if piece.whole and tokenizer.end_token is None:
             text = text.rstrip("\n") + "\n"  # All that can then keep documents apart.
         if framed and piece.closes:
@@ -113,6 +114,8 @@ class Tokenising:
                 for piece in (
                     documents(file, self.text_field, notes) if rows else running_text(file)
                 ):
+                    if not notes.unseen_in and any(map(has_unseen_characters, piece.texts)):
+                        notes.unseen_in = str(file.path)
                     yield Job(piece, side)
                     bar.update(max(0, end - size + file.bytes_read() - bar.n))
                 bar.update(end - bar.n)

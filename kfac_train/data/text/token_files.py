@@ -61,7 +61,7 @@ class Tokens:
     def between(self, start: int, stop: int) -> list[Span]:
         first = int(np.searchsorted(self._starts, start, side="right")) - 1
         spans = []
-        for number in range(first, min(len(self.spans), np.searchsorted(self._starts, stop))):
+        for number in range(first, min(len(self.spans), int(np.searchsorted(self._starts, stop)))):
             file, begin, end = self.spans[number]
             shift = begin - int(self._starts[number])
             spans.append(Span(file, max(begin, start + shift), min(end, stop + shift)))
