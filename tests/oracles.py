@@ -44,7 +44,8 @@ def with_ones(rows):
 
 def linear_solve(inputs, output_grads, terms):
     """The solved (weight, bias) gradients of a linear layer with these rows."""
-    inputs, output_grads = with_ones(inputs.flatten(0, -2)), output_grads.flatten(0, -2)
+    kept = (output_grads.norm(dim=-1) > 1e-14).flatten() if inputs.ndim > 2 else slice(None)
+    inputs, output_grads = with_ones(inputs.flatten(0, -2)[kept]), output_grads.flatten(0, -2)[kept]
     result = dense_solve(*factors(inputs, output_grads, terms), output_grads.T @ inputs)
     return result[:, :-1], result[:, -1]
 

@@ -4,13 +4,10 @@ import contextlib
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
-
-from kfac_train.preconditioner.curvature.solver import Problem, diagonal_shifts
-from kfac_train.preconditioner.layers.layer import Layer
 
 
 class PhaseTimer:
@@ -19,6 +16,10 @@ class PhaseTimer:
     def __init__(self) -> None:
         self.enabled = False
         self.seconds: dict[str, float] = defaultdict(float)
+
+    def start(self) -> None:
+        self.enabled = True
+        self.seconds.clear()
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -37,7 +38,12 @@ class PhaseTimer:
 
 
 def measure_layer(
-    layer: Layer, gradient: Tensor, direction: Tensor, scale: Tensor
+    name: str,
+    gradient: Tensor,
+    direction: Tensor,
+    scale: Tensor,
+    factors: Sequence[Tensor],
+    shifts: Sequence[Tensor],
 ) -> dict[str, float]:
     """One layer's diagnostics, keyed `<measure>/<layer>`."""
     raw, solved = gradient.double().flatten(), direction.double().flatten()
@@ -45,13 +51,10 @@ def measure_layer(
     if lengths := (raw.norm() * solved.norm()).item():
         cosine = min(1.0, max(-1.0, raw.dot(solved).item() / lengths))
         measures["angle_degrees"] = math.degrees(math.acos(cosine))
-    if layer.solved_factors and layer.solved_damping:
-        problem = Problem(layer, layer.solved_factors, layer.solved_damping)
-        shifts = diagonal_shifts(problem, "inverse")
-        for name, factor, shift in zip(("input", "output"), layer.solved_factors, shifts):
-            with contextlib.suppress(torch.linalg.LinAlgError):
-                measures[f"{name}_condition"] = _condition(factor, shift)
-    return {f"{measure}/{layer.name or 'model'}": value for measure, value in measures.items()}
+    for side, factor, shift in zip(("input", "output"), factors, shifts):
+        with contextlib.suppress(torch.linalg.LinAlgError):
+            measures[f"{side}_condition"] = _condition(factor, shift)
+    return {f"{measure}/{name or 'model'}": value for measure, value in measures.items()}
 
 
 def _condition(factor: Tensor, shift: Tensor) -> float:

@@ -1,24 +1,27 @@
 """The K-FAC preconditioner: accumulate, refresh, apply."""
 
-import warnings
+import math
 import weakref
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from kfac_train.preconditioner import settings as defaults
-from kfac_train.preconditioner.capture.hooks import Capture
-from kfac_train.preconditioner.capture.statistics import RowSampler
-from kfac_train.preconditioner.curvature.batching import are_finite
-from kfac_train.preconditioner.curvature.solver import Problem, precondition, solve
-from kfac_train.preconditioner.curvature.step_control import step_scales
-from kfac_train.preconditioner.diagnostics import PhaseTimer, measure_layer
-from kfac_train.preconditioner.layers.discovery import discover
+from kfac_train.preconditioner.caller import warn
+from kfac_train.preconditioner.core import Core
+from kfac_train.preconditioner.curvature.batching import norms_of, read_together, to_device
+from kfac_train.preconditioner.curvature.solver import precondition
+from kfac_train.preconditioner.inverse.advice import LoopWatch, warn_of_coverage, warn_of_memory
+from kfac_train.preconditioner.inverse.refresh import Refresh
+from kfac_train.preconditioner.inverse.rewrite import Rewriter
+from kfac_train.preconditioner.inverse.state import State
+from kfac_train.preconditioner.layers.discovery import RECURRENT
 from kfac_train.preconditioner.layers.layer import Layer
 from kfac_train.preconditioner.parallel.exchange import Exchange
-from kfac_train.preconditioner.report import NEVER_CALLED, Report, describe_layers, memory_bytes
+from kfac_train.preconditioner.parallel.ranks import Ranks, group_of
+from kfac_train.preconditioner.report import Report, Treatment, describe_layers
 from kfac_train.preconditioner.settings import (
     Frequency,
     Method,
@@ -27,9 +30,18 @@ from kfac_train.preconditioner.settings import (
     StepControl,
     Strategy,
 )
-from kfac_train.preconditioner.wrappers import unwrap
+from kfac_train.preconditioner.stacks import compiled
+from kfac_train.preconditioner.wrappers import is_sharded
 
-MAX_FAILURES_IN_A_ROW = 5
+NEVER_CALLED = "has a gradient, but its forward was never seen"
+
+
+class _Batch(NamedTuple):
+    """What all ranks together have seen since the last step."""
+
+    is_finite: bool
+    with_gradient: set[Layer]
+    with_rows: set[Layer]
 
 
 class KFAC:
@@ -66,6 +78,8 @@ class KFAC:
         grad_scaler: The scaler of the loss. Unscale the gradients before `step`.
         strategy: "comm-opt" (the default), "mem-opt" or "hybrid-opt".
         grad_worker_fraction: The share of ranks that hold each decomposition; selects "hybrid-opt".
+        process_group: The ranks that hold replicas of this model. By default DDP's, or all.
+        compile: Whether to compile the products of each step.
 
     Frequencies, damping, decay, step size and clip may also be functions of the step.
     """
@@ -90,6 +104,8 @@ class KFAC:
         grad_scaler: torch.amp.GradScaler | None = None,
         strategy: Strategy | None = None,
         grad_worker_fraction: float | None = None,
+        process_group: Any = None,
+        compile: bool = False,
     ) -> None:
         if not hasattr(optimizer, "param_groups"):
             raise TypeError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}")
@@ -108,262 +124,253 @@ class KFAC:
             strategy=strategy,
             grad_worker_fraction=grad_worker_fraction,
         )
-        self._coverage = discover(model, skip_layers or (), max_factor_dim)
-        self._model = unwrap(model)
+        if isinstance(model, nn.Module) and is_sharded(model):
+            raise ValueError(
+                "KFAC does not support FSDP-sharded or tensor-parallel models: use "
+                "DistributedDataParallel, or KFACOptimizer with fully_shard"
+            )
+        self._core = Core(model, skip_layers, max_rows, join_bias=True, grad_scaler=grad_scaler)
         self._optimizer = optimizer
-        self._layers = self._coverage.layers
-        rates = self._rates()
-        if not any(parameter in rates for parameter in self._model.parameters()):
-            raise ValueError("the optimizer holds none of this model's parameters")
-        self._exchange = Exchange(model, self._layers, self._settings)
-        self._timer = PhaseTimer()
-        self._sampler = RowSampler(max_rows)
-        self._capture = Capture(
-            self._model, self._coverage, self._sampler, self._timer, grad_scaler
-        )
-        self._detach = weakref.finalize(self, self._capture.close)
-        self._steps = 0
-        self._solver_retries = 0
-        self._solver_failures = 0
+        try:
+            self._check_model()
+        except ValueError:
+            self._core.close()
+            raise
+        group = group_of(model) if process_group is None else process_group
+        self._ranks = Ranks(group, self._core.layers[0].weight.device)
+        self._exchange = Exchange(self._ranks, self._settings)
+        self._state = State(self._core, self._exchange, self._settings)
+        self._multiply = compiled(precondition) if compile else precondition
+        self._watch = LoopWatch(optimizer, [])
+        weakref.finalize(self, self._watch.close)
+        self._layout: Hashable = None
         self._unseen: set[Layer] = set()
         self._diagnostics: dict[str, float] = {}
+        self._follow_model(self._rates())
         self._prepare_step()
+        warn_of_memory(self.report())
+
+    def _check_model(self) -> None:
+        coverage, rates = self._core.coverage, self._rates()
+        if all(coverage.reasons.get(layer.kind.module) == RECURRENT for layer in coverage.layers):
+            reasons = sorted({why for m, why in coverage.reasons.items() if m._parameters})
+            raise ValueError(
+                "the model has no supported layer for K-FAC to precondition (linear, convolution, "
+                f"embedding or attention). Found: {'; '.join(reasons) or 'no parameters'}"
+            )
+        if not any(parameter in rates for parameter in self._core.model.parameters()):
+            raise ValueError("the optimizer holds none of this model's parameters")
 
     @property
     def steps(self) -> int:
         """Steps taken, not counting skipped ones."""
-        return self._steps
+        return self._state.steps
 
+    @torch._disable_dynamo
     @torch.no_grad()
-    def step(self, num_terms: float | None = None) -> bool:
+    def step(self, num_terms: float | Tensor | None = None) -> bool:
         """Rewrite `.grad`. With a process group, every rank must call it.
 
         Args:
             num_terms: How many terms this rank's loss is the mean of. By default, the examples
-                back-propagated since the last step.
+                back-propagated since the last step. A tensor stays on its device.
 
         Returns:
             `False` after a non-finite batch. The gradients are then `None`, and nothing else
             has changed.
         """
-        if not self._detach.alive:
+        if not self._core.is_attached:
             raise RuntimeError("this KFAC has been closed")
-        if num_terms is not None and not num_terms >= 0:
+        if not (num_terms is None or isinstance(num_terms, Tensor) or 0 <= num_terms < math.inf):
             raise ValueError(f"num_terms must not be negative, but is {num_terms}")
         rates = self._rates()
-        with torch.autocast(self._layers[0].weight.device.type, enabled=False):
-            finite, terms, rows = self._agree(num_terms, rates)
-            if finite:
-                with self._timer.phase("factors"):
-                    self._update_factors(terms, rows)
-                with self._timer.phase("decomposition"):
-                    self._refresh()
-                self._apply(list(rows), rates)
-                self._steps += 1
+        self._follow_model(rates)
+        with torch.autocast(self._ranks.device.type, enabled=False):
+            batch = self._refresh(num_terms, rates)
+            if batch.is_finite:
+                self._rewrite(batch, rates)
             else:
-                for parameter in (*rates, *self._model.parameters()):
+                for parameter in (*rates, *self._core.model.parameters()):
                     parameter.grad = None
+        self._watch.after_step()
         self._prepare_step()
-        return finite
+        return batch.is_finite
 
-    def _rates(self) -> dict[Tensor, float]:
+    def _rates(self) -> dict[Tensor, Any]:
         groups = self._optimizer.param_groups
         return {p: group.get("lr", 1.0) for group in groups for p in group["params"]}
 
+    def _follow_model(self, rates: dict[Tensor, Any]) -> None:
+        is_new = self._core.follow_model(rates)
+        layout = self._core.placement(), len(rates)
+        if is_new or layout != self._layout:
+            self._layout = layout
+            self._ranks.device = self._core.layers[0].weight.device
+            self._state.restack(rates)
+            self._watch.weights = [layer.weight for layer in self._state.layers]
+
     def _prepare_step(self) -> None:
-        due = self._settings.is_due("factor_update_freq", self._steps)
-        self._capture.restart(layer for layer in self._layers if due or layer.factors is None)
-        self._sampler.reseed(self._steps, self._exchange.rank)
-        self._timer.enabled = False
+        state, core = self._state, self._core
+        due = self._settings.is_due("factor_update_freq", state.steps)
+        # A frozen layer is wanted too, in case it is thawed before the next backward pass.
+        wanted = [layer for layer in core.layers if due or not state.has_factors(layer)]
+        core.capture.want(wanted, are_all=due, by_use=state.finds_by_use)
+        core.recorder.restart(state.steps, self._ranks.rank)
+        core.timer.enabled = False
 
-    def _agree(
-        self, num_terms: float | None, rates: dict[Tensor, float]
-    ) -> tuple[bool, float, dict[Layer, float]]:
-        """Learn, in one collective and one host synchronisation, what every rank has seen.
+    def _refresh(self, num_terms: float | Tensor | None, rates: dict[Tensor, Any]) -> _Batch:
+        """Do what is due, and only then let the host wait, once, to learn if it is to be kept."""
+        state, settings, layers = self._state, self._settings, self._state.layers
+        factors_due = settings.is_due("factor_update_freq", state.steps)
+        decay = settings.at("factor_decay", state.steps)
+        saw_bfloat16 = any(s.saw_bfloat16 for s in self._core.recorder.statistics.values())
+        status, nonzero = self._status(num_terms, rates, saw_bfloat16)
+        refresh = Refresh(self._core, self._exchange, settings.damping_at(state.steps))
+        refresh.blend(state.stacks if factors_due else [], status[1], decay)
+        failed = refresh.solve(state.stacks if settings.is_due("update_freq", state.steps) else [])
 
-        Returns whether all is finite, the number of terms, and the new rows of each layer that
-        has a gradient.
+        read = read_together([status, failed, nonzero], self._ranks.device)
+        (spoilt, terms, in_bfloat16, *flags), failures, is_nonzero = read
+        if terms < 0:
+            raise ValueError(f"num_terms must not be negative, but is {terms}")
+        batch = _Batch(
+            is_finite=not spoilt,
+            with_gradient={x for x, flag in zip(layers, flags) if flag and x.weight in rates},
+            with_rows={x for x, flag in zip(layers, flags[len(layers) :]) if flag},
+        )
+        self._watch.before_step(any(flags) or any(p.grad is not None for p in rates))
+        if batch.is_finite:
+            refresh.keep(batch.with_rows, failures)
+            state.count_solves(refresh)
+            self._refresh_late_layers(batch, status[1], decay)
+            if factors_due and batch.with_rows:
+                state.in_bfloat16 = bool(in_bfloat16)
+                self._warn_of_unseen({p for p, flag in zip(self._graded, is_nonzero) if flag})
+        return batch
+
+    def _status(
+        self, num_terms: float | Tensor | None, rates: dict[Tensor, Any], saw_bfloat16: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Summed over ranks: spoilt, terms, bfloat16, and each layer's gradient and rows.
+
+        Also whether each of this rank's gradients is other than zero.
         """
-        statistics = self._capture.statistics.values()
-        checked = [p.grad for p in rates if p.grad is not None]
-        checked += [factor for s in statistics for factor in s.sums or ()]
-        terms, *by_layer, total = self._exchange.sum_numbers(
-            [
-                self._capture.examples() if num_terms is None else float(num_terms),
-                *(s.rows for s in statistics),
-                *(layer.weight.grad is not None for layer in self._layers),
-            ],
-            on_device=are_finite(checked).logical_not().sum(),
-        )
-        rows = {}
-        for layer, count, has_gradient in zip(self._layers, by_layer, by_layer[len(statistics) :]):
-            if has_gradient and layer.weight in rates:
-                rows[layer] = count
-                if layer.weight.grad is None:  # Only another rank ran it, and there is no DDP.
-                    layer.weight.grad = torch.zeros_like(layer.weight)
-        return total == 0, terms, rows
+        device, recorder, layers = self._ranks.device, self._core.recorder, self._state.layers
+        self._graded = [p for p in rates if p.grad is not None]
+        sums = [recorder.statistics[layer].packed for layer in layers]
+        checked = [p.grad for p in self._graded] + sums
+        norms = norms_of([tensor for tensor in checked if tensor is not None]).to(device)
+        terms = recorder.examples() if num_terms is None else num_terms
+        known = [0, 0 if isinstance(terms, Tensor) else terms, saw_bfloat16]
+        known += [layer.weight.grad is not None for layer in layers]
+        known += [packed is not None for packed in sums]
+        status = to_device(known, device, self._core.layers[0].dtype)
+        status[0].copy_(~norms.isfinite().all())
+        if isinstance(terms, Tensor):
+            status[1].copy_(terms.view(()), non_blocking=True)
+        return self._ranks.sum_numbers(status), norms[: len(self._graded)] > 0
 
-    def _update_factors(self, terms: float, rows: dict[Layer, float]) -> None:
-        fresh = {
-            layer: self._capture.statistics[layer].sums_or_zeros() for layer in rows if rows[layer]
-        }
-        self._exchange.sum_factors([factor for pair in fresh.values() for factor in pair])
-        for layer, sums in fresh.items():
-            sums.inputs.div_(rows[layer])
-            # The whole job's loss is the mean of the ranks' losses, so each g is that much less.
-            sums.outputs.mul_(terms / self._exchange.world_size**2)
-            layer.blend_factors(sums, self._settings.at("factor_decay", self._steps))
-
-    def _refresh(self) -> None:
-        """Decompose the factors that have changed, if it is time or a layer has none yet."""
-        due = self._settings.is_due("update_freq", self._steps)
-        damping = self._settings.damping_at(self._steps)
-        problems = [
-            Problem(layer, layer.factors, damping)
-            for layer in self._layers
-            if layer.factors is not None
-            and (due or layer.solved_factors is None)
-            and (layer.factors is not layer.solved_factors or damping != layer.solved_damping)
+    def _refresh_late_layers(self, batch: _Batch, terms: Tensor, decay: float) -> None:
+        """A layer that runs for the first time need not wait for the next refresh."""
+        state = self._state
+        new = [
+            s
+            for s in state.stacks
+            if any(
+                layer in batch.with_rows and not history.has_factors
+                for layer, history in zip(s.layers, s.histories)
+            )
         ]
-        if not problems:
-            return
-        exchange = self._exchange
-        mine = [p for p in problems if exchange.placement.solver_rank[p.layer] == exchange.rank]
-        retried, failed = dict.fromkeys(self._layers, False), dict.fromkeys(self._layers, False)
-        for problem, solution in zip(mine, solve(mine, self._settings.method)):
-            retried[problem.layer] = solution.retried
-            failed[problem.layer] = solution.decomposition is None
-            problem.layer.decomposition = solution.decomposition or problem.layer.decomposition
-        retries, *failures = exchange.sum_numbers(
-            [sum(retried.values()), *(failed[problem.layer] for problem in problems)]
+        is_due = self._settings.is_due("update_freq", state.steps)
+        unsolved = [
+            s
+            for s in state.stacks
+            if s in new
+            or not is_due
+            and any(history.has_factors and not history.solved_damping for history in s.histories)
+        ]
+        if unsolved:
+            refresh = Refresh(self._core, self._exchange, self._settings.damping_at(state.steps))
+            refresh.blend(new, terms, decay)
+            refresh.keep(batch.with_rows, refresh.solve(unsolved).tolist(), only_first=True)
+            state.count_solves(refresh)
+
+    def _rewrite(self, batch: _Batch, rates: dict[Tensor, Any]) -> None:
+        state, timer = self._state, self._core.timer
+        for layer in batch.with_gradient:
+            if layer.weight.grad is None:  # Only another rank ran it, and there is no DDP.
+                layer.weight.grad = torch.zeros_like(layer.weight)
+        rewriter = Rewriter(
+            self._settings, state.steps, rates, self._exchange, state.in_bfloat16, self._multiply
         )
-        self._solver_retries += int(retries)
-        self._solver_failures += int(sum(failures))
-        solved = []
-        for (layer, factors, _), failure in zip(problems, failures):
-            layer.failures_in_a_row = layer.failures_in_a_row + 1 if failure else 0
-            if not failure:
-                layer.solved_factors, layer.solved_damping = factors, damping
-                solved.append(layer)
-            elif layer.failures_in_a_row >= MAX_FAILURES_IN_A_ROW:
-                raise torch.linalg.LinAlgError(
-                    f"K-FAC could not decompose the factors of layer {layer.name!r} "
-                    f"{layer.failures_in_a_row} times in a row: raise the damping, or skip it"
-                )
-        exchange.share_decompositions(solved, self._settings.method)
+        measures: dict[str, float] = {}
+        with timer.phase("preconditioning"):
+            rewriter.rewrite(state.stacks, batch.with_gradient, measures if timer.enabled else None)
+        if timer.enabled:
+            self._diagnostics = measures | {f"seconds/{n}": s for n, s in timer.seconds.items()}
+            self._diagnostics["solver/retries"] = state.solver_retries
+            self._diagnostics["solver/failures"] = state.solver_failures
+        if state.steps == 0:
+            warn_of_coverage(self.report())
+        state.steps += 1
 
-    def _apply(self, layers: list[Layer], rates: dict[Tensor, float]) -> None:
-        self._warn_of_unseen(layers)
-        gradients = {layer: layer.read_gradient() for layer in layers if layer.solved_factors}
-        damping = self._settings.damping_at(self._steps)
-        with self._timer.phase("preconditioning"):
-            held = {layer: g for layer, g in gradients.items() if self._holds(layer)}
-            solved = precondition(held, self._settings.method, damping)
-            directions = {
-                layer: solved[layer] if layer in solved else layer.empty(gradient.shape)
-                for layer, gradient in gradients.items()
-            }
-            self._exchange.share_directions(directions)
-            scales = step_scales(self._settings, self._steps, gradients, directions, rates)
-        if self._timer.enabled:
-            self._measure(gradients, directions, scales)
-        for layer, direction in directions.items():
-            layer.write_gradient(direction, scales[layer])
-
-    def _holds(self, layer: Layer) -> bool:
-        return self._exchange.placement.holds(self._exchange.rank, layer)
-
-    def _warn_of_unseen(self, layers: list[Layer]) -> None:
-        self._unseen = {layer for layer in self._unseen if layer.factors is None}
-        new = [layer for layer in layers if layer.factors is None and layer not in self._unseen]
-        # An idle layer can have a gradient of zeros, which is no cause for a warning.
-        new = [layer for layer in new if layer.read_gradient().any()]
-        if new:
+    def _warn_of_unseen(self, nonzero: set[Tensor]) -> None:
+        """An idle layer can have a gradient of zeros, which is no cause for a warning."""
+        state, by_use = self._state, self._core.coverage.found_by_use
+        unseen = [x for x in state.layers if x.weight in nonzero and not state.has_factors(x)]
+        if new := [layer for layer in unseen if layer not in self._unseen and layer not in by_use]:
             self._unseen.update(new)
             names = ", ".join(repr(layer.name) for layer in new)
-            warnings.warn(f"K-FAC leaves {names} to the optimizer: {NEVER_CALLED}", stacklevel=5)
-
-    def _measure(
-        self,
-        gradients: dict[Layer, Tensor],
-        directions: dict[Layer, Tensor],
-        scales: dict[Layer, Tensor],
-    ) -> None:
-        self._diagnostics = {f"seconds/{name}": s for name, s in self._timer.seconds.items()}
-        self._diagnostics["solver/retries"] = self._solver_retries
-        self._diagnostics["solver/failures"] = self._solver_failures
-        for layer, scale in scales.items():
-            self._diagnostics |= measure_layer(layer, gradients[layer], directions[layer], scale)
-            if self._settings.step_control == "kl":
-                self._diagnostics["clip_scale"] = scale.item()
+            warn(f"K-FAC leaves {names} to the optimizer: {NEVER_CALLED}")
 
     def request_diagnostics(self) -> None:
         """Measure the coming step. Call it before the backward pass; it changes no result."""
-        self._timer.enabled = True
-        self._timer.seconds.clear()
+        self._core.timer.start()
         self._diagnostics = {}
 
     def diagnostics(self) -> dict[str, float]:
         """Angles, conditions, scales, solver counts and times of the step last asked about."""
         return dict(self._diagnostics)
 
+    def _treatment(self, layer: Layer) -> Treatment:
+        coverage = self._core.coverage
+        if not self._state.has_factors(layer):
+            if layer in coverage.found_by_use:
+                reason = coverage.reasons.get(layer.kind.module, "not its module's weight")
+                return Treatment(False, f"{reason}, and no use of it has given rows")
+            if layer in self._unseen:
+                return Treatment(False, NEVER_CALLED)
+        return Treatment(True, layer.describe_factors(), has_rows=True)
+
     def report(self) -> Report:
         """Each layer's treatment, or the reason it is left to the optimizer, and memory."""
-        rates = self._rates()
-        rows = describe_layers(self._model, self._coverage, rates, self._unseen)
-        memory = {
-            layer: memory_bytes(layer, self._settings.method)
-            for layer in self._layers
-            if layer.weight.requires_grad and layer.weight in rates
-        }
-        # Between decompositions, the factors last decomposed are kept beside the running ones.
-        copies = 1 if self._settings.factor_update_freq == self._settings.update_freq else 2
+        rates, model, state = self._rates(), self._core.model, self._state
+        rows = describe_layers(model, self._core.coverage, rates, self._treatment)
+        covered = {layer for layer in state.layers if self._treatment(layer).preconditioned}
+        factor_bytes, decomposition_bytes = state.memory_bytes(covered)
         return Report(
             layers=rows,
             covered_weights=sum(row.weights for row in rows if row.preconditioned),
-            trainable_weights=sum(p.numel() for p in self._model.parameters() if p.requires_grad),
-            factor_bytes=copies * sum(factors for factors, _ in memory.values()),
-            decomposition_bytes=sum(m[1] for layer, m in memory.items() if self._holds(layer)),
-            solver_retries=self._solver_retries,
-            solver_failures=self._solver_failures,
+            trainable_weights=sum(p.numel() for p in model.parameters() if p.requires_grad),
+            factor_bytes=factor_bytes,
+            decomposition_bytes=decomposition_bytes,
+            solver_retries=state.solver_retries,
+            solver_failures=state.solver_failures,
         )
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and plain values, the same on every rank. It never communicates."""
-        return {
-            "steps": self._steps,
-            "solver_retries": self._solver_retries,
-            "solver_failures": self._solver_failures,
-            "layers": {layer.name: layer.state_dict() for layer in self._layers},
-        }
+        return self._state.save()
 
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore the factors and recompute the decompositions. It never communicates."""
-        if differing := set(state["layers"]) ^ {layer.name for layer in self._layers}:
-            raise ValueError(
-                f"the saved K-FAC state and this model differ in layers {sorted(differing)}: "
-                "the model or skip_layers differs"
-            )
-        for layer in self._layers:
-            layer.check_state(state["layers"][layer.name])
-        problems = []
-        for layer in self._layers:
-            layer.load_state_dict(state["layers"][layer.name])
-            if layer.solved_factors and layer.solved_damping and self._holds(layer):
-                damping = self._settings.damping_at(state["steps"])
-                if damping.relative == layer.solved_damping.relative:
-                    damping = layer.solved_damping
-                problems.append(Problem(layer, layer.solved_factors, damping))
-        for (layer, _, _), solution in zip(problems, solve(problems, self._settings.method)):
-            if solution.decomposition is None:
-                raise ValueError(f"the saved factors of layer {layer.name!r} cannot be decomposed")
-            layer.decomposition = solution.decomposition
-        self._steps = state["steps"]
-        self._solver_retries = state["solver_retries"]
-        self._solver_failures = state["solver_failures"]
+        rates = self._rates()
+        self._follow_model(rates)
+        self._state.load(state, rates)
         self._prepare_step()
 
     def close(self) -> None:
-        """Detach from the model."""
-        self._detach()
+        """Detach from the model and the optimizer."""
+        self._core.close()
+        self._watch.close()

@@ -1,19 +1,16 @@
 """What K-FAC does with each part of a model, and the memory that takes."""
 
-import math
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from kfac_train.preconditioner.curvature.solver import decomposition_shapes
+from kfac_train.preconditioner.layers.attention import InProjection
 from kfac_train.preconditioner.layers.discovery import Coverage
 from kfac_train.preconditioner.layers.layer import Layer
-from kfac_train.preconditioner.settings import Method
 from kfac_train.preconditioner.wrappers import plain_name
-
-NEVER_CALLED = "has a gradient, but its forward was never seen"
 
 
 @dataclass(frozen=True)
@@ -23,6 +20,7 @@ class LayerReport:
     weights: int
     preconditioned: bool
     treatment: str  # The factors' structure, or the reason it is left to the optimizer.
+    has_rows: bool = False  # Its factors are of its inputs and its outputs' gradients.
 
 
 @dataclass(frozen=True)
@@ -36,6 +34,10 @@ class Report:
     decomposition_bytes: int
     solver_retries: int
     solver_failures: int
+    # `KFACOptimizer` keeps momentum and Adam's moments too, and takes the other steps itself.
+    moment_bytes: int = 0
+    left_to: str = "the optimizer"
+    effort: str = ""
 
     @property
     def covered_share(self) -> float:
@@ -43,7 +45,7 @@ class Report:
 
     @property
     def memory_bytes(self) -> int:
-        return self.factor_bytes + self.decomposition_bytes
+        return self.factor_bytes + self.decomposition_bytes + self.moment_bytes
 
     def summary(self) -> str:
         return (
@@ -52,45 +54,48 @@ class Report:
         )
 
     def __str__(self) -> str:
-        names = max(len(layer.name) for layer in self.layers)
-        classes = max(len(layer.class_name) for layer in self.layers)
+        names = max((len(layer.name) for layer in self.layers), default=0)
+        classes = max((len(layer.class_name) for layer in self.layers), default=0)
         lines = [
             f"{layer.name:{names}}  {layer.class_name:{classes}}  {layer.weights:>11,}  "
-            f"{'K-FAC' if layer.preconditioned else 'left to the optimizer'}: {layer.treatment}"
+            f"{'K-FAC' if layer.preconditioned else f'left to {self.left_to}'}: {layer.treatment}"
             for layer in self.layers
         ]
         solver = f"Solver: {self.solver_retries} retries, {self.solver_failures} failures"
-        return "\n".join([*lines, self.summary(), solver])
+        return "\n".join([*lines, self.summary(), self.effort or solver])
 
 
-def memory_bytes(layer: Layer, method: Method) -> tuple[int, int]:
-    """Bytes of a layer's factors, and of its decomposition."""
-    factors = sum(math.prod(side.shape) for side in layer.sides)
-    decomposition = sum(math.prod(shape) for shape in decomposition_shapes(layer, method))
-    return factors * layer.dtype.itemsize, decomposition * layer.dtype.itemsize
+class Treatment(NamedTuple):
+    preconditioned: bool
+    text: str
+    has_rows: bool = False
 
 
 def describe_layers(
-    model: nn.Module, coverage: Coverage, optimized: Collection[Tensor], unseen: Collection[Layer]
+    model: nn.Module,
+    coverage: Coverage,
+    optimized: Collection[Tensor],
+    treatment_of: Callable[[Layer], Treatment],
 ) -> list[LayerReport]:
     """A row for each module's parameters that are treated alike. Each parameter counts once."""
-    layer_of = {p: layer for layer in coverage.layers for p in layer.parameters}
+    layer_of = {p: layer for layer in reversed(coverage.layers) for p in layer.parameters}
     listed: set[Tensor] = set()
     rows = []
     for name, module in model.named_modules():
-        weights: dict[tuple[bool, str], int] = defaultdict(int)
+        weights: dict[Treatment, int] = defaultdict(int)
         for parameter in module.parameters(recurse=False):
             layer = layer_of.get(parameter)
             if not parameter.requires_grad:
-                treatment = False, "frozen"
+                treatment = Treatment(False, "frozen")
             elif parameter not in optimized:
-                treatment = False, "not in the optimizer"
+                treatment = Treatment(False, "not in the optimizer")
             elif layer is None or not (layer.weight.requires_grad and layer.weight in optimized):
-                treatment = False, coverage.reasons.get(module, "not part of a covered matrix")
-            elif layer in unseen:
-                treatment = False, NEVER_CALLED
+                reason = coverage.reasons.get(module, "not part of a covered matrix")
+                treatment = Treatment(False, reason)
             else:
-                treatment = True, _structure(layer, module)
+                treatment = treatment_of(layer)
+                if treatment.preconditioned:
+                    treatment = treatment._replace(text=_role(layer, module) + treatment.text)
             weights[treatment] += 0 if parameter in listed else parameter.numel()
             listed.add(parameter)
         rows += [
@@ -100,12 +105,9 @@ def describe_layers(
     return rows
 
 
-def _structure(layer: Layer, module: nn.Module) -> str:
-    text = f"inputs {layer.input_side}, outputs {layer.output_side}"
-    if layer.input_side.groups > 1:
-        text += f", in each of {layer.input_side.groups} groups"
-    if layer.kind.module is not module:
-        return f"shared with {layer.name}; {text}"
-    if isinstance(module, nn.MultiheadAttention):
-        return f"query, key and value apart; {text}"
-    return text
+def _role(layer: Layer, module: nn.Module) -> str:
+    if module not in layer.kind.module.modules():
+        return f"shared with {layer.name}; "
+    if isinstance(layer.kind, InProjection):
+        return "query, key and value apart; "
+    return "piece by piece; " if layer.piece else ""

@@ -35,3 +35,9 @@ def unwrap(model: nn.Module) -> nn.Module:
 def plain_name(name: str) -> str:
     """A submodule's or parameter's name as it would be had no part been compiled."""
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def is_sharded(model: nn.Module) -> bool:
+    """By either FSDP, or by tensor parallelism."""
+    marks = {"FullyShardedDataParallel", "FSDPModule", "DTensor"}
+    return any(marks & set(class_names(part)) for part in (*model.modules(), *model.parameters()))

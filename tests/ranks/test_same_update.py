@@ -1,3 +1,4 @@
+import math
 from pathlib import Path
 
 import pytest
@@ -6,9 +7,10 @@ from processes import torchrun
 from toys import fit
 
 from kfac_train.models.resnet import CifarResNet
-from kfac_train.preconditioner.parallel.placement import Placement
-from kfac_train.preconditioner.report import memory_bytes
+from kfac_train.preconditioner.inverse.stack import FactorStack
+from kfac_train.preconditioner.parallel.placement import Placement, share_out
 from kfac_train.preconditioner.settings import Settings
+from kfac_train.preconditioner.stacks import group_alike
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
@@ -22,7 +24,7 @@ def test_real_ranks_agree_with_one_process(ranks):
 @pytest.mark.parametrize("ranks", [1, 2, 5, 7, 64])
 @pytest.mark.parametrize("fraction", [0.01, 0.3, 0.5, 1])
 def test_every_rank_has_a_neighbour_in_every_team(ranks, fraction):
-    placement = Placement([], ranks, Settings(grad_worker_fraction=fraction))
+    placement = Placement(ranks, Settings(grad_worker_fraction=fraction))
     assert (
         sorted(sum(placement.teams(), [])) == sum(placement.neighbourhoods(), []) == [*range(ranks)]
     )
@@ -31,8 +33,9 @@ def test_every_rank_has_a_neighbour_in_every_team(ranks, fraction):
 
 
 def test_mem_opt_shares_out_the_memory():
-    layers = attach(CifarResNet(20))._layers
-    placement = Placement(layers, 4, Settings(strategy="mem-opt"))
-    sizes = {layer: memory_bytes(layer, "inverse")[1] for layer in layers}
-    held = [sum(sizes[layer] for layer in layers if placement.holds(r, layer)) for r in range(4)]
-    assert max(held) <= 0.4 * sum(sizes.values()) == 0.4 * sum(held)
+    layers = attach(CifarResNet(20))._core.layers
+    stacks = [FactorStack(alike, "inverse") for alike in group_alike(layers, parts=4)]
+    held = [0] * 4
+    for stack, owner in zip(stacks, share_out([stack.solve_cost for stack in stacks], 4)):
+        held[owner] += sum(map(math.prod, stack.decomposition_shapes))
+    assert max(held) <= 0.4 * sum(held)

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 from kfac_train.compare import compare
 from kfac_train.export import export
+from kfac_train.preconditioner.capture import statistics
 from kfac_train.sample import sample
 
 STORED = ROOT / "tests/fixtures/format-1/recipes"
@@ -36,7 +37,9 @@ def stored(path):
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_a_stopped_run_goes_on_to_the_releases_result(name, capsys):
+def test_a_stopped_run_goes_on_to_the_releases_result(name, capsys, monkeypatch):
+    if name == "dpo":  # Only this correction reaches it: the release kept padding in its factors.
+        monkeypatch.setattr(statistics, "have_gradient", lambda rows: rows.new_ones(rows.shape[:2]))
     summary = run(name, "--log-dir", f"{name}/stopped")
     expected = stored(f"{name}/finished/summary.json")
     assert summary["resumed_from_step"] in (6, 7) and summary["steps"] == 14

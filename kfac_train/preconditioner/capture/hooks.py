@@ -1,38 +1,30 @@
 """The hooks that put taps into a model's forward pass. They never communicate."""
 
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from kfac_train.preconditioner.capture import _inert_hook
-from kfac_train.preconditioner.capture.statistics import RowSampler, Statistics
-from kfac_train.preconditioner.capture.taps import Listener, tap
-from kfac_train.preconditioner.diagnostics import PhaseTimer
+from kfac_train.preconditioner.capture.hidden_hooks import HiddenHooks
+from kfac_train.preconditioner.capture.recorder import Recorder
+from kfac_train.preconditioner.capture.taps import Listener, can_tap, mark_batch, tap
+from kfac_train.preconditioner.capture.uses import Uses
 from kfac_train.preconditioner.layers.attention import ObservedAttention
 from kfac_train.preconditioner.layers.discovery import Coverage
 from kfac_train.preconditioner.layers.layer import Layer
 
 
-class _Hook:
-    """A module hook that does not follow the model into a copy or a pickle."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
-
-    def __call__(self, *args: Any) -> Any:
-        return self.function(*args)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _inert_hook, ()
-
-
 def _first_tensor(value: Any) -> Tensor | None:
     if isinstance(value, Tensor):
         return value
-    if hasattr(value, "values") and callable(value.values):
+    if (
+        hasattr(value, "values")
+        and callable(value.values)
+        and not isinstance(value, torch.fx.Proxy)
+    ):
         value = list(value.values())
     if isinstance(value, list | tuple):
         for item in value:
@@ -42,56 +34,29 @@ def _first_tensor(value: Any) -> Tensor | None:
     return None
 
 
-def _is_recording() -> bool:
-    return torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active()
-
-
-def _backward_reaches(weight: Tensor) -> bool:
-    """False in a pass for input gradients alone, as in saliency or adversarial training."""
-    try:
-        node = torch.autograd.graph.get_gradient_edge(weight).node
-        return bool(torch._C._will_engine_execute_node(node))
-    except (RuntimeError, AttributeError):
-        # autograd.grad was asked for this very weight, or a compiled graph hides the answer.
-        return weight.requires_grad
-
-
 class _Source:
-    """The place where one layer's rows enter."""
+    """The place where the rows of a module's weight enter."""
 
-    def __init__(self, capture: "Capture", layer: Layer) -> None:
+    def __init__(self, capture: "Capture", layers: list[Layer]) -> None:
         self.capture = capture
-        self.weight = layer.weight
-        self.statistics = Statistics(layer)
-        self.listener = Listener(self._record)
+        self.layers = layers
+        self.weight = layers[0].weight
+        self.listener = Listener(partial(capture.recorder.record_call, layers))
         self.wanted = False
 
-    def _record(self, inputs: Tensor, output_grad: Tensor) -> None:
-        if self.wanted and _backward_reaches(self.weight):
-            capture = self.capture
-            scaler = capture.grad_scaler
-            # Unlike get_scale(), this leaves the scale on the device.
-            scale = scaler.scale(torch.ones((), device=output_grad.device)) if scaler else None
-            with capture.timer.phase("statistics"):
-                self.statistics.add(inputs, output_grad, capture.sampler, scale)
+    def is_wanted(self) -> bool:
+        # A compiled model reads one flag, and so holds two graphs: with all taps, and with none.
+        wanted = self.capture.gathers_all if torch.compiler.is_compiling() else self.wanted
+        return wanted and self.weight.requires_grad
 
     def observe(self, inputs: Tensor, output: Tensor) -> Tensor:
-        # A compiled graph always carries the tap, so that one graph serves every step.
-        wanted = (torch.compiler.is_compiling() or self.wanted) and self.weight.requires_grad
-        if wanted and _is_recording() and not output.is_nested:
-            return tap(output, inputs, self.listener, self.capture.ticket)
+        if self.is_wanted() and can_tap(output) and output.requires_grad:
+            return tap(output, inputs, self.listener, self.capture.recorder.batch)
         return output
 
-    def after_forward(
-        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor
-    ) -> Tensor:
-        return self.observe(args[0] if args else next(iter(kwargs.values())), output)
 
-
-def _any_wanted(sources: list[_Source | None]) -> bool:
-    return _is_recording() and any(
-        source is not None and source.wanted and source.weight.requires_grad for source in sources
-    )
+def _any_wanted(sources: list[_Source | None], query: Tensor) -> bool:
+    return any(source is not None and source.is_wanted() for source in sources) and can_tap(query)
 
 
 def _observe_projection(
@@ -101,75 +66,99 @@ def _observe_projection(
     return output if source is None else source.observe(inputs, output)
 
 
+class _Running(threading.local):
+    """The modules that a thread is inside, while calls are watched."""
+
+    def __init__(self) -> None:
+        self.modules: list[nn.Module] = []
+
+
 class Capture:
-    """Collects statistics for the layers that want them, and counts back-propagated examples."""
+    """Taps the layers that are wanted. When none is, it adds no operation to either pass."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        coverage: Coverage,
-        sampler: RowSampler,
-        timer: PhaseTimer,
-        grad_scaler: torch.amp.GradScaler | None,
-    ) -> None:
-        self.sampler = sampler
-        self.timer = timer
-        self.grad_scaler = grad_scaler
-        # All taps of one forward pass share a ticket. Backward reaches it once, or, if the
-        # pass is never back-propagated, not at all.
-        self.ticket: Tensor | None = None
-        self._examples = 0
-        self._counter = Listener(self._count)
-        self._sources = {layer: _Source(self, layer) for layer in coverage.layers}
-        self.statistics = {layer: source.statistics for layer, source in self._sources.items()}
-
-        self._handles: list[Any] = [
-            module.register_forward_hook(
-                _Hook(self._sources[layer].after_forward), with_kwargs=True, prepend=True
-            )
-            for module, layer in coverage.called
-        ]
+    def __init__(self, model: nn.Module, coverage: Coverage, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.gathers_all = False
+        self._gathers_any = False
+        self._watches_uses = False
+        self._running = _Running()
+        self._uses = Uses(recorder, self._is_in_hooked_module)
+        self._hooked = {*coverage.called, *coverage.attentions}
+        self._sources: list[_Source] = []
+        self._hooks = HiddenHooks()
+        self._attentions = []
         for attention, layers in coverage.attentions.items():
-            sources = [self._sources[layer] if layer else None for layer in layers]
-            self._handles.append(
-                ObservedAttention(
-                    attention, partial(_any_wanted, sources), partial(_observe_projection, sources)
-                )
+            sources = [self._add_source([layer]) if layer else None for layer in layers]
+            wanted, observe = partial(_any_wanted, sources), partial(_observe_projection, sources)
+            self._attentions.append(ObservedAttention(attention, wanted, observe))
+        # Any module above a weight may be the outermost that is called, and may use it.
+        owners = {layer.kind.module for layer in coverage.layers} | self._hooked
+        for module in model.modules():
+            if isinstance(module, torch.jit.ScriptModule) or owners.isdisjoint(module.modules()):
+                continue
+            pieces = coverage.called.get(module)
+            self._hooks.before(module, partial(self._enter, module is model))
+            self._hooks.after(
+                module, partial(self._leave, self._add_source(pieces) if pieces else None)
             )
-        self._handles += [
-            model.register_forward_pre_hook(_Hook(self._issue_ticket), with_kwargs=True),
-            model.register_forward_hook(_Hook(self._withdraw_ticket)),
-        ]
         # torch.compile does not notice new hooks, and would go on running graphs without them.
         torch.compiler.reset()
 
-    def _issue_ticket(self, model: nn.Module, args: Any, kwargs: Any) -> None:
-        first = _first_tensor((args, kwargs))
-        if first is not None and _is_recording():
-            examples = first.size(0) if first.ndim else 1
-            counter = self._counter
-            self.ticket = tap(counter.address.clone(), torch.empty(examples, 0), counter)
+    def _add_source(self, layers: list[Layer]) -> _Source:
+        self._sources.append(_Source(self, layers))
+        return self._sources[-1]
 
-    def _withdraw_ticket(self, *args: Any) -> None:
-        self.ticket = None
+    def _is_in_hooked_module(self) -> bool:
+        return not self._running.modules or self._running.modules[-1] in self._hooked
 
-    def _count(self, sized: Tensor, grad: Tensor) -> None:
-        self._examples += len(sized)
+    def _enter(self, is_model: bool, module: nn.Module, args: Any, kwargs: Any) -> None:
+        compiling = torch.compiler.is_compiling()
+        if is_model and (self.gathers_all if compiling else self._gathers_any):
+            first = _first_tensor((args, kwargs))
+            if first is not None and can_tap(first):
+                self.recorder.batch = mark_batch(first)
+        if compiling or not self._watches_uses:
+            return
+        # Between the graphs of a compiled model, the matching hook may not run eagerly.
+        if torch._C._dynamo.eval_frame.get_eval_frame_callback():
+            return
+        running = self._running.modules
+        if not running:
+            if not torch.is_grad_enabled() or torch.compiler.is_exporting():
+                return
+            self._uses.__enter__()
+        running.append(module)
 
-    def examples(self) -> int:
-        """Examples back-propagated, or a layer's count if the model's own forward went unused."""
-        by_layer = (statistics.examples for statistics in self.statistics.values())
-        return self._examples or next(filter(None, by_layer), 0)
+    def _leave(
+        self, source: _Source | None, module: nn.Module, args: Any, kwargs: Any, output: Any
+    ) -> Any:
+        if not torch.compiler.is_compiling():
+            running = self._running.modules
+            if running and running[-1] is module:
+                running.pop()
+                if not running:
+                    self._uses.__exit__(None, None, None)
+        if source is None or not source.is_wanted() or output is None:
+            return None
+        return source.observe(args[0] if args else next(iter(kwargs.values())), output)
 
-    def restart(self, wanted: Iterable[Layer]) -> None:
-        """Forget what was collected, and collect for these layers from now on."""
-        self._examples = 0
-        wanted = set(wanted)
-        for layer, source in self._sources.items():
-            source.wanted = layer in wanted
-            source.statistics.clear()
+    def want(self, layers: Collection[Layer], *, are_all: bool, by_use: bool = True) -> None:
+        """Gather for these layers from now on. Calls are watched only when they are all."""
+        if self._running.modules:  # A KeyboardInterrupt skips even the hooks that always run.
+            self._running.modules.clear()
+            self._uses.__exit__(None, None, None)
+        if not layers and not self._gathers_any:
+            return
+        self._gathers_any = bool(layers)
+        self.gathers_all = are_all and self._gathers_any
+        self._watches_uses = by_use and self.gathers_all
+        self._uses.watch(list(layers) if self._watches_uses else [])
+        wanted = set(layers)
+        for source in self._sources:
+            source.wanted = source.layers[0] in wanted
 
     def close(self) -> None:
-        self.restart(())
-        while self._handles:
-            self._handles.pop().remove()
+        self.want((), are_all=False)
+        self._hooks.remove()
+        while self._attentions:
+            self._attentions.pop().remove()

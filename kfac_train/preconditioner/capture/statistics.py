@@ -1,14 +1,15 @@
 """Summing a layer's rows into factor statistics during the backward pass."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from kfac_train.preconditioner.layers.kinds import Embedding
-from kfac_train.preconditioner.layers.layer import Factors, Layer
+from kfac_train.preconditioner.layers.layer import Layer
 
-# Rows are gathered this many numbers at a time, so that memory does not follow the batch.
-CHUNK_ELEMENTS = 1 << 23
+# A gradient this many roundings below its neighbours' is zero but for rounding.
+ROUNDINGS = 100
 
 
 class RowSampler:
@@ -27,59 +28,104 @@ class RowSampler:
         """One row from each of `max_rows` equal stretches, which spreads them over the examples."""
         if self.max_rows is None or total <= self.max_rows:
             return torch.arange(total, device=device)
-        if device not in self._generators:
+        if device not in self._generators and device.type != "meta":
             self._generators[device] = torch.Generator(device).manual_seed(self._seed)
         offsets = torch.randint(
-            total, (self.max_rows,), generator=self._generators[device], device=device
+            total, (self.max_rows,), generator=self._generators.get(device), device=device
         )
         return (torch.arange(self.max_rows, device=device) * total + offsets) // self.max_rows
 
 
+class Place(NamedTuple):
+    """Where in a layer one call's matrix lies."""
+
+    groups: slice = slice(None)
+    # The call multiplies by the transpose, so its inputs belong to the layer's output side.
+    transposed: bool = False
+
+
+def have_gradient(rows: Tensor) -> Tensor:
+    """For (groups, rows, features): false for padding, and for what the loss does not reach."""
+    dtype = torch.promote_types(rows.dtype, torch.float32)
+    norms = torch.linalg.vector_norm(rows, dim=2, dtype=dtype)
+    return ~(norms <= norms.mean(1, keepdim=True) * (ROUNDINGS * torch.finfo(dtype).eps))
+
+
 class Statistics:
-    """Σ a aᵀ and Σ g gᵀ of one layer since the last step, with the number of rows."""
+    """Σ a aᵀ and Σ g gᵀ of one layer since the last step, with each group's number of rows."""
 
     def __init__(self, layer: Layer) -> None:
         self.layer = layer
         self.clear()
 
     def clear(self) -> None:
-        self.sums: Factors | None = None
-        self.rows = 0
+        self.packed: Tensor | None = None
+        self.source = 0  # Of the rows held: a lower number is a better source.
+        self.backward_pass = -1
+        self.rows_offered = 0.0  # With padding, so known without asking the device.
         self.examples = 0
+        self.batches: dict[int, Tensor] = {}
+        self.saw_bfloat16 = False
 
-    def sums_or_zeros(self) -> Factors:
-        if self.sums is None:
-            self.sums = Factors(*(self.layer.empty(s.shape).zero_() for s in self.layer.sides))
-        return self.sums
+    def accepts(self, source: int) -> bool:
+        """Rows of a better source replace those held, and those of a worse one are refused."""
+        if self.packed is not None and source > self.source:
+            return False
+        if source != self.source:
+            self.clear()
+        self.source = source
+        return True
 
-    def add(
-        self, inputs: Tensor, output_grad: Tensor, sampler: RowSampler, loss_scale: Tensor | None
+    def sums(self, device: torch.device) -> list[Tensor]:
+        """Of inputs, of gradients, and the rows."""
+        layer = self.layer
+        shapes = [layer.input_side.shape, layer.output_side.shape, (layer.groups,)]
+        sizes = [layer.input_side.numel, layer.output_side.numel, layer.groups]
+        if self.packed is None:
+            self.packed = torch.zeros(sum(sizes), dtype=layer.dtype, device=device)
+        return [part.view(shape) for part, shape in zip(self.packed.split(sizes), shapes)]
+
+    def add_rows(
+        self, inputs: Tensor, gradients: Tensor, weight: float, in_sequence: bool, place: Place
     ) -> None:
-        """Add one call. A sample is weighted to stand for all of the call's rows."""
-        layer, kind = self.layer, self.layer.kind
-        total = kind.count_rows(output_grad)
-        if total == 0:
-            return
-        index = sampler.pick(total, output_grad.device)
-        weight = total / len(index)
-        sums = self.sums_or_zeros()
-        groups = layer.input_side.groups
-        width = layer.output_side.dim
-        if isinstance(kind, Embedding):
-            sums.inputs.view(-1).add_(kind.token_counts(inputs, layer.dtype))
+        """Rows shaped (groups, rows, features), each of which stands for `weight` rows."""
+        layer = self.layer
+        *sums, count = (part[place.groups] for part in self.sums(gradients.device))
+        inputs, gradients = inputs.to(layer.dtype), gradients.to(layer.dtype)
+        if layer.bias is not None and not place.transposed:
+            inputs = F.pad(inputs, (0, 1), value=1.0)
+        elif layer.bias is not None:
+            gradients = F.pad(gradients, (0, 1))
+        if in_sequence:
+            kept = have_gradient(gradients)
+            inputs = inputs * kept[:, :, None]
+            count.add_(kept.sum(1), alpha=weight)
         else:
-            width = max(width, layer.input_side.dim)
-        for chunk in index.split(max(1, CHUNK_ELEMENTS // (groups * width))):
-            shape = len(chunk), groups, -1
-            rows = kind.output_rows(inputs, output_grad, chunk).reshape(shape).to(layer.dtype)
-            if loss_scale is not None:
-                rows = rows / loss_scale.to(rows.device)
-            sums.outputs.add_(layer.output_side.sum_outer_products(rows), alpha=weight)
-            if isinstance(kind, Embedding):
-                continue
-            rows = kind.input_rows(inputs, output_grad, chunk).reshape(shape).to(layer.dtype)
-            if layer.bias is not None:
-                rows = F.pad(rows, (0, 1), value=1.0)
-            sums.inputs.add_(layer.input_side.sum_outer_products(rows), alpha=weight)
-        self.rows += total
-        self.examples += len(inputs) if inputs.ndim > 1 or isinstance(kind, Embedding) else 1
+            count.add_(weight * inputs.shape[1])
+        rows = (gradients, inputs) if place.transposed else (inputs, gradients)
+        for side, side_sums, side_rows in zip(layer.sides, sums, rows):
+            side.add_outer_products(side_sums, side_rows, weight)
+
+    def add_lookup(
+        self,
+        tokens: Tensor,
+        gradients: Tensor,
+        index: Tensor,
+        padding_idx: int | None,
+        transposed: bool,
+    ) -> None:
+        """Flat tokens, with all their gradient rows. Those at `index` are summed."""
+        layer = self.layer
+        *sums, count = self.sums(gradients.device)
+        token_side, width_side = layer.sides[transposed], layer.sides[not transposed]
+        token_sums, width_sums = sums[transposed], sums[not transposed]
+        kept = have_gradient(gradients[None])[0].to(layer.dtype)
+        count.add_(kept.sum())
+        rows = gradients.index_select(0, index).to(layer.dtype)
+        if padding_idx is not None:
+            is_token = tokens != padding_idx
+            kept, rows = kept * is_token, rows * is_token[index, None]
+        counts = kept.new_zeros(token_side.dim).index_add_(0, tokens, kept)
+        token_side.add_to_diagonal(token_sums, counts)
+        rows = F.pad(rows, (0, width_side.dim - rows.shape[1]))  # A tied head may have a bias.
+        width_side.add_outer_products(width_sums, rows[None], len(tokens) / len(index))

@@ -17,56 +17,117 @@ _listeners: "weakref.WeakValueDictionary[int, Listener]" = weakref.WeakValueDict
 _numbers = itertools.count()
 
 
-class Listener:
-    """Gives a callback an address that can travel through a compiled graph."""
+def can_tap(value: Any) -> bool:
+    """Whether this is an ordinary forward pass, and not a trace, an export or a transform."""
+    if not torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
+        return False
+    if torch.compiler.is_exporting() or torch.autograd.forward_ad._current_level >= 0:
+        return False
+    if not torch.compiler.is_compiling() and (torch.jit.is_tracing() or _is_symbolic(value)):
+        return False
+    return isinstance(value, Tensor) and not value.is_nested and value.layout == torch.strided
 
-    def __init__(self, callback: Callable[[Tensor, Tensor], None]) -> None:
+
+def _is_symbolic(value: Any) -> bool:
+    proxy = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    return proxy is not None or isinstance(value, torch._subclasses.FakeTensor)
+
+
+def _report(callback: Callable[..., None], *arguments: Tensor | None) -> None:
+    grad = arguments[1]
+    assert grad is not None
+    # A batch of backward passes, as for a Jacobian, is no training gradient.
+    if torch._C._are_functorch_transforms_active():
+        return
+    if torch._C._functorch.is_legacy_batchedtensor(grad):
+        return
+    device = "cpu" if grad.is_meta else grad.device.type
+    with torch.no_grad(), torch.autocast(device, enabled=False):
+        callback(*arguments)
+
+
+class Listener:
+    """A callback, with a number by which a compiled graph can find it."""
+
+    def __init__(self, callback: Callable[..., None]) -> None:
         self.callback = callback
         number = next(_numbers)
         _listeners[number] = self
         # It asks for a gradient only so that the compiler cannot drop the report as dead code.
-        self.address = torch.tensor(
+        self.number = torch.tensor(
             float(number), dtype=torch.float64, device="cpu", requires_grad=True
         )
 
 
-def _deliver(address: Tensor, saved: Tensor, grad: Tensor) -> Tensor:
-    listener = _listeners.get(int(address.item()))
-    if listener is not None:
-        with torch.no_grad(), torch.autocast(grad.device.type, enabled=False):
-            listener.callback(saved, grad)
-    return torch.zeros_like(address)
+@torch.library.custom_op("kfac_train::report", mutates_args=())
+def _report_by_number(number: Tensor, saved: Tensor, grad: Tensor, extras: list[Tensor]) -> Tensor:
+    if (listener := _listeners.get(int(number.item()))) is not None:
+        _report(listener.callback, saved, grad, *extras)
+    return torch.zeros_like(number)
 
 
-_deliver_opaquely = torch.library.custom_op("kfac_train::deliver", _deliver, mutates_args=())
-_deliver_opaquely.register_fake(lambda address, saved, grad: torch.empty_like(address))
+_report_by_number.register_fake(lambda number, saved, grad, extras: torch.empty_like(number))
+
+
+class _CompiledTap(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, value: Tensor, saved: Tensor, number: Tensor, extra: Tensor | None
+    ) -> Tensor:
+        ctx.save_for_backward(saved, number, extra)
+        return value.clone()  # The compiler makes no copy of it.
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        saved, number, extra = ctx.saved_tensors
+        extras = [] if extra is None else [extra]
+        return grad, None, _report_by_number(number.detach(), saved, grad.detach(), extras), None
 
 
 class _Tap(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, value: Tensor, saved: Tensor, address: Tensor, ticket: Tensor | None
+        ctx: Any, value: Tensor, saved: Tensor | None, callback: Any, extras: tuple[Tensor, ...]
     ) -> Tensor:
-        ctx.save_for_backward(saved, address)
-        ctx.has_ticket = ticket is not None
-        ctx.compiled = torch.compiler.is_compiling()
-        # Neither is a view, so later code may change the result in place. Neither costs a copy.
-        return value.clone() if ctx.compiled else value.detach()
+        if saved is not None:
+            ctx.save_for_backward(saved)
+        ctx.callback, ctx.extras = callback, extras
+        ctx.set_materialize_grads(False)
+        return value.detach()  # No view and no copy, so later code may change it in place.
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved, address = ctx.saved_tensors
-        deliver = _deliver_opaquely if ctx.compiled else _deliver
-        zero = deliver(address.detach(), saved, grad.detach())
-        return grad, None, zero, zero.clone() if ctx.has_ticket else None
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is not None:
+            [saved] = ctx.saved_tensors or [None]
+            _report(ctx.callback, saved, grad, *ctx.extras)
+        return grad, None, None, None
 
 
-def tap(value: Tensor, saved: Tensor, listener: Listener, ticket: Tensor | None = None) -> Tensor:
-    """`value`, such that backward calls the listener with `saved` and the gradient here.
-
-    Backward also passes through `ticket`, a float64 scalar, once however many taps share it.
-    """
+def tap(value: Tensor, saved: Tensor, listener: Listener, extra: Tensor | None = None) -> Tensor:
+    """`value`, such that backward calls the listener with `saved`, the gradient, and any extra."""
+    if torch.compiler.is_compiling():
+        return _CompiledTap.apply(value, saved.detach(), listener.number, extra)
     # `.data` has its own version counter: a model that reuses its input's memory must not
     # start to raise because it is being watched.
-    saved = saved.detach() if torch.compiler.is_compiling() else saved.data
-    return _Tap.apply(value, saved, listener.address, ticket)
+    return _Tap.apply(value, saved.data, listener.callback, () if extra is None else (extra,))
+
+
+def tap_unsaved(value: Tensor, callback: Callable[[Tensor], None]) -> Tensor:
+    """A tap that saves nothing, for code that a checkpoint may run again without it."""
+    return _Tap.apply(value, None, lambda _, grad: callback(grad), ())
+
+
+def mark_batch(first_input: Tensor) -> Tensor:
+    """A tensor that stands for one forward pass: its length is the number of examples."""
+    if torch.compiler.is_compiling():
+        return _mark_opaquely(first_input.detach())
+    return _new_mark(first_input)
+
+
+def _new_mark(first_input: Tensor) -> Tensor:
+    examples = first_input.size(0) if first_input.ndim else 1
+    return torch.empty(examples, dtype=torch.uint8, device="cpu")
+
+
+_mark_opaquely = torch.library.custom_op("kfac_train::mark_batch", _new_mark, mutates_args=())
+_mark_opaquely.register_fake(_new_mark)

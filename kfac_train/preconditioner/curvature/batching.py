@@ -1,65 +1,42 @@
-"""Doing the same to many tensors in few calls. On a GPU, a small call costs its launch."""
+"""Asking one thing of many tensors in few calls. On a GPU, a small call costs its launch."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-MAX_BATCH_ELEMENTS = 1 << 26
 
-_Item = TypeVar("_Item")
-
-
-def batches_of_alike(
-    items: Iterable[_Item], tensors_of: Callable[[_Item], Sequence[Tensor]]
-) -> list[list[_Item]]:
-    """Items whose tensors can be stacked, in batches of bounded memory.
-
-    On a CPU each stays alone. Stacking gains nothing there, and a result's last bits could depend
-    on its neighbours, which would spoil an exact resume.
-    """
-    alike: dict[Hashable, list[_Item]] = defaultdict(list)
-    for number, item in enumerate(items):
-        tensors = tensors_of(item)
-        form = tuple((t.shape, t.dtype, t.device) for t in tensors)
-        alike[form if pays_to_batch(tensors[0]) else number].append(item)
-    batches = []
-    for members in alike.values():
-        size = max(1, MAX_BATCH_ELEMENTS // max(1, sum(t.numel() for t in tensors_of(members[0]))))
-        batches += [members[start : start + size] for start in range(0, len(members), size)]
-    return batches
-
-
-def pays_to_batch(tensor: Tensor) -> bool:
-    return tensor.is_cuda
-
-
-def joined(tensors: Sequence[Tensor]) -> Tensor:
-    """`torch.cat`, without a copy of a lone tensor."""
-    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))
-
-
-def stack_scalars(scalars: Sequence[Tensor]) -> Tensor:
-    """Scalars that may lie on several devices, as one vector."""
-    if not scalars:
+def norms_of(tensors: Sequence[Tensor]) -> Tensor:
+    """Each tensor's norm, as one vector on the first one's device."""
+    if not tensors:
         return torch.empty(0)
-    device = scalars[0].device
-    return torch.stack([t if t.device == device else t.to(device) for t in scalars])
+    by_type: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
+    for position, tensor in enumerate(tensors):
+        tensor = tensor._values() if tensor.is_sparse else tensor
+        tensor = tensor.float() if tensor.dtype.itemsize == 1 else tensor  # float8 has no norm.
+        by_type[tensor.device, tensor.dtype][position] = tensor
+    norms: dict[int, Tensor] = {}
+    for (device, dtype), alike in by_type.items():
+        wider = torch.float32 if dtype == torch.float16 else None  # Its norm could overflow.
+        found = torch._foreach_norm(list(alike.values()), 2, dtype=wider)
+        if device != tensors[0].device:
+            found = torch.stack(found).to(tensors[0].device).unbind()
+        norms.update(zip(alike, found))
+    return torch.stack([norms[position] for position in range(len(tensors))])
 
 
 def are_finite(tensors: Sequence[Tensor]) -> Tensor:
-    """For each tensor, whether it is free of `nan` and `inf`. The answer stays on the device."""
-    tensors = [t._values() if t.is_sparse else t for t in tensors]
-    by_type: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
-    for i, tensor in enumerate(tensors):
-        by_type[tensor.device, tensor.dtype].append(i)
-    totals: dict[int, Tensor] = {}
-    for (_, dtype), members in by_type.items():
-        alike, wide = [tensors[i] for i in members], dtype if dtype.itemsize >= 4 else torch.float32
-        if pays_to_batch(alike[0]) and dtype.itemsize > 1:  # float8 has no norm.
-            totals.update(zip(members, torch._foreach_norm(alike, 1, dtype=wide)))
-        else:  # A CPU sums faster than it takes norms.
-            totals.update(zip(members, (t.sum(dtype=wide) for t in alike)))
-    return stack_scalars([totals[i] for i in range(len(tensors))]).isfinite()
+    """For each tensor, whether its squares have a finite sum. The answer stays on the device."""
+    return norms_of(tensors).isfinite()
+
+
+def read_together(vectors: Sequence[Tensor], device: torch.device) -> list[list[float]]:
+    """The values of several vectors of small numbers, for one wait of the host."""
+    values = iter(torch.cat([vector.to(device) for vector in vectors]).tolist())
+    return [[next(values) for _ in range(len(vector))] for vector in vectors]
+
+
+def to_device(values: Sequence[float], device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Numbers of the host as a vector, without waiting for the device."""
+    return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)

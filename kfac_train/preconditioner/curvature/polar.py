@@ -16,10 +16,13 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if device.type != "cpu" or native() else torch.float32
 
 
-def orthogonalise(matrices: Tensor) -> Tensor:
-    """For a stack of them, shaped (count, rows, columns)."""
+def orthogonalise(matrices: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """For a stack of them, shaped (count, rows, columns). The default dtype is the fastest.
+
+    This is the iteration of Muon (Jordan et al., 2024). Singular values end between 0.7 and 1.2.
+    """
     tall = matrices.shape[1] > matrices.shape[2]
-    x = (matrices.mT if tall else matrices).to(fastest_dtype(matrices.device))
+    x = (matrices.mT if tall else matrices).to(dtype or fastest_dtype(matrices.device))
     x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp_min(1e-7)
     a, b, c = NEWTON_SCHULZ
     for _ in range(NEWTON_SCHULZ_STEPS):

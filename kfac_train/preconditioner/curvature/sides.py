@@ -2,12 +2,20 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.nn import functional as F
 
 # Past this, blocks hold too small a share of the factor to be worth their memory.
 MAX_BLOCKS = 8
+
+
+class Factors(NamedTuple):
+    """A and G, or something made from each, in their sides' storage."""
+
+    inputs: Tensor
+    outputs: Tensor
 
 
 @dataclass(frozen=True)
@@ -45,16 +53,26 @@ class Side:
             return str(self.dim)
         return f"{self.dim} " + ("diagonal" if self.block_size == 1 else f"in {self.blocks} blocks")
 
-    def sum_outer_products(self, rows: Tensor) -> Tensor:
-        """Σ r rᵀ over (rows, groups, dim), in this side's storage."""
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def add_outer_products(self, sums: Tensor, rows: Tensor, weight: float = 1.0) -> None:
+        """sums += weight · Σ r rᵀ over rows shaped (groups, rows, dim)."""
         if self.block_size == 1:
-            return rows.square().sum(0).reshape(self.shape)
+            sums.flatten(1).add_(rows.square().sum(1), alpha=weight)
+            return
         if self.padded_dim != self.dim:
             rows = F.pad(rows, (0, self.padded_dim - self.dim))
-        blocks = rows.reshape(len(rows), -1, self.block_size).transpose(0, 1)
-        if blocks.stride(-1) != 1:
+        blocks = rows.unflatten(2, (-1, self.block_size)).transpose(1, 2).flatten(0, 1)
+        if 1 not in blocks.stride()[1:]:
             blocks = blocks.contiguous()
-        return blocks.mT.bmm(blocks).view(self.shape)
+        sums.flatten(0, 1).baddbmm_(blocks.mT, blocks, alpha=weight)
+
+    def add_to_diagonal(self, sums: Tensor, counts: Tensor) -> None:
+        """Σ r rᵀ for one-hot rows, given how often each is hot."""
+        counts = F.pad(counts, (0, self.padded_dim - self.dim))
+        sums.diagonal(dim1=-2, dim2=-1).add_(counts.view(self.blocks, self.block_size))
 
     def mean_eigenvalues(self, factor: Tensor) -> Tensor:
         """Trace over dimension, for each group."""
@@ -79,3 +97,10 @@ def multiply_left(blocks: Tensor, matrix: Tensor) -> Tensor:
     if count == 1:
         return blocks[:, 0].bmm(matrix)
     return (blocks @ matrix.unflatten(1, (count, size))).flatten(1, 2)
+
+
+def pad_matrices(matrices: Tensor, inputs: Tensor, outputs: Tensor) -> Tensor:
+    """(groups, outputs, inputs), with zeros up to the whole blocks of both factors."""
+    columns = inputs.shape[1] * inputs.shape[2] - matrices.shape[2]
+    rows = outputs.shape[1] * outputs.shape[2] - matrices.shape[1]
+    return F.pad(matrices, (0, columns, 0, rows)) if columns or rows else matrices

@@ -1,26 +1,24 @@
-"""Decomposing damped factors, and applying the result to a gradient.
+"""Decomposing stacks of damped factors, and applying the result to stacks of gradients.
 
-A decomposition is a list of tensors, the input side's first:
+A stack's first axis runs over its layers' groups. A side's decomposition is a list of tensors:
 
 - "inverse": the inverse of each damped factor.
 - "eigen": the eigenvectors and eigenvalues of each factor.
-
-Failure policy: a solve that raises or gives a non-finite result is retried in float64. If that
-fails too, the caller gets `None` and keeps the decomposition that it has.
 """
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from kfac_train.preconditioner.curvature.batching import are_finite, batches_of_alike, joined
-from kfac_train.preconditioner.curvature.sides import multiply_left, multiply_right
-from kfac_train.preconditioner.layers.layer import Factors, Layer
-from kfac_train.preconditioner.settings import Damping, Method
+from kfac_train.preconditioner.curvature.sides import (
+    Side,
+    multiply_left,
+    multiply_right,
+    pad_matrices,
+)
+from kfac_train.preconditioner.settings import Method
 
 # A factor whose mean eigenvalue is below this has seen only zeros, and is damped as if it were 1.
 NEGLIGIBLE = 1e-24
@@ -28,143 +26,103 @@ NEGLIGIBLE = 1e-24
 GROUP_SCALE_FLOOR = 0.01
 
 
-class Problem(NamedTuple):
-    layer: Layer
-    factors: Factors
-    damping: Damping
-
-
-class Solution(NamedTuple):
-    decomposition: list[Tensor] | None
-    retried: bool
-
-
-def decomposition_shapes(layer: Layer, method: Method) -> list[tuple[int, ...]]:
+def decomposition_shapes(sides: Sequence[Side], method: Method) -> list[tuple[int, ...]]:
+    """For one layer, the input side's first."""
     if method == "inverse":
-        return [side.shape for side in layer.sides]
-    return [shape for side in layer.sides for shape in (side.shape, side.shape[:-1])]
+        return [side.shape for side in sides]
+    return [shape for side in sides for shape in (side.shape, side.shape[:-1])]
 
 
-def diagonal_shifts(problem: Problem, method: Method) -> list[Tensor]:
-    """What damping adds to the diagonal of A and of G, for each group."""
+def diagonal_shifts(
+    sides: Sequence[Side],
+    factors: Sequence[Tensor],
+    damping: Tensor,
+    relative: bool,
+    method: Method,
+) -> list[Tensor]:
+    """What each layer's damping adds to the diagonal of A and of G, for each group."""
     scales = []
-    for side, factor in zip(problem.layer.sides, problem.factors):
-        means = side.mean_eigenvalues(factor)
+    for side, factor in zip(sides, factors):
+        means = side.mean_eigenvalues(factor).view(-1, side.groups)
         if side.groups > 1:
-            means = means.maximum(means.mean() * GROUP_SCALE_FLOOR)
+            means = means.maximum(means.mean(1, keepdim=True) * GROUP_SCALE_FLOOR)
         scales.append(torch.where(means > NEGLIGIBLE, means, 1.0))
-    value = problem.damping.value
-    if problem.damping.relative:
-        return [value * scale for scale in scales]
-    if method == "eigen":  # λ joins the products of eigenvalues in `precondition`.
-        return [torch.zeros_like(scale) for scale in scales]
-    balance = scales[0].sqrt() / scales[1].sqrt()
-    return [math.sqrt(value) * balance, math.sqrt(value) / balance]
+    if relative:
+        shifts = [damping[:, None] * scale for scale in scales]
+    elif method == "eigen":  # λ joins the products of eigenvalues in `precondition`.
+        shifts = [torch.zeros_like(scale) for scale in scales]
+    else:
+        root, balance = damping[:, None].sqrt(), scales[0].sqrt() / scales[1].sqrt()
+        shifts = [root * balance, root / balance]
+    return [shift.flatten() for shift in shifts]
 
 
-def solve(problems: Sequence[Problem], method: Method) -> list[Solution]:
-    """Decompose each problem, with one host synchronisation for all unless some fail."""
-    factors = [factor for problem in problems for factor in problem.factors]
-    shifts = [shift for problem in problems for shift in diagonal_shifts(problem, method)]
-    parts: dict[int, list[Tensor] | None] = {}
-    for batch in batches_of_alike(range(len(factors)), lambda i: [factors[i]]):
-        results = _attempt([factors[i] for i in batch], [shifts[i] for i in batch], method)
-        parts.update(zip(batch, results))
-    failed = _failures(parts)
-    for i in failed:
-        factor = factors[i]
-        # Rounding can leave a factor indefinite by about this much, which float64 cannot undo.
-        rounding = factor.diagonal(dim1=-2, dim2=-1).sum((1, 2)) * torch.finfo(factor.dtype).eps
-        shift = shifts[i].maximum(rounding) if method == "inverse" else shifts[i]
-        [result] = _attempt([factor.double()], [shift.double()], method)
-        parts[i] = result and [tensor.to(factor.dtype) for tensor in result]
-    parts.update(dict.fromkeys(_failures({i: parts[i] for i in failed})))
-    solutions = []
-    for i in range(0, len(factors), 2):
-        inputs, outputs = parts[i], parts[i + 1]
-        retried = i in failed or i + 1 in failed
-        solutions.append(Solution(inputs + outputs if inputs and outputs else None, retried))
-    return solutions
-
-
-def _failures(parts: dict[int, list[Tensor] | None]) -> list[int]:
-    owners = [i for i, part in parts.items() for _ in part or ()]
-    finite = are_finite([tensor for part in parts.values() for tensor in part or ()]).tolist()
-    spoilt = {i for i, good in zip(owners, finite) if not good}
-    return [i for i, part in parts.items() if not part or i in spoilt]
-
-
-def _attempt(
-    factors: list[Tensor], shifts: list[Tensor], method: Method
-) -> list[list[Tensor] | None]:
-    """Decompose factors of one shape. A matrix that cannot be solved gives `nan`."""
-    matrices, shift = torch.stack(factors), torch.stack(shifts)[:, :, None, None]
+def decompose(factor: Tensor, shift: Tensor, method: Method) -> list[Tensor]:
+    """One side of a stack. A matrix that cannot be solved gives `nan`."""
+    shift = shift[:, None, None]
     try:
-        results = _invert(matrices, shift) if method == "inverse" else _eigen(matrices, shift)
+        return _invert(factor, shift) if method == "inverse" else _eigen(factor, shift)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError:
-        return [None] * len(factors)
-    return [[result[i].contiguous() for result in results] for i in range(len(factors))]
+        shapes = [factor.shape] if method == "inverse" else [factor.shape, factor.shape[:-1]]
+        return [factor.new_full(shape, math.nan) for shape in shapes]
 
 
-def _invert(matrices: Tensor, shift: Tensor) -> list[Tensor]:
-    matrices.diagonal(dim1=-2, dim2=-1).add_(shift)
-    if matrices.shape[-1] == 1:
-        return [matrices.reciprocal()]
-    root, info = torch.linalg.cholesky_ex(matrices)
+def decompose_carefully(factor: Tensor, shift: Tensor, method: Method) -> list[Tensor]:
+    """The second attempt, in float64."""
+    if method == "inverse":
+        # Rounding can leave a factor indefinite by about this much, which float64 cannot undo.
+        rounding = factor.diagonal(dim1=-2, dim2=-1).sum((1, 2)) * torch.finfo(factor.dtype).eps
+        shift = shift.maximum(rounding)
+    return [part.to(factor.dtype) for part in decompose(factor.double(), shift.double(), method)]
+
+
+def are_solved(parts: Sequence[Tensor], layers: int) -> Tensor:
+    """For each layer, whether one side's decomposition is finite."""
+    return torch.stack([part.reshape(layers, -1).sum(1) for part in parts]).isfinite().all(0)
+
+
+def _invert(factor: Tensor, shift: Tensor) -> list[Tensor]:
+    damped = factor.clone()
+    damped.diagonal(dim1=-2, dim2=-1).add_(shift)
+    size = factor.shape[-1]
+    if size == 1:
+        return [damped.reciprocal_()]
+    root, info = torch.linalg.cholesky_ex(damped)
     root.diagonal(dim1=-2, dim2=-1).masked_fill_((info != 0)[..., None], math.nan)
-    # LAPACK's result is column-major and symmetric, so its transpose needs no copy.
-    return [torch.cholesky_inverse(root).mT]
+    # `cholesky_inverse` would make the host wait for its error check.
+    identity = torch.eye(size, dtype=factor.dtype, device=factor.device)
+    half = torch.linalg.solve_triangular(root, identity, upper=False)
+    inverse = half.mT @ half
+    # Only a triangle is sent to other ranks, and a product need not be symmetric to the last bit.
+    return [inverse.add(inverse.mT).mul_(0.5).contiguous()]
 
 
-def _eigen(matrices: Tensor, shift: Tensor) -> list[Tensor]:
-    if matrices.shape[-1] == 1:
-        return [torch.ones_like(matrices), matrices[..., 0] + shift]
-    values, vectors = torch.linalg.eigh(matrices)
-    return [vectors, values.clamp_min(0) + shift]
+def _eigen(factor: Tensor, shift: Tensor) -> list[Tensor]:
+    if factor.shape[-1] == 1:
+        return [torch.ones_like(factor), factor[..., 0] + shift]
+    values, vectors = torch.linalg.eigh(factor)
+    return [vectors.contiguous(), values.clamp_min(0) + shift]
 
 
 def precondition(
-    gradients: dict[Layer, Tensor], method: Method, damping: Damping
-) -> dict[Layer, Tensor]:
-    """(G ⊗ A)⁻¹ g with damping, for gradients of shape (groups, outputs, inputs)."""
-    operands = {layer: [gradient, *_decomposition(layer)] for layer, gradient in gradients.items()}
-    directions: dict[Layer, Tensor] = {}
-    for batch in batches_of_alike(operands, operands.__getitem__):
-        # Layers of one shape are to the maths what the groups of one layer are.
-        gradient, *decomposition = map(joined, zip(*(operands[layer] for layer in batch)))
-        result = _multiply(batch[0], gradient, decomposition, method, damping)
-        directions.update(zip(batch, result.contiguous().chunk(len(batch))))
-    return directions
-
-
-def _decomposition(layer: Layer) -> list[Tensor]:
-    """The layer's, cut down to the columns that a sparse gradient has."""
-    assert layer.decomposition is not None
-    if (columns := layer.sparse_columns()) is None:
-        return layer.decomposition
-    half = len(layer.decomposition) // 2
-    inputs, outputs = layer.decomposition[:half], layer.decomposition[half:]
-    return [tensor[:, columns] for tensor in inputs] + outputs
-
-
-def _multiply(
-    layer: Layer, gradient: Tensor, decomposition: list[Tensor], method: Method, damping: Damping
+    gradients: Tensor, decomposition: Sequence[Tensor], damping: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    """G⁻¹ g A⁻¹."""
+    """G⁻¹ g A⁻¹ for gradients shaped (groups, outputs, inputs), with products in `dtype`.
+
+    `damping` is the absolute λ that "eigen" adds to the products of eigenvalues, if any.
+    """
     half = len(decomposition) // 2
-    inputs, outputs = decomposition[:half], decomposition[half:]
-    _, height, width = gradient.shape
-    extra_columns, extra_rows = (side.padded_dim - side.dim for side in layer.sides)
-    if extra_columns or extra_rows:
-        gradient = F.pad(gradient, (0, extra_columns, 0, extra_rows))
-    if method == "inverse":
-        result = multiply_left(outputs[0], multiply_right(gradient, inputs[0]))
+    inputs, outputs = decomposition[0].to(dtype), decomposition[half].to(dtype)
+    _, height, width = gradients.shape
+    padded = pad_matrices(gradients.to(dtype), inputs, outputs)
+    if half == 1:
+        result = multiply_left(outputs, multiply_right(padded, inputs))
     else:
-        curvature = outputs[1].flatten(1)[:, :, None] * inputs[1].flatten(1)[:, None]
-        if not damping.relative:
-            curvature += damping.value
-        rotated = multiply_left(outputs[0].mT, multiply_right(gradient, inputs[0])) / curvature
-        result = multiply_left(outputs[0], multiply_right(rotated, inputs[0].mT))
-    return result[:, :height, :width] if extra_columns or extra_rows else result
+        curvature = decomposition[3].flatten(1)[:, :, None] * decomposition[1].flatten(1)[:, None]
+        if damping is not None:
+            curvature += damping
+        rotated = multiply_left(outputs.mT, multiply_right(padded, inputs)) / curvature
+        result = multiply_left(outputs, multiply_right(rotated, inputs.mT))
+    return result[:, :height, :width].to(gradients.dtype)

@@ -37,7 +37,8 @@ def has_stock_forward(module: nn.MultiheadAttention) -> bool:
     return type(module).forward is nn.MultiheadAttention.forward and (
         own is None
         or isinstance(own, ObservedAttention)
-        or getattr(own, "func", None) is nn.MultiheadAttention.forward
+        # In a copy of an attached model.
+        or getattr(own, "__func__", getattr(own, "func", None)) is nn.MultiheadAttention.forward
     )
 
 
@@ -51,12 +52,16 @@ class ObservedAttention:
     def __init__(
         self,
         module: nn.MultiheadAttention,
-        is_wanted: Callable[[], bool],
+        is_wanted: Callable[[Tensor], bool],
         observe: Callable[[int, Tensor, Tensor], Tensor],
     ) -> None:
         self.module = module
         self.is_wanted = is_wanted
         self.observe = observe
+        # torch.jit.script reads a forward's source, and so finds the stock one.
+        functools.update_wrapper(self, nn.MultiheadAttention.forward, ("__module__", "__name__"))
+        for name in ("__code__", "__globals__", "__closure__", "__defaults__", "__annotations__"):
+            setattr(self, name, getattr(nn.MultiheadAttention.forward, name))
         vars(module)["forward"] = self
 
     def remove(self) -> None:
@@ -65,10 +70,10 @@ class ObservedAttention:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copied or pickled model gets the stock forward."""
-        return functools.partial, (nn.MultiheadAttention.forward, self.module)
+        return getattr, (self.module, "forward")
 
     def __call__(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
-        if self.is_wanted():
+        if self.is_wanted(args[0] if args else kwargs["query"]):
             return self._forward(*args, **kwargs)
         return nn.MultiheadAttention.forward(self.module, *args, **kwargs)
 
@@ -84,18 +89,29 @@ class ObservedAttention:
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         module = self.module
+        swap = module.batch_first and query.ndim == 3
+
+        def swapped(tensor: Tensor) -> Tensor:
+            return tensor.transpose(0, 1) if swap else tensor
+
+        # The same products as torch's, so that even their rounding is the same.
+        sources = [query, key, value]
+        q = swapped(query)
+        k = q if key is query else swapped(key)
+        v = k if value is key else swapped(value)
+        if query.ndim == 2:  # torch adds an axis to each, and then sees three tensors.
+            k, v = k.view_as(k), v.view_as(v)
         if module.in_proj_weight is None:
             weights = [getattr(module, f"{name}_weight") for name in PROJECTIONS]
+            biases = [None] * 3 if module.in_proj_bias is None else module.in_proj_bias.chunk(3)
+            outputs = [F.linear(*parts) for parts in zip((q, k, v), weights, biases)]
         else:
-            weights = list(module.in_proj_weight.chunk(3))
-        biases = [None] * 3 if module.in_proj_bias is None else module.in_proj_bias.chunk(3)
-        swap = module.batch_first and query.ndim == 3
-        projected = []
-        for position, inputs in enumerate((query, key, value)):
-            output = F.linear(inputs, weights[position], biases[position])
-            output = self.observe(position, inputs, output)
-            projected.append(output.transpose(0, 1) if swap else output)
-        identity = torch.eye(module.embed_dim, dtype=weights[0].dtype, device=query.device)
+            outputs = F._in_projection_packed(q, k, v, module.in_proj_weight, module.in_proj_bias)  # type: ignore[attr-defined]
+        projected = [
+            swapped(self.observe(position, sources[position], swapped(output)))
+            for position, output in enumerate(outputs)
+        ]
+        identity = torch.eye(module.embed_dim, dtype=outputs[0].dtype, device=query.device)
         mixed, attention = F.multi_head_attention_forward(
             projected[0],
             projected[1],
@@ -123,4 +139,4 @@ class ObservedAttention:
         )
         output = F.linear(mixed, module.out_proj.weight, module.out_proj.bias)
         output = self.observe(len(PROJECTIONS), mixed, output)
-        return output.transpose(0, 1) if swap else output, attention
+        return swapped(output), attention

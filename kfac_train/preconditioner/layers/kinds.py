@@ -36,6 +36,8 @@ class LayerKind:
 
     def input_rows(self, inputs: Tensor, output_grad: Tensor, index: Tensor) -> Tensor:
         """The input rows with these numbers, shaped (rows, features)."""
+        if inputs.layout != torch.strided:
+            return inputs.to_sparse_coo().index_select(0, index).to_dense()
         return inputs.reshape(-1, inputs.shape[-1]).index_select(0, index)
 
     def output_rows(self, inputs: Tensor, output_grad: Tensor, index: Tensor) -> Tensor:
@@ -53,19 +55,6 @@ class TransposedLinear(LayerKind):
 class Embedding(TransposedLinear):
     """A linear layer on one-hot rows, whose input factor is therefore exactly diagonal."""
 
-    def token_counts(self, tokens: Tensor, dtype: torch.dtype) -> Tensor:
-        counts = torch.zeros(len(self.weight), dtype=dtype, device=tokens.device)
-        counts.index_add_(0, tokens.flatten(), counts.new_ones(tokens.numel()))
-        if self.module.padding_idx is not None:
-            counts[self.module.padding_idx].zero_()
-        return counts
-
-    def output_rows(self, inputs: Tensor, output_grad: Tensor, index: Tensor) -> Tensor:
-        rows = super().output_rows(inputs, output_grad, index)
-        if self.module.padding_idx is None:
-            return rows
-        return rows.masked_fill_((inputs.flatten()[index] == self.module.padding_idx)[:, None], 0)
-
 
 class Convolution(LayerKind):
     """Any stock convolution. A row is a patch, with channels innermost as in `channels_last`."""
@@ -78,7 +67,7 @@ class Convolution(LayerKind):
         return tensor if tensor.ndim == self.weight.ndim else tensor[None]
 
     def count_rows(self, output_grad: Tensor) -> int:
-        return output_grad.numel() // self.module.out_channels
+        return output_grad.numel() // self._batched(output_grad).shape[1]
 
     def input_rows(self, inputs: Tensor, output_grad: Tensor, index: Tensor) -> Tensor:
         output_size = self._batched(output_grad).shape[2:]
@@ -87,6 +76,19 @@ class Convolution(LayerKind):
 
     def output_rows(self, inputs: Tensor, output_grad: Tensor, index: Tensor) -> Tensor:
         return gather_positions(self._batched(output_grad), index)
+
+
+class BareWeight(LayerKind):
+    """A parameter of no known module: a matrix, a stack of them (as of experts), or a filter."""
+
+    def __init__(self, module: nn.Module, weight: Tensor) -> None:
+        self.module, self.weight, self.bias = module, weight, None
+
+    def weight_view(self, weight: Tensor) -> Tensor:
+        if weight.ndim > 3 and len(weight) > 1:
+            return weight[None].movedim(2, -1)
+        weight = weight.squeeze() if weight.ndim > 3 else weight
+        return weight if weight.ndim == 3 else weight[None]
 
 
 # Keyed by import path where a class belongs to a package that the engine must not import.
@@ -106,7 +108,7 @@ _Kind = TypeVar("_Kind", bound=type[LayerKind])
 
 
 def register_layer_kind(module_class: type[nn.Module]) -> Callable[[_Kind], _Kind]:
-    """Class decorator: `KFAC` objects made from now on treat `module_class` as this kind."""
+    """Class decorator: whatever is attached from now on treats `module_class` as this kind."""
 
     def register(kind: _Kind) -> _Kind:
         if not (isinstance(kind, type) and issubclass(kind, LayerKind)):

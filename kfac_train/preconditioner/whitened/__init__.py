@@ -1,0 +1,1 @@
+"""What is `KFACOptimizer`'s own: its state, its effort, and the steps that it takes."""
