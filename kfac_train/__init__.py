@@ -11,7 +11,7 @@ if TYPE_CHECKING:
         LabelSmoothLoss,
         LossTerm,
     )
-    from kfac_train.preconditioner import KFAC, LayerKind, register_layer_kind
+    from kfac_train.preconditioner import KFAC, KFACOptimizer, LayerKind, register_layer_kind
     from kfac_train.runtime.metrics import Metric, MetricBag, accuracy
     from kfac_train.training import (
         Callback,
@@ -28,6 +28,7 @@ __all__ = [
     "Criterion",
     "CriterionConfig",
     "CriterionsFactory",
+    "KFACOptimizer",
     "LabelSmoothLoss",
     "LayerKind",
     "LossTerm",

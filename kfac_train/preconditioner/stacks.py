@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kfac_train.preconditioner.capture.statistics import Statistics
+from kfac_train.preconditioner.capture.statistics import Statistics, packed_sizes
 from kfac_train.preconditioner.layers.layer import Layer
 
 # A stack's temporaries are a few times this many numbers, so memory does not follow the depth.
@@ -90,7 +90,7 @@ def scatter(views: Sequence[Tensor | None], values: Tensor, scales: Tensor) -> N
 def stacked_sums(members: Sequence[Statistics]) -> list[Tensor]:
     """Sums of inputs and of gradients, and rows, over all groups. The layers' own are used up."""
     first = members[0].layer
-    sizes = [first.input_side.numel, first.output_side.numel, first.groups]
+    sizes = packed_sizes(first)
     packed = [statistics.packed for statistics in members]
     if all(part is None for part in packed):
         stack = torch.zeros(len(members), sum(sizes), dtype=first.dtype, device=first.weight.device)

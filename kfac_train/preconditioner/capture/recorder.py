@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kfac_train.preconditioner.capture.statistics import Place, RowSampler, Statistics
+from kfac_train.preconditioner.capture.statistics import Place, RowSampler, Statistics, packed_sizes
 from kfac_train.preconditioner.diagnostics import PhaseTimer
 from kfac_train.preconditioner.layers.kinds import Convolution
 from kfac_train.preconditioner.layers.layer import Layer
@@ -59,6 +59,12 @@ class Recorder:
         self.use_sampler.reseed(step, rank)
         for statistics in self.statistics.values():
             if statistics.packed is not None:
+                statistics.clear()
+
+    def forget_misfits(self) -> None:
+        """After layers' factors have been given other shapes."""
+        for layer, statistics in self.statistics.items():
+            if statistics.packed is not None and len(statistics.packed) != sum(packed_sizes(layer)):
                 statistics.clear()
 
     def live_weight(self, layer: Layer) -> Tensor:

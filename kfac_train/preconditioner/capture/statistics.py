@@ -51,6 +51,11 @@ def have_gradient(rows: Tensor) -> Tensor:
     return ~(norms <= norms.mean(1, keepdim=True) * (ROUNDINGS * torch.finfo(dtype).eps))
 
 
+def packed_sizes(layer: Layer) -> list[int]:
+    """Of the sums of inputs, the sums of gradients, and the rows, which share one tensor."""
+    return [layer.input_side.numel, layer.output_side.numel, layer.groups]
+
+
 class Statistics:
     """Σ a aᵀ and Σ g gᵀ of one layer since the last step, with each group's number of rows."""
 
@@ -76,21 +81,24 @@ class Statistics:
         self.source = source
         return True
 
-    def sums(self, device: torch.device) -> list[Tensor]:
-        """Of inputs, of gradients, and the rows."""
+    def packed_or_zeros(self, device: torch.device) -> Tensor:
+        if self.packed is None:
+            layer = self.layer
+            self.packed = torch.zeros(sum(packed_sizes(layer)), dtype=layer.dtype, device=device)
+        return self.packed
+
+    def _sums(self, device: torch.device) -> list[Tensor]:
         layer = self.layer
         shapes = [layer.input_side.shape, layer.output_side.shape, (layer.groups,)]
-        sizes = [layer.input_side.numel, layer.output_side.numel, layer.groups]
-        if self.packed is None:
-            self.packed = torch.zeros(sum(sizes), dtype=layer.dtype, device=device)
-        return [part.view(shape) for part, shape in zip(self.packed.split(sizes), shapes)]
+        parts = self.packed_or_zeros(device).split(packed_sizes(layer))
+        return [part.view(shape) for part, shape in zip(parts, shapes)]
 
     def add_rows(
         self, inputs: Tensor, gradients: Tensor, weight: float, in_sequence: bool, place: Place
     ) -> None:
         """Rows shaped (groups, rows, features), each of which stands for `weight` rows."""
         layer = self.layer
-        *sums, count = (part[place.groups] for part in self.sums(gradients.device))
+        *sums, count = (part[place.groups] for part in self._sums(gradients.device))
         inputs, gradients = inputs.to(layer.dtype), gradients.to(layer.dtype)
         if layer.bias is not None and not place.transposed:
             inputs = F.pad(inputs, (0, 1), value=1.0)
@@ -116,7 +124,7 @@ class Statistics:
     ) -> None:
         """Flat tokens, with all their gradient rows. Those at `index` are summed."""
         layer = self.layer
-        *sums, count = self.sums(gradients.device)
+        *sums, count = self._sums(gradients.device)
         token_side, width_side = layer.sides[transposed], layer.sides[not transposed]
         token_sums, width_sums = sums[transposed], sums[not transposed]
         kept = have_gradient(gradients[None])[0].to(layer.dtype)

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from kfac_train.preconditioner.capture.statistics import Statistics
 from kfac_train.preconditioner.wrappers import wrapper_chain
 
 BUCKET_ELEMENTS = 1 << 25
@@ -38,11 +39,11 @@ def _pack(tensor: Tensor, symmetric: bool) -> Tensor:
     return matrices.index_select(-1, triangle).flatten()
 
 
-def _unpack(flat: Tensor, tensor: Tensor, symmetric: bool) -> None:
+def _unpack(flat: Tensor, shape: torch.Size, symmetric: bool) -> Tensor:
     if symmetric:
-        _, back = _triangle_maps(tensor.shape[-1], tensor.device)
-        flat = flat.view(tensor.shape[:-2].numel(), -1).squeeze(0).index_select(-1, back)
-    tensor.copy_(flat.view(tensor.shape))
+        _, back = _triangle_maps(shape[-1], flat.device)
+        flat = flat.view(shape[:-2].numel(), -1).squeeze(0).index_select(-1, back)
+    return flat.view(shape)
 
 
 def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
@@ -100,6 +101,13 @@ class Ranks:
             reduce = functools.partial(dist.all_reduce, group=self.group)
             self.transfer("factors", tensors, reduce, symmetric=True, send=True, receive=True)
 
+    def sum_packed(self, members: Sequence[Statistics]) -> None:
+        """In place, for each layer's statistics, whether or not this rank gathered any."""
+        if self.world_size > 1:
+            tensors = [own.packed_or_zeros(own.layer.weight.device) for own in members]
+            reduce = functools.partial(dist.all_reduce, group=self.group)
+            self.transfer("factors", tensors, reduce, symmetric=False, send=True, receive=True)
+
     def transfer(
         self,
         what: str,
@@ -121,5 +129,5 @@ class Ranks:
             collective(buffer)
             self.payload_bytes[what] += buffer.nbytes
             if receive:
-                for tensor, flat in zip(bucket, buffer.split(sizes)):
-                    _unpack(flat.to(tensor.device), tensor, symmetric)
+                parts = zip(buffer.split(sizes), bucket)
+                torch._foreach_copy_(bucket, [_unpack(p, t.shape, symmetric) for p, t in parts])

@@ -1,0 +1,51 @@
+"""Inverse fourth roots by a coupled Newton iteration: only products, and no wait for the host.
+
+With M = A / s and X = s^(-1/4), each round takes T = c^(1/4) (5 - c M) / 4, X ← X T and M ← T⁴ M.
+M tends to 1, and so X to A^(-1/4) (Guo and Higham, 2006). The stretch c, above 1 in the early
+rounds, lifts small eigenvalues several times faster than the plain iteration does.
+"""
+
+import functools
+
+import torch
+from torch import Tensor
+
+# Above 3.5, the largest eigenvalue would come so near zero that rounding could ruin it.
+_STRETCHES = [1 + 2.5 * 0.8**power for power in range(60)]
+
+
+def _after_round(eigenvalue: float) -> float:
+    return eigenvalue * ((5 - eigenvalue) / 4) ** 4
+
+
+@functools.cache
+def stretches(lowest: float, tolerance: float) -> tuple[float, ...]:
+    """One for each round that eigenvalues from `lowest` to 1 need to come within tolerance of 1."""
+    chosen = []
+    while lowest < 1 - tolerance:
+        lowest, best = max((min(_after_round(c * lowest), _after_round(c)), c) for c in _STRETCHES)
+        chosen.append(best)
+    return tuple(chosen)
+
+
+def rounds_for(dim: int, damping: float, dtype: torch.dtype) -> tuple[float, ...]:
+    """A factor over `dim` features with a mean eigenvalue of 1 has none above `dim`."""
+    return stretches(damping / (dim + damping), 3 * torch.finfo(dtype).eps ** 0.5)
+
+
+def inverse_fourth_root(factors: Tensor, damping: float, rounds: tuple[float, ...]) -> Tensor:
+    """(factors + damping)^(-1/4), for positive semi-definite matrices in the last two axes."""
+    size = factors.shape[-1]
+    if size == 1:
+        return (factors + damping).pow(-0.25)
+    identity = torch.eye(size, dtype=factors.dtype, device=factors.device)
+    bound = torch.linalg.matrix_norm(factors, keepdim=True) + damping
+    rest, root = torch.add(factors, identity, alpha=damping).div_(bound), None
+    for number, stretch in enumerate(rounds, 1):
+        change = torch.add(identity * (1.25 * stretch**0.25), rest, alpha=-(stretch**1.25) / 4)
+        root = change if root is None else root @ change
+        if number < len(rounds):
+            square = change @ change
+            rest = square @ rest @ square
+    assert root is not None
+    return root * bound.pow(-0.25)

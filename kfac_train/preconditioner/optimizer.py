@@ -1,0 +1,364 @@
+"""K-FAC as a torch optimizer, for loops that belong to a framework."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim.optimizer import ParamsT
+
+from kfac_train.preconditioner.core import Core
+from kfac_train.preconditioner.curvature.batching import are_finite, to_device
+from kfac_train.preconditioner.curvature.whitening import whitened_step
+from kfac_train.preconditioner.layers.layer import Layer
+from kfac_train.preconditioner.parallel.ranks import Ranks, group_of
+from kfac_train.preconditioner.parallel.shards import (
+    is_distributed,
+    local,
+    refuse_other_parallelism,
+)
+from kfac_train.preconditioner.report import Report, Treatment, describe_layers
+from kfac_train.preconditioner.settings import MAX_FACTOR_DIM, MAX_ROWS, Settings
+from kfac_train.preconditioner.stacks import compiled, scaled_slots
+from kfac_train.preconditioner.whitened import effort
+from kfac_train.preconditioner.whitened.adam import adam_step
+from kfac_train.preconditioner.whitened.homes import Replicated
+from kfac_train.preconditioner.whitened.layout import Layout
+from kfac_train.preconditioner.whitened.progress import Options, Progress
+
+# AdamW's steps have about this root mean square, in units of the rate.
+STEP_RMS = 0.2
+
+
+class KFACOptimizer(torch.optim.Optimizer):
+    """Stands where AdamW stood, with its rate, schedule and decay.
+
+        optimizer = KFACOptimizer(model, lr=3e-4, weight_decay=0.1)
+
+    A matrix's momentum is whitened by K-FAC's two factors, orthogonalised, and whitened again.
+    Everything else takes AdamW's step. A batch with a non-finite gradient is skipped.
+
+    Args:
+        model: Plain, compiled, wrapped in DDP, or already sharded with `fully_shard`.
+        lr: As in AdamW: a matrix's step has a root mean square of about 0.2 × `lr`.
+        params: Parameters or groups, as for any torch optimizer. By default, the model's.
+        weight_decay: As in AdamW.
+        update_freq: Steps between refreshes of the factors. By default it is chosen from the
+            layers' shapes and the rows of the first batch.
+        process_group: The ranks that train this model. By default DDP's, the mesh's, or all.
+        betas: The decay of momentum, and of second moments.
+        eps: For AdamW's steps.
+        curvature: With `False` nothing is whitened, which shows what curvature is worth.
+        max_rows: Rows sampled from each call of a layer for a refresh; `None` uses all.
+        max_factor_dim: A wider side is block-diagonal, or diagonal past eight blocks.
+        skip_layers: Regular expressions searched for in module names and class names. What they
+            match takes AdamW's step.
+        compile: Whether to compile the matrices' step.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        lr: float | Tensor = 1e-3,
+        *,
+        params: ParamsT | None = None,
+        weight_decay: float = 0.01,
+        update_freq: int | None = None,
+        process_group: Any = None,
+        betas: tuple[float, float] = (0.9, 0.99),
+        eps: float = 1e-8,
+        curvature: bool = True,
+        max_rows: int | None = MAX_ROWS,
+        max_factor_dim: int = MAX_FACTOR_DIM,
+        skip_layers: Iterable[str] | None = None,
+        compile: bool = False,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(
+                f"KFACOptimizer takes the model itself, not {type(model).__name__}: write "
+                "KFACOptimizer(model, lr), and give any groups of parameters as params="
+            )
+        _check_hyperparameters(lr=lr, weight_decay=weight_decay, eps=eps, betas=betas)
+        period = 1 if update_freq is None else update_freq
+        Settings(update_freq=period, max_rows=max_rows, max_factor_dim=max_factor_dim)
+        refuse_other_parallelism(model)
+        defaults = {"lr": lr, "weight_decay": weight_decay, "betas": tuple(betas), "eps": eps}
+        super().__init__(model.parameters() if params is None else params, defaults)
+        skipped = [skip_layers] if isinstance(skip_layers, str) else list(skip_layers or ())
+        self._process_group = group_of(model) if process_group is None else process_group
+        self._attach(
+            model, Options(update_freq, curvature, max_rows, max_factor_dim, skipped, compile)
+        )
+
+    def _attach(self, model: nn.Module, options: Options) -> None:
+        self._options = options
+        self._core = Core(model, options.skip_layers, options.max_rows, split_fused=True)
+        self._rule = compiled(whitened_step) if options.compile else whitened_step
+        self._progress = Progress.saved_in(self.state)
+        self._form: Hashable = None
+        self._layout = Layout([], [], options.curvature, options.max_factor_dim)
+        self._with_rows: set[Layer] | None = None
+        self._diagnostics: dict[str, float] = {}
+        self._follow_model()
+        self._prepare_step()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is attached to a copy of the model."""
+        return super().__getstate__() | {"attached": (self._core.model, self._options)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        attached = state.pop("attached", None)
+        super().__setstate__(state)
+        if attached:
+            self._process_group = None
+            self._attach(*attached)
+
+    def _follow_model(self) -> Layout:
+        """The layout for the model and the groups as they now are."""
+        parameters = [p for group in self.param_groups for p in group["params"]]
+        is_new = self._core.follow_model(parameters)
+        form = [(id(p), p.shape, p.dtype, p.device, p.requires_grad) for p in parameters]
+        if is_new or (len(self.param_groups), *form) != self._form:
+            if self._layout.is_bound(self.state):
+                self.state.update(self._layout.portable(self.state))
+            options, self._form = self._options, (len(self.param_groups), *form)
+            self._layout = Layout(
+                self._core.layers, self.param_groups, options.curvature, options.max_factor_dim
+            )
+            self._core.recorder.forget_misfits()
+        return self._layout
+
+    def _bound_layout(self) -> Layout:
+        layout = self._follow_model()
+        if not layout.is_bound(self.state):
+            self._progress = Progress.saved_in(self.state)
+            layout.bind(self.state)
+            self._progress.save(self.state, layout.pieces)
+        return layout
+
+    def _ranks(self) -> Ranks:
+        """Looked up when needed, since a framework may make its process group after us."""
+        first, group = self.param_groups[0]["params"] or [torch.empty(0)], self._process_group
+        parameters = self._layout.group_of or first
+        mesh = next((p.device_mesh for p in parameters if is_distributed(p)), None)
+        if group is None and mesh is not None and mesh.size() < dist.get_world_size():
+            if mesh.ndim > 1:
+                raise ValueError("the model's mesh is part of the job: give its process_group")
+            group = mesh.get_group()
+        return Ranks(group, next(iter(parameters)).device)
+
+    def _is_due(self) -> bool:
+        period = self._options.update_freq or self._progress.period or 1
+        return self._options.curvature and effort.is_due(self._progress.step, period)
+
+    def _prepare_step(self) -> None:
+        core = self._core
+        # The first batch also shows its rows and its precision.
+        wanted = self._is_due() or not self._progress.period
+        core.capture.want(core.layers if wanted else (), are_all=True)
+        core.recorder.restart(self._progress.step, dist.get_rank() if _has_job() else 0)
+        core.timer.enabled = False
+
+    @torch._disable_dynamo
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Take one step. With a process group, every rank must call it."""
+        if not self._core.is_attached:
+            raise RuntimeError("this KFACOptimizer has been closed")
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        with torch.no_grad():
+            layout, ranks = self._bound_layout(), self._ranks()
+            with torch.autocast(
+                "cpu" if ranks.device.type == "meta" else ranks.device.type, enabled=False
+            ):
+                if self._progress.period or self._choose_effort(layout, ranks):
+                    self._step(layout, ranks)
+        self._prepare_step()
+        return loss
+
+    def _choose_effort(self, layout: Layout, ranks: Ranks) -> bool:
+        """From the first batch. False for the empty step by which a framework builds a state."""
+        seen = [self._core.recorder.statistics[layer] for layer in layout.layers]
+        counts = [
+            sum(effort.model_flops(own.layer, own.rows_offered) for own in seen),
+            sum(own.packed is not None for own in seen),
+            sum(own.saw_bfloat16 for own in seen),
+        ]
+        if ranks.world_size > 1:
+            counts = ranks.sum_numbers(to_device(counts, ranks.device, torch.float64)).tolist()
+        flops, with_rows, in_bfloat16 = counts
+        if layout.layers and not with_rows and not any(g["lr"] for g in self.param_groups):
+            return False
+        self._progress.period = effort.choose_period(layout.layers, flops)
+        self._progress.in_bfloat16 = bool(in_bfloat16)
+        return True
+
+    def _step(self, layout: Layout, ranks: Ranks) -> None:
+        is_finite = self._are_gradients_finite(layout, ranks)
+        if is_due := self._is_due():
+            statistics = [self._core.recorder.statistics[layer] for layer in layout.layers]
+            seen = {own.layer for own in statistics if own.packed is not None}
+            self._with_rows = seen | (self._with_rows or set())
+            with self._core.timer.phase("factors"):
+                ranks.sum_packed(statistics)
+        for group, matrices, vectors in zip(self.param_groups, layout.matrices, layout.vectors):
+            _decay([local(w) for w in matrices if w.grad is not None], group, is_finite)
+            adam_step(vectors, self.state, group, is_finite)
+        for home in layout.homes:
+            self._step_matrices(home, is_due, is_finite)
+        if self._core.timer.enabled:
+            self._diagnostics |= {f"seconds/{n}": s for n, s in self._core.timer.seconds.items()}
+        self._progress.step += 1
+        self._progress.save(self.state, layout.pieces)
+
+    def _are_gradients_finite(self, layout: Layout, ranks: Ranks) -> Tensor:
+        grads = [local(p.grad) for p in layout.group_of if p.grad is not None]
+        is_finite = are_finite(grads).all().to(ranks.device)
+        if any(map(is_distributed, layout.group_of)):  # Replicas see one gradient; shards do not.
+            is_finite = ranks.sum_numbers((~is_finite).float()) == 0
+        return is_finite
+
+    def _step_matrices(self, home: Replicated, is_due: bool, is_finite: Tensor) -> None:
+        timer, statistics = self._core.timer, self._core.recorder.statistics
+        grads = home.gradients()
+        targets = home.targets(grads)
+        constants: dict[Hashable, Tensor] = {}
+        for stack in home.stacks:
+            views = [x.view(grads[x.weight]) if x.weight in grads else None for x in stack.layers]
+            if all(view is None for view in views):
+                continue
+            if (key := (stack.group_index, stack.device, stack.dtype)) not in constants:
+                constants[key] = _constants(self.param_groups[stack.group_index], *key[1:])
+            betas, scale = constants[key][:2], constants[key][2]
+            gradients, finite = stack.read(views), is_finite.to(stack.device)
+            if is_due:
+                with timer.phase("decomposition"):
+                    stack.refresh([statistics[layer] for layer in stack.layers], gradients, finite)
+            with timer.phase("preconditioning"):
+                update = stack.advance(
+                    self._rule, gradients, betas, finite, self._progress.in_bfloat16
+                )
+                views = [
+                    x.view(targets[x.weight]) if x.weight in grads else None for x in stack.layers
+                ]
+                torch._foreach_add_(*scaled_slots(views, update, scale))
+            if timer.enabled:
+                self._diagnostics |= stack.measure(gradients, update, scale)
+        home.deliver(targets)
+
+    def state_dict(self) -> dict[str, Any]:
+        """As any optimizer's. Under `fully_shard`, every rank must call it."""
+        live = self.state
+        if self._layout.is_bound(live):
+            self.state = {**live, **self._layout.portable(live)}  # type: ignore[assignment]
+        try:
+            return super().state_dict()
+        finally:
+            self.state = live
+
+    @torch.no_grad()
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As any optimizer's, but factors keep their precision. A misfit changes nothing."""
+        layout, saved = self._follow_model(), {}
+
+        def set_aside(optimizer: Any, final: dict[str, Any]) -> dict[str, Any]:
+            """torch would cast the tensors to their parameter's type."""
+            keys = [key for group in final["param_groups"] for key in group["params"]]
+            parameters = [p for group in self.param_groups for p in group["params"]]
+            for key, parameter in zip(keys, parameters) if len(keys) == len(parameters) else ():
+                if state := final["state"].get(key):
+                    if parameter.requires_grad and (why := layout.misfit(parameter, state)):
+                        raise ValueError(
+                            f"the saved state of parameter {key} is not this KFACOptimizer's: {why}"
+                            ". The model, skip_layers or the optimizer's class differs"
+                        )
+                    saved[parameter] = dict(state)
+            return final | {"state": {}}
+
+        def put_back(optimizer: Any) -> None:
+            self.state.update(saved)
+            self._progress = Progress.saved_in(self.state)
+            if saved:
+                self._bound_layout()
+
+        with (
+            self.register_load_state_dict_pre_hook(set_aside),
+            self.register_load_state_dict_post_hook(put_back, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+        self._prepare_step()
+
+    def request_diagnostics(self) -> None:
+        """Measure the coming step. Call it before the backward pass; it changes no result."""
+        self._core.timer.start()
+        self._diagnostics = {}
+
+    def diagnostics(self) -> dict[str, float]:
+        """Angles, conditions, scales and times of the step last asked about."""
+        return dict(self._diagnostics)
+
+    def _treatment(self, layer: Layer) -> Treatment:
+        if not self._options.curvature:
+            return Treatment(True, "orthogonalised, with no factors")
+        has_rows = layer not in self._core.coverage.found_by_use
+        if self._with_rows is not None and layer.weight.requires_grad:
+            has_rows = layer in self._with_rows
+        source = "its rows" if has_rows else "its own gradient"
+        return Treatment(True, f"factors from {source}; {layer.describe_factors()}", has_rows)
+
+    def report(self) -> Report:
+        """Each weight's treatment, the effort, and this rank's memory for all of the state."""
+        layout, model = self._follow_model(), self._core.model
+        rows = describe_layers(model, self._core.coverage, layout.group_of, self._treatment)
+        memory, period = layout.memory_bytes(), self._options.update_freq or self._progress.period
+        refreshing = f"every {period} steps" if period else "at a period that the first batch sets"
+        return Report(
+            layers=rows,
+            covered_weights=sum(row.weights for row in rows if row.preconditioned),
+            trainable_weights=sum(p.numel() for p in model.parameters() if p.requires_grad),
+            factor_bytes=memory["factor"],
+            decomposition_bytes=memory["root"],
+            moment_bytes=memory["moment"],
+            solver_retries=0,
+            solver_failures=0,
+            left_to="AdamW",
+            effort=f"Factors are refreshed {refreshing}" if layout.curvature else "No curvature",
+        )
+
+    def close(self) -> None:
+        """Detach from the model."""
+        self._core.close()
+
+
+def _has_job() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def _check_hyperparameters(betas: tuple[float, float], **values: Any) -> None:
+    for name, value in values.items():
+        if not isinstance(value, Tensor) and not 0 <= value < math.inf:
+            raise ValueError(f"{name} must be a number from 0 up, not {value!r}")
+    if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+        raise ValueError(f"betas must be two numbers, each at least 0 and below 1, not {betas!r}")
+
+
+def _constants(group: dict[str, Any], device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Both betas and the step's scale, as a tensor, so that a compiled step serves every rate."""
+    rate = group["lr"]
+    if not isinstance(rate, Tensor):
+        return to_device([*group["betas"], -STEP_RMS * rate], device, dtype)
+    constants = to_device([*group["betas"], -STEP_RMS], device, dtype)
+    constants[2].mul_(rate.to(device, non_blocking=True).view(()))
+    return constants
+
+
+def _decay(weights: list[Tensor], group: dict[str, Any], is_finite: Tensor) -> None:
+    if not group["weight_decay"]:
+        return
+    for device in {weight.device for weight in weights}:
+        own = [weight for weight in weights if weight.device == device]
+        dtype = torch.promote_types(own[0].dtype, torch.float32)
+        shrink = is_finite.to(device, dtype) * group["lr"] * group["weight_decay"]
+        torch._foreach_mul_(own, (1 - shrink).view(()))

@@ -1,0 +1,65 @@
+"""AdamW for vectors and whatever else is no matrix, by torch's fused kernel."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from kfac_train.preconditioner.parallel.shards import local
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def prepare_state(parameter: Tensor, state: dict[str, Any]) -> None:
+    """New, or with the values that it has, in the parameter's own type, place and layout."""
+    fits = all(name in state and state[name].shape == parameter.shape for name in MOMENTS)
+    old = dict(state) if fits else {}
+    state.clear()
+    state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
+    state.update({name: torch.zeros_like(parameter) for name in MOMENTS})
+    for name in state if old else ():
+        state[name].copy_(old[name])
+
+
+def _real(tensor: Tensor) -> Tensor:
+    tensor = local(tensor)
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def adam_step(
+    parameters: Sequence[Tensor],
+    states: Mapping[Tensor, dict[str, Any]],
+    group: dict[str, Any],
+    is_finite: Tensor,
+) -> None:
+    operands: dict[torch.device, list[list[Tensor]]] = defaultdict(list)
+    for parameter in parameters:
+        if parameter.grad is not None:
+            state, weight, grad = states[parameter], _real(parameter), _real(parameter.grad)
+            # The kernel walks memory, and so needs one layout.
+            if grad.is_sparse or grad.stride() != weight.stride():
+                grad = torch.empty_like(weight).copy_(grad.to_dense())
+            moments = [_real(state[name]) for name in MOMENTS]
+            operands[weight.device].append([weight, grad, *moments, state["step"]])
+    for device, rows in operands.items():
+        weights, grads, averages, squares, steps = map(list, zip(*rows))
+        adamw(
+            weights,
+            grads,
+            averages,
+            squares,
+            [],
+            steps,
+            fused=True,
+            found_inf=(~is_finite).to(device, torch.float32),
+            amsgrad=False,
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            maximize=False,
+        )

@@ -1,0 +1,87 @@
+"""Which parameters take which step, and the stacks behind the optimizer's state."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from kfac_train.preconditioner.layers.layer import Layer
+from kfac_train.preconditioner.parallel.shards import local
+from kfac_train.preconditioner.whitened import adam, effort
+from kfac_train.preconditioner.whitened.homes import Replicated, States, build_homes, state_key
+from kfac_train.preconditioner.whitened.stack import state_shapes
+
+
+class Layout:
+    """Worked out from shapes. It takes no memory until it is bound to a state."""
+
+    def __init__(
+        self,
+        layers: Sequence[Layer],
+        groups: Sequence[dict[str, Any]],
+        curvature: bool,
+        max_factor_dim: int,
+    ) -> None:
+        self.curvature = curvature
+        self.group_of = {p: i for i, g in enumerate(groups) for p in g["params"] if p.requires_grad}
+        self.layers = [layer for layer in layers if layer.weight in self.group_of]
+        effort.fit_sides(self.layers, max_factor_dim)
+        self.pieces: dict[Tensor, list[Layer]] = defaultdict(list)
+        for layer in self.layers:
+            self.pieces[layer.weight].append(layer)
+        self.matrices: list[list[Tensor]] = [[] for _ in groups]
+        self.vectors: list[list[Tensor]] = [[] for _ in groups]
+        for parameter, index in self.group_of.items():
+            (self.matrices if parameter in self.pieces else self.vectors)[index].append(parameter)
+        self.homes: list[Replicated] = []
+        self._witnesses: list[tuple[Tensor, str, Tensor]] | None = None
+
+    def bind(self, states: States) -> None:
+        """Allocate the stacks, with whatever the states hold that fits."""
+        self.homes = build_homes(self.pieces, self.group_of, self.curvature)
+        for home in self.homes:
+            home.adopt(states)
+        for parameter in (p for vectors in self.vectors for p in vectors):
+            adam.prepare_state(parameter, states[parameter])
+        self._witnesses = [(p, *next(iter(states[p].items()))) for p in self.group_of]
+
+    def is_bound(self, states: States) -> bool:
+        """False once a framework has replaced the state's tensors, as when it moves them."""
+        return self._witnesses is not None and all(
+            states.get(parameter, {}).get(key) is tensor
+            for parameter, key, tensor in self._witnesses
+        )
+
+    def portable(self, states: States) -> dict[Tensor, dict[str, Any]]:
+        """Sharded weights' states, spread evenly over the ranks. It is a collective."""
+        return {w: state for home in self.homes for w, state in home.portable(states).items()}
+
+    def misfit(self, parameter: Tensor, state: dict[str, Any]) -> str | None:
+        """Why a saved state cannot be this parameter's, if so."""
+        wanted = {name: tuple(parameter.shape) for name in adam.MOMENTS}
+        if parameter in self.pieces:
+            wanted = {
+                state_key("momentum", layer, self.pieces): state_shapes(layer, False)["momentum"]
+                for layer in self.pieces[parameter]
+            }
+        for key, shape in wanted.items():
+            if key not in state:
+                return f"it has no {key!r}"
+            if state[key].shape != shape:
+                return f"its {key!r} has the shape {tuple(state[key].shape)}, not {shape}"
+        return None
+
+    def memory_bytes(self) -> dict[str, int]:
+        """This rank's, by kind: "factor", "root" and "moment"."""
+        owned = [layer for home in self.homes for stack in home.stacks for layer in stack.layers]
+        sizes = dict.fromkeys(("factor", "root", "moment"), 0)
+        for layer in owned if self.homes else self.layers:
+            for name, shape in state_shapes(layer, self.curvature).items():
+                kind = name.split("_")[-1]
+                sizes[kind if kind in sizes else "moment"] += (
+                    math.prod(shape) * layer.dtype.itemsize
+                )
+        sizes["moment"] += sum(2 * local(p).nbytes for vectors in self.vectors for p in vectors)
+        return sizes
