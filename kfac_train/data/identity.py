@@ -2,6 +2,7 @@
 
 import hashlib
 import unicodedata
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,13 @@ SAMPLES = 16
 
 
 def _as_bytes(value: Any) -> bytes | memoryview:
+    if isinstance(value, Mapping):  # One that torch does not open, such as a tokenizer's output.
+        return key_of(dict(value)).to_bytes(8)
     if isinstance(value, Tensor):
-        value = value.detach().cpu().to_dense().contiguous().view(-1).view(torch.uint8).numpy()
+        flat = value.detach().cpu().to_dense().flatten()
+        # A lone element counts as contiguous whatever its stride, but cannot be viewed as bytes.
+        flat = flat if flat.stride() == (1,) else flat.new_empty(len(flat)).copy_(flat)
+        value = flat.view(torch.uint8).numpy()
     if isinstance(value, np.ndarray) and value.dtype != object:
         return np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
     return value if isinstance(value, bytes) else ascii(value).encode()

@@ -1,7 +1,5 @@
 """Opening an image, in whichever form it was saved."""
 
-import contextlib
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +9,6 @@ from kfac_train.runtime.errors import UsageError, first_line
 
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 MAX_PIXELS = 80_000_000
-# A process decodes one image of this size at a time, however many threads it has.
-LARGE_PIXELS = 4_000_000
-_one_at_a_time = threading.Lock()
 
 
 class UnreadableImageError(Exception):
@@ -35,9 +30,7 @@ def open_image(path: Path, *, header_only: bool = False, side: int | None = None
                 return image
             if side:
                 image.draft(None, (side, side))  # JPEG then decodes at a half, a quarter or less.
-            large = image.width * image.height > LARGE_PIXELS
-            with _one_at_a_time if large else contextlib.nullcontext():
-                return _decoded(image, side)
+            return _decoded(image, side)
     except (Image.DecompressionBombError, UsageError):
         raise too_large from None
     except Exception as error:  # Damaged bytes can raise anything from a decoder.

@@ -24,6 +24,8 @@ JUNK = ("__macosx", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini")
 DECODE_UP_TO = 10_000
 # An edit changes a compressed file's size or its later bytes, so samples of it are enough.
 KEY_BYTES = 1 << 14
+# Larger images are checked one at a time: each thread would keep the memory of one.
+LARGE_PIXELS = 4_000_000
 NAMES_SHOWN = 20
 
 
@@ -124,26 +126,30 @@ def _inspect(paths: Sequence[str]) -> tuple[list[int | str], int]:
     """Each image's key, or why it is unreadable; and how many are deep. Ranks share the work."""
     refusals, deep = [], []
 
-    def check(name: str) -> int | str:
+    def check(name: str, in_thread: bool = True) -> int | str | None:
         path = Path(name)
         try:
-            has_deep_pixels = is_deep(open_image(path, header_only=True))
+            header = open_image(path, header_only=True)
             if len(paths) <= DECODE_UP_TO:
+                if in_thread and header.width * header.height > LARGE_PIXELS:
+                    return None
                 open_image(path, side=64)
         except UnreadableImageError as error:
             return str(error)
         except UsageError as error:
             refusals.append(str(error))
             return str(error)
-        if has_deep_pixels:
+        if is_deep(header):
             deep.append(name)
         return file_key(path, KEY_BYTES if name.lower().endswith(COMPRESSED) else None)
 
-    own: list[int | str] = []
+    own: list[int | str | None] = []
     mine = paths[distributed.rank() :: distributed.world_size()]
     with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(8) as pool:
         for start in range(0, len(mine), 256):
-            own += () if refusals else pool.map(check, mine[start : start + 256])
+            some = [] if refusals else mine[start : start + 256]
+            for name, result in zip(some, list(pool.map(check, some))):
+                own.append(check(name, in_thread=False) if result is None else result)
     shares = distributed.gather_json([refusals[:1], own, len(deep)])
     if refusals := [refusal for refused, _, _ in shares for refusal in refused]:
         raise UsageError(refusals[0])

@@ -7,9 +7,12 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
 import joblib
+
+from kfac_train.runtime.errors import UsageError
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -40,9 +43,15 @@ def map_on_all_cores(work: Callable[[_Item], _Result], items: Iterable[_Item]) -
     cores = joblib.cpu_count()  # It heeds affinity and a container's quota.
     waiting: deque[Future[_Result]] = deque()
     with ProcessPoolExecutor(cores, initializer=_start_worker, initargs=(work,)) as pool:
-        for item in items:
-            waiting.append(pool.submit(_call, item))
-            if len(waiting) > 2 * cores:
+        try:
+            for item in items:
+                waiting.append(pool.submit(_call, item))
+                if len(waiting) > 2 * cores:
+                    yield waiting.popleft().result()
+            while waiting:
                 yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()
+        except BrokenProcessPool:
+            raise UsageError(
+                f"one of {cores} worker processes was killed, perhaps for lack of memory. Run the "
+                "command again, with fewer cores if need be (taskset)"
+            ) from None

@@ -60,7 +60,7 @@ def build_task(options: TextOptions, device: torch.device) -> Task:
         callbacks=[LanguageState(tokenizer, context), WithoutDropout()],
         fingerprints={flag: p.fingerprint() for flag, p in zip(("--data", "--val-data"), sets)},
         resolved={"context": context},
-        corrections=[CORRECTION],
+        corrections=[CORRECTION] if any(pairs.corrected for pairs in sets) else [],
     )
 
 

@@ -32,6 +32,9 @@ def loading(flag: str, name: str, alternatives: str, may_download: bool = True) 
     except Exception as error:  # The hub's client has many exception types.
         if Path(name).is_dir():
             problem = "is a folder that Hugging Face's library cannot load"
+            files = sorted(file for file in Path(name).glob("[!.]*") if file.is_file())
+            if empty := [file.name for file in files if not file.stat().st_size]:
+                problem += f", and in which these files are empty: {', '.join(empty)}"
         elif may_download:
             problem = f"is not {alternatives}, and did not load from Hugging Face"
         else:

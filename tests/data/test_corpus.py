@@ -189,6 +189,7 @@ def test_bad_token_files():
         ("s0.txt s1.txt s2.txt", "s*.txt", "s0.*", [1, 2], [0]),
         ("a/train.txt a/val.txt b/test.txt", "a", "b", [0], [2]),
         ("book[1].tex", "book[1].tex", None, [0], []),
+        ("book.txt runs/metrics.jsonl", ".", None, [0], []),
         ("book.tex", ".", None, [0], []),
     ],
 )

@@ -1,4 +1,5 @@
 import random
+from collections import UserDict
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 from torch.utils.data import TensorDataset
 
 from kfac_train.data.examples import DatasetExamples, Request, hold_out
-from kfac_train.data.identity import file_key
+from kfac_train.data.identity import file_key, key_of
 from kfac_train.data.tensor_images import LabelledImages, Normalisation, TensorImages
 
 
@@ -69,6 +70,15 @@ def test_augmentation_does_not_move_examples_between_runs(capsys):
 def test_a_fingerprint_follows_the_content(build):
     versions = [[1, 2, 3], [1, 2, 4], [1, 3, 2], [1, 2, 3, 3], [1, 2, 3]]
     assert len({build(numbers).fingerprint() for numbers in versions}) == 4
+
+
+@given(
+    st.integers(0, 6), st.integers(1, 7), st.sampled_from([torch.bool, torch.bfloat16, torch.long])
+)
+def test_a_key_does_not_depend_on_a_tensors_layout(count, step, dtype):
+    strided = torch.arange(count).to(dtype)[::step]
+    packed = torch.tensor(strided.tolist(), dtype=dtype)
+    assert key_of(UserDict(x=strided)) == key_of(UserDict(x=packed)) != key_of(UserDict(x=[9]))
 
 
 def test_a_large_files_key_follows_its_size_and_both_ends():

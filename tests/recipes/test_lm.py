@@ -148,6 +148,13 @@ def test_export_keeps_the_generation_config_and_leaves_nothing_on_a_full_disk(ti
     assert settings.items() <= json.loads(Path("empty/generation_config.json").read_text()).items()
 
 
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_an_emptied_file_of_a_model_is_named(name, tiny_gpt2):
+    Path(shutil.copytree(tiny_gpt2, "model"), name).write_text("")
+    with pytest.raises(UsageError, match=f"are empty: {name}"):
+        run("--model model")
+
+
 def mamba(vocab_size):
     shape = {"hidden_size": 8, "num_heads": 2, "head_dim": 8, "n_groups": 1, "state_size": 4}
     shape |= {"chunk_size": 8, "num_hidden_layers": 1, "vocab_size": vocab_size}

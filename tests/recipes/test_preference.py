@@ -87,6 +87,9 @@ def test_it_says_what_it_understood_and_new_pairs_move_no_other(tiny_gpt2, capsy
     assert "20 of 20 pairs are usable" in task.description and "0.0% are cut" in task.description
     assert "chosen: 'yes, please<end>'" in task.description
     assert build(ROWS, "--context", "30")[0].fingerprints == task.fingerprints
+    assert not task.corrections
+    for change in ({"system": "Hi", "prompt": "?"}, {"input": "x"}, {"rejected": "no<end>"}):
+        assert build([row | change for row in ROWS])[0].corrections
     more = [row | {"rejected": "never"} for row in ROWS] + ROWS[::-1]
     changed, now_held = build(more, "--val-share", "0.3")
     assert now_held == sorted(held * 2) and changed.fingerprints != task.fingerprints

@@ -30,6 +30,7 @@ class Preference:
     prompt_field: str | None  # `None` if the prompt is the answers' shared start.
     template_arguments: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    extended: bool = False  # Whether `system`, or `input` beside `prompt`, added to the prompt.
 
 
 def _has_key(text: str, *keys: str) -> bool:
@@ -142,6 +143,7 @@ def read_preference(row: dict[str, Any]) -> tuple[Preference, list[str]]:
         missing = _missing("prompt", row)
         raise ValueError(f"{missing}, and the answers share no start that could be the prompt")
     found.prompt_field = source
+    found.extended = bool(system or (addition and source == "prompt"))
     used = [value for name, value in row.items() if name not in fields]
     if any(value in ("nan", "NaN", "#N/A") for value in used):
         found.notes.append("with a cell that reads 'nan' or '#N/A', which is taken as text")

@@ -10,12 +10,15 @@ from kfac_train.data.examples import Examples, Request
 from kfac_train.data.identity import fingerprint, key_of, text_key
 from kfac_train.data.text.batches import TokenBatch, pad_sequences
 from kfac_train.data.text.layouts import ANSWERS, Preference, read_preference
-from kfac_train.data.text.pair_tokens import Pair, tokenise, unused_by_template
+from kfac_train.data.text.pair_tokens import Pair, differs_from_parts, tokenise, unused_by_template
 from kfac_train.data.text.tables import read_rows
 from kfac_train.data.text.text_files import DataFile
 from kfac_train.data.text.tokenizers import Tokenizer, check_unknown
 from kfac_train.runtime import console
 from kfac_train.runtime.errors import UsageError
+
+# A tokenizer that treats a text's parts differently from the whole shows it within so many rows.
+ROWS_COMPARED = 1000
 
 
 @dataclass
@@ -31,6 +34,8 @@ class Pairs(Examples):
     row_keys: list[int] = field(default_factory=list, compare=False)
     layouts: Counter[str] = field(default_factory=Counter, compare=False)
     tokens: Counter[str] = field(default_factory=Counter, compare=False)
+    # Whether version 0.1 gave the model other tokens for these rows.
+    corrected: bool = field(default=False, compare=False)
 
     def __len__(self) -> int:
         return len(self.pairs)
@@ -92,9 +97,14 @@ def _read_file(file: DataFile, tokenizer: Tokenizer, context: int, into: Pairs) 
         try:
             found, names = read_preference(fields)
             unused |= {*names, *unused_by_template(found, tokenizer)}
-            prompt, *answers = tokenise(found, tokenizer)
+            prompt, *answers = pair = tokenise(found, tokenizer)
         except ValueError as error:
             raise file.error(place, str(error)) from None
+        into.corrected |= found.extended or (
+            isinstance(found.prompt, list) and tokenizer.has_template
+        )
+        if len(into.row_keys) < ROWS_COMPARED and not into.corrected:
+            into.corrected = differs_from_parts(found, pair, tokenizer)
         # Where other rows have prompts, a few shared words are chance, and no dialogue.
         has_prompts |= found.prompt_field is not None
         if not found.prompt_field and isinstance(found.prompt, str) and "\n" not in found.prompt:

@@ -28,7 +28,7 @@ def _splits_in(name: str) -> set[str]:
 
 
 def _under(folder: Path) -> list[Path]:
-    """Its own files if they name a training split or it has no others, and else all of them."""
+    """Its own files if they are a training split or one lone file, and else its folders' too."""
     found = []
     for parent, folders, names in os.walk(folder, followlinks=True):
         here = Path(parent)
@@ -39,8 +39,11 @@ def _under(folder: Path) -> list[Path]:
             if not name.startswith((".", "__")) and (here / name).resolve() not in above
         ]
         found += [here / name for name in names if not name.startswith((".", "~$"))]
-        if here == folder and any("train" in _splits_in(path.name) for path in found):
-            break
+        if here == folder:
+            lone = len(found) == 1 and _looks_like_data(found[0])
+            named = any("train" in _splits_in(path.name) for path in found)
+            if named or (lone and not any(map(_splits_in, folders))):
+                break
     return found
 
 
