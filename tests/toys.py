@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import IterableDataset, TensorDataset
 
 from kfac_train import Callback, Trainer
 
@@ -15,6 +15,14 @@ from kfac_train import Callback, Trainer
 def points(count=64, seed=0):
     inputs = torch.randn(count, 4, generator=torch.Generator().manual_seed(seed))
     return TensorDataset(inputs, (inputs[:, 0] * inputs[:, 1] > 0).long())
+
+
+class Flowing(IterableDataset):
+    def __init__(self, items):
+        self.items = items
+
+    def __iter__(self):
+        return iter(self.items)
 
 
 def mlp():
@@ -49,3 +57,21 @@ class Viewing(nn.Module):
 
 def bigram(vocab_size):
     return nn.Sequential(nn.Embedding(vocab_size, 8), nn.Linear(8, vocab_size))
+
+
+def counting_sgd(model, lr, weight_decay):
+    """Like many optimizers outside torch, it keeps a count in its groups."""
+
+    def count(optimizer, *_):
+        for group in optimizer.param_groups:
+            group["count"] += 1
+            group["momentum"] = 1 - 1 / (1 + group["count"]) ** 0.5
+
+    groups = [{"params": model.parameters(), "count": 0}]
+    optimizer = torch.optim.SGD(groups, lr, 0.5, weight_decay=weight_decay)
+    optimizer.register_step_pre_hook(count)
+    return optimizer
+
+
+def no_optimizer(model, lr, weight_decay):
+    return None

@@ -54,6 +54,8 @@ class Study:
             raise UsageError(f"--baselines {name} is not one of the arms: {', '.join(self.flags)}")
         self.jobs = {name: recipe.resolve(flags) for name, flags in self.flags.items()}
         job = self.jobs[self.baselines[0]]
+        if any(other.options.sharded for other in self.jobs.values()):
+            raise UsageError("compare runs in one process, and has no --parallel fsdp")
         self.criterion = CriterionsFactory.lookup(job.criterion.name)
         self.device = distributed.choose_device(job.options.device)
         self.task = recipe.build_task(job.options, self.device)

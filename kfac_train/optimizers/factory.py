@@ -62,5 +62,6 @@ ARM = Arm(
     build=build,
     defaults=adamw.only(adamw.ARM.defaults, "base_lr", "weight_decay"),
     search=adamw.only(adamw.ARM.search, "base_lr", "weight_decay"),
+    shards=True,
     keeps_own_settings=True,
 )

@@ -2,14 +2,16 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor, Shard
 from torch.optim.adamw import adamw
 
-from kfac_train.preconditioner.curvature.polar import orthogonalise
+from kfac_train.preconditioner.curvature.polar import fastest_dtype, orthogonalise
+from kfac_train.runtime.shards import is_sharded, local_part
 
 MAX_STACK_ELEMENTS = 1 << 26
 
@@ -17,24 +19,64 @@ MAX_STACK_ELEMENTS = 1 << 26
 class Cut(NamedTuple):
     """How a weight falls into matrices shaped (outputs, inputs...)."""
 
-    sizes: Sequence[int] = ()
+    sizes: tuple[int, ...] = ()
     transposed: bool = False
 
-    def pieces(self, tensor: Tensor) -> Sequence[Tensor]:
-        tensor = tensor.mT if self.transposed else tensor
-        return tensor.split(list(self.sizes)) if self.sizes else [tensor]
+
+def directions(stack: Tensor, cut: Cut, dtype: torch.dtype | None = None) -> Tensor:
+    """For a stack of whole weights' updates: each piece orthogonalised, at Muon's length."""
+    matrices = stack.mT if cut.transposed else stack.flatten(2)
+    pieces = []
+    for piece in matrices.split(list(cut.sizes or matrices.shape[1:2]), 1):
+        aspect = math.sqrt(max(1, piece.shape[1] / piece.shape[2]))
+        pieces.append(orthogonalise(piece, dtype).to(stack.dtype) * aspect)
+    joined = torch.cat(pieces, 1) if cut.sizes else pieces[0]
+    return joined.mT if cut.transposed else joined.reshape(stack.shape)
 
 
-def muon_update(
-    grads: Tensor, averages: Tensor, rate: Tensor, skip: Tensor, momentum: float, nesterov: bool
-) -> tuple[Tensor, Tensor]:
-    """For a stack of equal shapes: the new averages, and the steps to subtract."""
-    grads = torch.where(skip, averages, grads)
-    averages = averages.lerp(grads, 1 - momentum)
-    updates = grads.lerp(averages, momentum) if nesterov else averages
-    directions = orthogonalise(updates.flatten(2)).to(grads.dtype)
-    aspect = math.sqrt(max(1, directions.shape[1] / directions.shape[2]))
-    return averages, (directions * (rate * aspect)).reshape(grads.shape)
+def _directions_by_owner(stack: Tensor, cut: Cut, weight: DTensor) -> Tensor:
+    """For a stack of shards. Each rank gathers some of the weights whole, and sends back steps."""
+    mesh, shape = weight.device_mesh, torch.Size([len(stack), *weight.shape])
+    layout: dict[str, Any] = {"shape": shape, "stride": torch.empty(shape, device="meta").stride()}
+    by_rows = [Shard(p.dim + 1) if isinstance(p, Shard) else p for p in weight.placements]
+    by_owner = [Shard(0) if isinstance(p, Shard) else p for p in weight.placements]
+    shards = DTensor.from_local(stack, mesh, by_rows, **layout)
+    own = shards.redistribute(mesh, by_owner).to_local()
+    steps = directions(own, cut).contiguous() if len(own) else own
+    return (
+        DTensor.from_local(steps, mesh, by_owner, **layout).redistribute(mesh, by_rows).to_local()
+    )
+
+
+class Stack(NamedTuple):
+    """This rank's parts of weights that have the same shape and cut."""
+
+    weights: list[Tensor]
+    grads: list[Tensor]
+    averages: list[Tensor]
+    cut: Cut
+    sharded_like: DTensor | None
+
+
+def _step_stacks(
+    stacks: list[Stack],
+    rate: Tensor,
+    skip: Tensor,
+    momentum: float,
+    nesterov: bool,
+    dtype: torch.dtype,
+) -> None:
+    for weights, grads, averages, cut, sharded_like in stacks:
+        before = torch.stack(averages)
+        gradient = torch.where(skip, before, torch.stack(grads))
+        average = before.lerp(gradient, 1 - momentum)
+        torch._foreach_copy_(averages, list(average.unbind()))
+        update = gradient.lerp(average, momentum) if nesterov else average
+        if sharded_like is None:
+            step = directions(update, cut, dtype)
+        else:
+            step = _directions_by_owner(update, cut, sharded_like)
+        torch._foreach_sub_(weights, list((step * rate).unbind()))
 
 
 class Muon(torch.optim.Optimizer):
@@ -59,9 +101,9 @@ class Muon(torch.optim.Optimizer):
         defaults = {"lr": lr, "momentum": momentum, "nesterov": nesterov, "betas": betas}
         super().__init__(groups, {**defaults, "weight_decay": 0.0, "muon": False})
         self._cuts = cuts or {}
-        self._directions: Callable[..., Any] = _directions
-        if compile:
-            self._directions = torch.compile(_directions, dynamic=False)
+        self._step_stacks: Callable[..., None] = _step_stacks
+        if compile and not any(is_sharded(p) for group in groups for p in group["params"]):
+            self._step_stacks = torch.compile(_step_stacks, dynamic=False)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -78,22 +120,34 @@ class Muon(torch.optim.Optimizer):
         return loss
 
     def _muon_step(self, weights: list[Any], group: dict[str, Any]) -> None:
-        for weight in weights:
-            if not self.state[weight]:
-                self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
-        averages = [self.state[weight]["momentum_buffer"] for weight in weights]
-        cuts = [self._cuts.get(weight, Cut()) for weight in weights]
         # A tensor, so that a new rate compiles nothing.
         exact = torch.promote_types(weights[0].dtype, torch.float32)
         rate = torch.full((), group["lr"], dtype=exact, device=weights[0].device)
         skip = rate < 0 if self.found_inf is None else self.found_inf > 0
         rate = rate.masked_fill(skip, 0)
-        torch._foreach_mul_(weights, 1 - rate * group["weight_decay"])
-        grads = [weight.grad for weight in weights]
-        steps = self._directions(
-            grads, averages, cuts, rate, skip, group["momentum"], group["nesterov"]
-        )
-        torch._foreach_sub_(_pieces(weights, cuts), steps)
+        torch._foreach_mul_([local_part(w) for w in weights], 1 - rate * group["weight_decay"])
+        stacks, dtype = list(self._stacks(weights)), fastest_dtype(rate.device)
+        self._step_stacks(stacks, rate, skip, group["momentum"], group["nesterov"], dtype)
+
+    def _stacks(self, weights: list[Any]) -> Iterator[Stack]:
+        alike = defaultdict(list)
+        for weight in weights:
+            alike[weight.shape, weight.dtype, self._cuts.get(weight, Cut())].append(weight)
+            if not self.state[weight]:
+                self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+        for (shape, _, cut), members in alike.items():
+            first = members[0]
+            ranks = first.device_mesh.size() if is_sharded(first) else 1
+            size = ranks * max(1, MAX_STACK_ELEMENTS // max(1, shape.numel()))
+            for start in range(0, len(members), size):
+                some = members[start : start + size]
+                yield Stack(
+                    [local_part(weight) for weight in some],
+                    [local_part(weight.grad) for weight in some],
+                    [local_part(self.state[weight]["momentum_buffer"]) for weight in some],
+                    cut,
+                    first if is_sharded(first) else None,
+                )
 
     def _adamw_step(self, parameters: list[Any], group: dict[str, Any]) -> None:
         states = [self.state[parameter] for parameter in parameters]
@@ -120,34 +174,3 @@ class Muon(torch.optim.Optimizer):
             eps=1e-8,
             maximize=False,
         )
-
-
-def _pieces(tensors: Sequence[Tensor], cuts: Sequence[Cut]) -> list[Tensor]:
-    return [piece for tensor, cut in zip(tensors, cuts) for piece in cut.pieces(tensor)]
-
-
-def _directions(
-    grads: list[Tensor],
-    averages: list[Tensor],
-    cuts: list[Cut],
-    rate: Tensor,
-    skip: Tensor,
-    momentum: float,
-    nesterov: bool,
-) -> list[Tensor]:
-    """Update the averages in place, and return the step of each piece."""
-    grads, averages = _pieces(grads, cuts), _pieces(averages, cuts)
-    alike = defaultdict(list)
-    for number, grad in enumerate(grads):
-        alike[grad.shape, grad.dtype].append(number)
-    steps: dict[int, Tensor] = {}
-    for numbers in alike.values():
-        size = max(1, MAX_STACK_ELEMENTS // max(1, grads[numbers[0]].numel()))
-        for start in range(0, len(numbers), size):
-            members = numbers[start : start + size]
-            own = [averages[number] for number in members]
-            stack = torch.stack([grads[number] for number in members])
-            new, step = muon_update(stack, torch.stack(own), rate, skip, momentum, nesterov)
-            torch._foreach_copy_(own, list(new.unbind()))
-            steps.update(zip(members, step.unbind()))
-    return [steps[number] for number in range(len(grads))]

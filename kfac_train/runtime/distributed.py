@@ -114,6 +114,20 @@ def process_group(
         time.sleep(0.2)
 
 
+@contextlib.contextmanager
+def at_least_one_rank(device: torch.device) -> Iterator[None]:
+    """FSDP2 needs a process group even to run alone."""
+    if is_active():
+        yield
+        return
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
 def _agree_on_prefix(store: dist.Store, own_rank: int, size: int, timeout_seconds: float) -> str:
     """A name that no earlier attempt of this job has used.
 
@@ -207,7 +221,14 @@ def from_rank_zero(work: Callable[[], _Result]) -> _Result:
     return outcome[0]
 
 
+def as_on_rank_zero(tensor: torch.Tensor) -> torch.Tensor:
+    """In place."""
+    if world_size() > 1:
+        dist.broadcast(tensor, src=0)
+    return tensor
+
+
 def broadcast_buffers(model: torch.nn.Module) -> None:
     """Give every rank the buffers of rank 0, which are the ones that get saved."""
-    for buffer in model.buffers() if world_size() > 1 else ():
-        dist.broadcast(buffer, src=0)
+    for buffer in model.buffers():
+        as_on_rank_zero(buffer)

@@ -5,6 +5,10 @@ class UsageError(ValueError):
     """A mistake in a flag or a file. The message names it and the way out."""
 
 
+class DamagedCheckpointError(UsageError):
+    """It is not a whole checkpoint, so an older one is worth trying."""
+
+
 class DivergedError(RuntimeError):
     """Training has blown up and was stopped."""
 

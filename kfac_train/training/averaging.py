@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
+from kfac_train.runtime.shards import local_part
 from kfac_train.training.checkpoints.file import model_weights
 
 
@@ -30,7 +31,7 @@ class WeightAverage:
 
     def update(self, steps: int) -> None:
         share = (1 - self._decay) / (1 - self._decay**steps)
-        torch._foreach_lerp_(list(self._averages.values()), list(self.live().values()), share)
+        torch._foreach_lerp_(_parts(self._averages), _parts(self.live()), share)
 
     def swap(self) -> None:
         for name, weight in self.live().items():
@@ -48,7 +49,11 @@ class WeightAverage:
             self.swap()
 
     def start_from_model(self) -> None:
-        torch._foreach_copy_(list(self._averages.values()), list(self.live().values()))
+        torch._foreach_copy_(_parts(self._averages), _parts(self.live()))
+
+
+def _parts(weights: Mapping[str, Tensor]) -> list[Tensor]:
+    return [local_part(weight) for weight in weights.values()]
 
 
 def restore_live_weights(model: nn.Module, live: Mapping[str, Tensor]) -> None:

@@ -1,5 +1,6 @@
 """Hooks into the trainer, and the one that owns the model."""
 
+import contextlib
 import logging
 from collections.abc import Callable
 from typing import Any, Protocol, cast
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 from kfac_train.preconditioner.wrappers import unwrap
 from kfac_train.runtime.errors import UsageError
 from kfac_train.training.checkpoints.file import load_weights, model_weights
+from kfac_train.training.meta_init import weights_on_meta
+from kfac_train.training.options import TrainingOptions
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +72,12 @@ class ModelCallback(Callback):
         self._source = model
         self.compile = compile
         self.strict = strict
-        self.cuda_graphs = False
+        self._cuda_graphs = self._sharded = self._meta_init = False
+
+    def follow(self, options: TrainingOptions) -> None:
+        self.compile |= options.compile
+        self._cuda_graphs = options.cuda_graphs
+        self._sharded, self._meta_init = options.sharded, options.meta_init
 
     @property
     def builds_model(self) -> bool:
@@ -77,7 +85,8 @@ class ModelCallback(Callback):
         return not isinstance(self._source, nn.Module)
 
     def build(self) -> nn.Module:
-        model = self._source if isinstance(self._source, nn.Module) else self._source()
+        with weights_on_meta() if self._meta_init else contextlib.nullcontext():
+            model = self._source if isinstance(self._source, nn.Module) else self._source()
         if not isinstance(model, nn.Module):
             raise ValueError(f"the factory returned {type(model).__name__}, not a torch.nn.Module")
         return model
@@ -85,11 +94,14 @@ class ModelCallback(Callback):
     def setup(self, trainer: ModelHolder) -> None:
         model = self.build()
         # Built on the CPU and then moved, so that a seed gives the same weights on any device.
-        model.to(trainer.device)
+        if not self._sharded:  # Sharding moves each rank's part.
+            if any(weight.is_meta for weight in model.parameters()):
+                raise UsageError("a model on the meta device needs --parallel fsdp")
+            model.to(trainer.device)
         if mup := [name for name in dir(unwrap(model)) if name.startswith("mup_base_")]:
             settings = ", ".join(f"{name}={getattr(unwrap(model), name)}" for name in mup)
             logger.info("The model carries muP settings: %s", settings)
-        mode = "reduce-overhead" if self.cuda_graphs else None
+        mode = "reduce-overhead" if self._cuda_graphs else None
         trainer.model = cast(nn.Module, torch.compile(model, mode=mode)) if self.compile else model
 
     def on_train_start(self, trainer: ModelHolder) -> None:

@@ -7,17 +7,23 @@ from typing import Any
 import torch
 from torch import nn
 
+from kfac_train.runtime.shards import is_sharded
+
 WEIGHTS = "the starting weights"
 # Machines draw the same random weights only to within rounding.
 ROUNDING = 1e-5
 
 
+def has_whole_weights(model: nn.Module) -> bool:
+    return not any(p.is_meta or is_sharded(p) for p in model.parameters())
+
+
 def weights_fingerprint(model: nn.Module) -> list[float]:
     """The weights' norm, and two weighted sums of them."""
     weights = [p.detach() for p in model.parameters() if p.is_floating_point()]
-    weights = [weight.flatten().cpu() for weight in weights]
     squares, sums = 0.0, [0.0, 0.0]
     for number, weight in enumerate(weights):
+        weight = weight.flatten().cpu()
         squares += float(torch.linalg.vector_norm(weight.float())) ** 2
         for side in (0, 1):
             part = weight[side::2].sum(dtype=torch.float64)

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from kfac_train.data.examples import STOP_SIGNALS
 from kfac_train.preconditioner.curvature.batching import are_finite
+from kfac_train.runtime import distributed
+from kfac_train.runtime.shards import is_sharded, local_part
 
 # One bad batch is skipped. This many in a row, or a few at the very end, is divergence.
 BAD_STEPS_TO_STOP = 10
@@ -80,6 +82,7 @@ class Health:
 
 
 def all_finite(tensors: Iterable[Tensor | None], device: torch.device) -> Tensor:
-    """The answer stays on the device."""
+    """The answer stays on the device. Of sharded tensors, every rank must ask."""
     floating = [t for t in tensors if t is not None and t.is_floating_point()]
-    return are_finite(floating).all().to(device)
+    finite = are_finite([local_part(t) for t in floating]).all().to(device)
+    return distributed.summed((~finite).int()) == 0 if any(map(is_sharded, floating)) else finite

@@ -12,10 +12,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from kfac_train.criteria import CriterionConfig, CriterionsFactory, LossTerm
 from kfac_train.data.examples import derive_seed
+from kfac_train.preconditioner.wrappers import unwrap
 from kfac_train.runtime import distributed
 from kfac_train.runtime.errors import UsageError
+from kfac_train.runtime.shards import local_part
 from kfac_train.training import parallel
 from kfac_train.training.averaging import WeightAverage, restore_live_weights
+from kfac_train.training.blocks import recompute_activations
 from kfac_train.training.checkpoints.file import gather_state
 from kfac_train.training.checkpoints.resume import restore_optimizer
 from kfac_train.training.options import TrainingOptions
@@ -24,7 +27,7 @@ from kfac_train.training.preconditioning import build_preconditioner
 from kfac_train.training.records.tally import Tally, as_vector
 from kfac_train.training.records.usage import Stopwatch
 from kfac_train.training.schedule import rate_schedule
-from kfac_train.training.skipping import BufferSnapshot, step_if_finite
+from kfac_train.training.skipping import BufferSnapshot, leaving_buffers_alone, step_if_finite
 
 AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -52,8 +55,17 @@ class Learner:
     ) -> None:
         self.options = options
         self.device = device
-        self.model = parallel.replicate(model, may_idle)
+        self._cleanup = contextlib.ExitStack()
+        parallel.check_layout(model, options.parallel)
+        self.model = model if options.sharded else parallel.replicate(model, may_idle)
+        # Before sharding, since a criterion may copy the model for a reference.
         self.criterion = CriterionsFactory.build_criterion(criterion, self.model)
+        if options.sharded:
+            parallel.shard(unwrap(model), device, may_idle)
+            for reference in self._reference_models():
+                reference.to(device)
+        if options.activation_checkpointing:
+            recompute_activations(unwrap(model), self._cleanup)
         self.optimizer = options.arm.build(self.model, options)
         self.scheduler = LambdaLR(self.optimizer, rate_schedule(options, plan))
         self.scaler = torch.amp.GradScaler(device.type, enabled=options.precision == "fp16")
@@ -70,6 +82,10 @@ class Learner:
     def curvature(self) -> Any:
         """Whichever of the preconditioner and the optimizer has a report and diagnostics."""
         return self.preconditioner or (self.optimizer if self.options.uses_curvature else None)
+
+    def _reference_models(self) -> list[nn.Module]:
+        parts = vars(self.criterion).values()
+        return [part for part in parts if isinstance(part, nn.Module) and part is not self.model]
 
     def _to_device(self, tensor: Tensor) -> Tensor:
         if self.device.type == "cuda" and tensor.is_cpu and not tensor.is_sparse:
@@ -156,7 +172,7 @@ class Learner:
         return distributed.summed(as_vector(numbers, self.device).view(-1, 2).sum(0))
 
     def _scale_gradients(self, factor: Tensor) -> None:
-        if grads := [p.grad for p in self._parameters if p.grad is not None]:
+        if grads := [local_part(p.grad) for p in self._parameters if p.grad is not None]:
             torch._foreach_mul_(grads, factor.to(torch.promote_types(grads[0].dtype, torch.float)))
 
     def _seed_dropout(self, step: int) -> None:
@@ -171,13 +187,15 @@ class Learner:
 
         `None` where that rule would flatter: with frozen weights, or a reference model.
         """
-        models = [part for part in vars(self.criterion).values() if isinstance(part, nn.Module)]
-        if len(models) > 1 or not all(p.requires_grad for p in self.model.parameters()):
+        if self._reference_models() or not all(p.requires_grad for p in self.model.parameters()):
             return None
-        buffers = BufferSnapshot(self.model)
-        with torch.compiler.set_stance("force_eager"), FlopCounterMode(display=False) as counter:
+        with (
+            leaving_buffers_alone(self.model),
+            torch.compiler.set_stance("force_eager"),
+            FlopCounterMode(display=False) as counter,
+        ):
             term = self.score(batch)
-        buffers.restore_unless(torch.zeros((), dtype=torch.bool, device=self.device))
+        parallel.free_gathered_weights(self.model)
         elements = float(term.counters.get(self.criterion.throughput_metric_name, term.count))
         return 3 * counter.get_total_flops() / elements if elements else None
 
@@ -186,15 +204,23 @@ class Learner:
         return self.average.in_place() if self.average else contextlib.nullcontext()
 
     @torch.no_grad()
-    def evaluate(self, batches: Iterable[Any]) -> dict[str, float]:
+    def evaluate(self, batches: Iterable[tuple[Any, bool]]) -> dict[str, float]:
+        """Each batch comes with whether it counts."""
         distributed.broadcast_buffers(self.model)
         tally = Tally(self.criterion, self.device)
-        for batch in batches:
-            tally.add(self.score(batch))
+        try:
+            for batch, counts in batches:
+                term = self.score(batch)
+                if counts:
+                    tally.add(term)
+        finally:
+            parallel.free_gathered_weights(self.model)
         return tally.read()
 
     def state_dict(self) -> dict[str, Any]:
-        return gather_state(self.optimizer, self.preconditioner, self.scheduler) | {
+        """A sharded optimizer's is left out, since all ranks must gather it together."""
+        optimizer = None if self.options.sharded else self.optimizer
+        return gather_state(optimizer, self.preconditioner, self.scheduler) | {
             "grad_scaler": self.scaler.state_dict(),
             "criterion": self.criterion.state_dict(),
         }
@@ -215,6 +241,7 @@ class Learner:
             self.scaler.load_state_dict(checkpoint["grad_scaler"])
 
     def close(self) -> None:
+        self._cleanup.close()
         for part in (self.preconditioner, self.optimizer):
             if hasattr(part, "close"):
                 part.close()  # type: ignore[union-attr]

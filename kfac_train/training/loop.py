@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from kfac_train.criteria.language import TokenCriterion
+from kfac_train.data.examples import Examples, Request
 from kfac_train.runtime import console, distributed
 from kfac_train.runtime.errors import Interrupted
 from kfac_train.training.checkpoints.keeper import Keeper
@@ -159,20 +160,34 @@ class Loop:
         last = self._step >= plan.total_steps
         return last or plan.is_due(self._step, options.val_freq, options.val_steps)
 
+    def _validation_batches(
+        self, data: Examples | Stream
+    ) -> Generator[tuple[Any, bool], None, None]:
+        """Sharded ranks run the model together, so one that has run out repeats an example."""
+        options = self._run.options
+        if isinstance(data, Stream):
+            source = data.validation_batches(options.val_batch_size or 1)
+        else:
+            source = data.batches(self._run.plan.validation_requests(len(data)))
+        with contextlib.closing(source):
+            for batch in itertools.takewhile(lambda _: not self._stop.signal_number, source):
+                if options.sharded:
+                    self._vote.any(True)
+                yield batch, True
+        while options.sharded and self._vote.any(False):
+            yield data.first_batch() if isinstance(data, Stream) else data.load(Request([0])), False
+
     def validate(self) -> None:
         run, progress, data = self._run, self._run.progress, self._run.task.val_data
         if data is None:
             return
         self._call_hook("on_validate_start")
-        if isinstance(data, Stream):
-            batches = data.validation_batches(run.options.val_batch_size or 1)
-        else:
-            batches = data.batches(run.plan.validation_requests(len(data)))
         try:
-            with contextlib.closing(batches), run.learner.averaged():
-                metrics = run.learner.evaluate(
-                    itertools.takewhile(lambda _: not self._stop.signal_number, batches)
-                )
+            with (
+                contextlib.closing(self._validation_batches(data)) as batches,
+                run.learner.averaged(),
+            ):
+                metrics = run.learner.evaluate(batches)
         except Exception:
             # The training so far is sound. Other ranks could not be asked to join in a save.
             if distributed.world_size() == 1 and not run.options.eval_only:

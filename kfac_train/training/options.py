@@ -50,6 +50,15 @@ class MachineOptions:
     """device and processes"""
 
     device: str = option("auto", "auto, cpu, cuda or cuda:N", on_resume="ignore")
+    parallel: Literal["ddp", "fsdp"] = option(
+        "ddp", "a whole model on each rank, or FSDP2's shards of one", on_resume="refuse"
+    )
+    meta_init: bool = option(
+        False, "under fsdp, build the model without weights, and draw them a block at a time"
+    )
+    activation_checkpointing: bool = option(
+        False, "save memory by running each block again in the backward pass"
+    )
     dist_backend: Literal["gloo", "nccl", "mpi"] | None = option(
         None, "by default nccl on CUDA and gloo elsewhere", on_resume="ignore"
     )
@@ -106,10 +115,15 @@ class TrainingOptions(OutputOptions, MachineOptions, UpdateOptions, LengthOption
         self._imply(val_batch_size=self.batch_size)
         self._resolve_kfac()
         self._resolve_rate()
+        self._resolve_parallel()
 
     @property
     def arm(self) -> Arm:
         return select_arm(vars(self))
+
+    @property
+    def sharded(self) -> bool:
+        return self.parallel == "fsdp"
 
     @property
     def workers(self) -> int:
@@ -132,6 +146,19 @@ class TrainingOptions(OutputOptions, MachineOptions, UpdateOptions, LengthOption
         check_kfac_options(self)
         if self.has_preconditioner:
             self._imply(**implied_values(self))
+
+    def _resolve_parallel(self) -> None:
+        if self.eval_only and distributed.planned_world_size() == 1:
+            self.parallel, self.meta_init = "ddp", False
+        if self.meta_init and not self.sharded:
+            raise UsageError("--meta-init needs --parallel fsdp")
+        if self.sharded and (self.has_preconditioner or not self.arm.shards):
+            raise UsageError(
+                "--parallel fsdp works with --optimizer kfac, adamw or muon, or a factory that "
+                "takes sharded weights, and with no KFAC before the optimizer"
+            )
+        if self.sharded and self.cuda_graphs:
+            raise UsageError("--cuda-graphs needs --parallel ddp")
 
     def _resolve_rate(self) -> None:
         if self.base_lr is None:

@@ -1,13 +1,37 @@
-"""One model over many ranks."""
+"""One model over many ranks: replicated by DDP, or sharded by FSDP2."""
 
 import contextlib
+import copy
 import inspect
 from typing import Any
 
+import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+from kfac_train.preconditioner.wrappers import class_names
 from kfac_train.runtime import distributed
+from kfac_train.runtime.errors import UsageError
+from kfac_train.runtime.shards import is_sharded, split_like
+from kfac_train.training.blocks import find_blocks
+from kfac_train.training.meta_init import initial_values
+
+
+def check_layout(model: nn.Module, parallel: str) -> None:
+    """A user's model may arrive wrapped or sharded already."""
+    wrappers = {name for module in model.modules() for name in class_names(module)}
+    split = any(map(is_sharded, model.parameters()))
+    if "FullyShardedDataParallel" in wrappers or (split and "FSDPModule" not in wrappers):
+        raise UsageError(
+            "FSDP1 and tensor parallelism are not supported. Give the plain model, with "
+            "--parallel fsdp (FSDP2) or ddp"
+        )
+    if split and parallel != "fsdp":
+        raise UsageError("the model is under fully_shard, which needs --parallel fsdp")
+    if parallel == "fsdp" and "DistributedDataParallel" in wrappers:
+        raise UsageError("--parallel fsdp needs the plain model, and not one under DDP")
 
 
 def replicate(model: nn.Module, may_idle: bool) -> nn.Module:
@@ -27,3 +51,35 @@ def gradient_sync(model: nn.Module, *, wanted: bool) -> contextlib.AbstractConte
     if wanted or not isinstance(model, DistributedDataParallel):
         return contextlib.nullcontext()
     return model.no_sync()
+
+
+@torch.no_grad()
+def shard(model: nn.Module, device: torch.device, may_idle: bool) -> None:
+    """In place, a block at a time, so that the card never holds the whole model."""
+    if isinstance(model, FSDPModule):
+        return
+    for name, weight in model.named_parameters():
+        if weight.ndim == 0:
+            raise UsageError(f"--parallel fsdp cannot shard the scalar {name}: give it shape (1,)")
+        weight.data = weight.data.contiguous()  # FSDP2 refuses channels_last.
+    on_meta = any(weight.is_meta for weight in model.parameters())
+    skeleton = copy.deepcopy(model) if on_meta else None
+    for weight in () if on_meta else model.parameters():  # As DDP does.
+        weight.copy_(distributed.as_on_rank_zero(weight.to(device)))
+    mesh = init_device_mesh(device.type, (distributed.world_size(),))
+    for module in [*find_blocks(model).values(), model]:
+        fully_shard(module, mesh=mesh)
+    if may_idle and hasattr(model, "set_reduce_scatter_unused_params"):  # Not in older torch.
+        model.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
+    if skeleton is not None:
+        model.to_empty(device=device)
+        tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+        for name, value in initial_values(skeleton):
+            tensors[name].copy_(split_like(value.to(device), tensors[name]))
+
+
+def free_gathered_weights(model: nn.Module) -> None:
+    """FSDP2 keeps the outermost module's whole after a forward pass, ready for a backward one."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()

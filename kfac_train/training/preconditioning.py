@@ -32,7 +32,7 @@ def build_preconditioner(
     }
     try:
         if options.kfac_backend == "native":
-            return KFAC(model, optimizer, **keywords, **attachments)
+            return KFAC(model, optimizer, **keywords, **attachments, compile=options.compile)
         attachments["accumulation_steps"] = options.batches_per_allreduce
         return KFACPytorch(model, optimizer, Settings(**keywords), **attachments)
     except ValueError as error:

@@ -1,6 +1,8 @@
 """Leaving out a non-finite batch, decided on the device."""
 
+import contextlib
 from collections import defaultdict
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +26,17 @@ def step_if_finite(optimizer: Optimizer, device: torch.device) -> Tensor:
         return finite
     optimizer.step()
     return finite
+
+
+@contextlib.contextmanager
+def leaving_buffers_alone(model: nn.Module) -> Iterator[None]:
+    """For a forward pass that must not count towards BatchNorm's statistics."""
+    before = [(buffer, buffer.clone()) for buffer in model.buffers() if buffer.is_contiguous()]
+    try:
+        yield
+    finally:
+        for buffer, value in before:
+            buffer.data.copy_(value)
 
 
 class BufferSnapshot:

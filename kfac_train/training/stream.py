@@ -62,6 +62,9 @@ class Stream(Callback):
             if number % distributed.world_size() == distributed.rank():
                 yield default_collate(part)
 
+    def first_batch(self) -> Any:
+        return default_collate([next(iter(self._dataset))])
+
     def on_save_checkpoint(self, trainer: Any, checkpoint: dict[str, Any]) -> None:
         if hasattr(self._dataset, "state_dict"):
             checkpoint["stream"] = {"passes": self._passes, "state": self._dataset.state_dict()}

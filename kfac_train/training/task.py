@@ -52,6 +52,5 @@ class Task:
     def model_callback(self, options: Any) -> ModelCallback:
         model = self.make_model
         callback = model if isinstance(model, ModelCallback) else ModelCallback(model)
-        callback.compile |= options.compile
-        callback.cuda_graphs = options.cuda_graphs
+        callback.follow(options)
         return callback

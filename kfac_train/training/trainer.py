@@ -146,6 +146,8 @@ class Trainer:
             job = self._resolve(stored)
             self._quiet = job.options.quiet
             task = self._make_task(job)
+            if job.options.sharded:
+                cleanup.enter_context(distributed.at_least_one_rank(self.device))
             cleanup.enter_context(stop.listening())
             cleanup.enter_context(distributed.tensor_float_32(job.options.tf32))
             self._run = run = self._build(job, task)
@@ -210,7 +212,7 @@ class Trainer:
         torch.manual_seed(derive_seed("weights", options.seed))
         self._call_hook("setup")
         known: dict[str, Any] = dict(task.fingerprints)
-        if model.builds_model:
+        if model.builds_model and fingerprints.has_whole_weights(self.model):
             known[fingerprints.WEIGHTS] = fingerprints.weights_fingerprint(self.model)
         learner = Learner(
             self.model, job.criterion, options, plan, self.device, may_idle=task.may_idle

@@ -1,14 +1,22 @@
 import csv
+import html
+import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from markdown_it import MarkdownIt
+from matplotlib.figure import Figure
+from matplotlib.text import Text
 from processes import DIGITS, ROOT, start, wait_for
 
 from kfac_train import cifar
 from kfac_train.compare import compare
 from kfac_train.comparison import ledger, report, search, study, targets
 from kfac_train.comparison.outcome import Arm, Outcome, Run, Trial
+from kfac_train.data import digits
 from kfac_train.recipes import recipe
 from kfac_train.runtime.errors import UsageError
 from kfac_train.runtime.files import read_json_lines
@@ -90,7 +98,8 @@ def test_the_quick_comparison_its_files_and_redrawing(monkeypatch, capsys):
     )
     outcome = Outcome.read(Path("out"))
     assert [arm.name for arm in outcome.arms if arm.uses_kfac] == ["kfac"]
-    assert "wild diverged" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "wild diverged" in said and "test accuracy" in said and "covers 100.0% in kfac" in said
     with open("out/results.csv") as file:
         rows = {row["arm"]: row for row in csv.DictReader(file)}
     alone = cifar.RECIPE.run(
@@ -155,8 +164,68 @@ def test_another_machine_keeps_the_scores_and_takes_its_own_times(monkeypatch):
     assert said in Path("out/report.md").read_text()
 
 
+def test_changed_data_or_weights_are_named_and_scored_afresh(monkeypatch, capsys):
+    def losses():
+        compare(arguments("--arms sgd --max-steps 4 --curve-points 1 --timing-steps 0"))
+        return Outcome.read(Path("out")).arm("sgd").runs[0].curve
+
+    first, (train, test) = losses(), digits.load_digits()
+    with monkeypatch.context() as patch:
+        relabelled = test._replace(labels=test.labels.roll(1))
+        patch.setattr(digits, "load_digits", lambda: (train, relabelled))
+        assert losses() != first
+    assert "the test images changed" in capsys.readouterr().err
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.nn.init, "kaiming_uniform_", lambda weight, a: weight.data.fill_(0.01))
+        losses()
+    assert "the starting weights changed" in capsys.readouterr().err
+    monkeypatch.setattr(recipe.Recipe, "train", None)
+    assert losses() == first
+
+
+def test_a_searched_rate_is_not_multiplied_by_accumulation_and_a_factory_is_an_arm(monkeypatch):
+    train, rates = recipe.Recipe.train, {}
+
+    def watched(self, job, callbacks):
+        rates[job.options.optimizer] = job.options.lr / job.options.base_lr
+        return train(self, job, callbacks)
+
+    monkeypatch.setattr(recipe.Recipe, "train", watched)
+    flags = "--arms sgd adamw --optimizer toys:counting_sgd --batches-per-allreduce 2 --trials 1"
+    compare(arguments(f"{flags} --max-steps 2 --curve-points 1 --timing-steps 0"))
+    assert rates == {"sgd": 2, "adamw": 1, "toys:counting_sgd": 1}
+    text = Path("out/report.md").read_text()
+    assert text.count("`--lr ") == 2 and text.count("`--base-lr ") == 1
+
+
+def test_users_names_stay_text_and_a_test_set_is_called_one(monkeypatch, capsys):
+    names = ["=1+1", "_a|b $x^$ <script>", "\x1b[2J[c](d)"]
+    arms = [Arm(name, False, 8, runs=[Run(8, 1, 0.5, 1.0, [])]) for name in names]
+    for arm in arms:
+        arm.runs[0].curve.append({"step": 8, "loss": 1.0, "accuracy": 0.5})
+    drawn, save = [], Figure.savefig
+
+    def watched(figure, *args, **keywords):
+        save(figure, *args, **keywords)
+        drawn.extend(text.get_text() for text in figure.findobj(Text))
+
+    monkeypatch.setattr(Figure, "savefig", watched)
+    report.publish(Outcome("$_$ *x*", "", "", "accuracy", True, names[:1], arms, "test"), Path())
+    assert {*names[:2], "test accuracy"} <= set(drawn)
+    page = MarkdownIt().enable("table").render(Path("report.md").read_text())
+    shown = [*names[:2], r"\x1b[2J[c](d)"]
+    assert [html.unescape(cell) for cell in re.findall("<tr>\n<td>(.*)</td>", page)] == shown
+    assert "<script>" not in page and "<h1>$_$ *x*</h1>" in page
+    with open("results.csv") as file:
+        assert [row["arm"] for row in csv.DictReader(file)] == ["'=1+1", *shown[1:]]
+    assert "\x1b" not in capsys.readouterr().out
+
+
 def test_a_comparison_stored_without_machines_opens():
-    stored = Outcome.read(ROOT / "benchmarks/results/lm-wikitext")
+    shutil.copy(
+        ROOT / "tests/fixtures/format-1/comparison-without-machines.json", "comparison.json"
+    )
+    stored = Outcome.read(Path())
     assert stored.other_machines() == []
     assert "kfac" in report.findings(stored)
 

@@ -1,4 +1,4 @@
-"""kfac-pytorch's flags and checkpoints. Tests of the library itself skip where it is absent."""
+"""kfac-pytorch's flags and checkpoints. The adapter meets a stand-in, and the library too."""
 
 import importlib.util
 import json
@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 from oracles import assert_same, grads, images, small_cnn, wavy
-from processes import DIGITS, checkpoints, final_weights, torchrun
+from processes import DIGITS, ROOT, checkpoints, final_weights, torchrun
 from torch.testing import assert_close
-from toys import SignalAt
+from toys import SignalAt, fit, points
 
 from kfac_train import cifar, imagenet
 from kfac_train.kfac_pytorch.adapter import KFACPytorch
@@ -21,6 +21,21 @@ from kfac_train.runtime.errors import UsageError
 needs_library = pytest.mark.skipif(
     importlib.util.find_spec("kfac") is None, reason="needs kfac-pytorch"
 )
+
+
+@pytest.fixture(params=["stand-in", pytest.param("installed", marks=needs_library)])
+def library(request, monkeypatch):
+    def forget():
+        for name in [name for name in sys.modules if name.partition(".")[0] == "kfac"]:
+            del sys.modules[name]
+
+    forget()
+    if request.param == "stand-in":
+        monkeypatch.syspath_prepend(ROOT / "tests/stand_ins")
+    yield
+    forget()
+
+
 SHARED = """--seed 1 --batch-size 32 --val-batch-size 64 --batches-per-allreduce 2 --epochs 1
     --base-lr 0.01 --lr-decay 1 2 --warmup-epochs 0.2 --momentum 0.8 --weight-decay 1e-4
     --checkpoint-freq 2 --kfac-grad-worker-fraction 0.25"""
@@ -145,8 +160,7 @@ def test_a_checkpoint_with_the_real_librarys_state(backend):
     assert steps == (90 if backend == "native" else 4)
 
 
-@needs_library
-def test_the_adapter_gives_the_librarys_update_where_the_library_breaks():
+def test_the_adapter_gives_the_librarys_update_where_the_library_breaks(library):
     from kfac.preconditioner import KFACPreconditioner
 
     plain = small_cnn().float()
@@ -167,6 +181,18 @@ def test_the_adapter_gives_the_librarys_update_where_the_library_breaks():
     library.step()
     assert adapter.step()
     assert_close(grads(guarded), grads(plain), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_the_backend_trains_and_resumes_exactly(library, precision):
+    settings = {"kfac_backend": "kfac-pytorch", "kfac_damping": 0.1, "kfac_kl_clip": 0.01}
+    settings |= {"kfac_update_freq": 5, "kfac_factor_update_freq": 1, "precision": precision}
+    settings |= {"train": points(256), "epochs": 2, "lr": 0.2}
+    assert fit("whole", **settings)["val_accuracy"] > 0.65
+    with pytest.raises(SystemExit):
+        fit(callbacks=[SignalAt(12)], **settings)
+    fit(**settings)
+    assert_same(final_weights("run"), final_weights("whole"))
 
 
 @needs_library

@@ -9,6 +9,7 @@ from kfac_train.optimizers.arm import Arm
 from kfac_train.optimizers.groups import parameter_groups
 from kfac_train.optimizers.muon import Cut, Muon
 from kfac_train.optimizers.options import UpdateOptions
+from kfac_train.preconditioner.layers.fused import output_pieces
 from kfac_train.preconditioner.wrappers import class_names
 
 CONVOLUTIONS = nn.Conv1d | nn.Conv2d | nn.Conv3d
@@ -49,7 +50,8 @@ def _hidden_matrices(model: nn.Module, *, with_first_convolution: bool) -> set[T
 def _cuts(model: nn.Module) -> dict[Tensor, Cut]:
     # Hugging Face's Conv1D is a linear layer that stores (inputs, outputs).
     transposed = {m.weight for m in model.modules() if "Conv1D" in class_names(m)}
-    return {p: Cut((), p in transposed) for p in model.parameters()}
+    fused = output_pieces(model)
+    return {p: Cut(tuple(fused.get(p, ())), p in transposed) for p in model.parameters()}
 
 
 ARM = Arm(

@@ -12,14 +12,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from kfac_train.preconditioner.wrappers import plain_name, unwrap
-from kfac_train.runtime.errors import UsageError, first_line
+from kfac_train.runtime.errors import DamagedCheckpointError, UsageError, first_line
 from kfac_train.runtime.files import atomic_write
+from kfac_train.runtime.shards import split_like
+from kfac_train.training.checkpoints import sharded
 
 FORMAT_VERSION = 1
-
-
-class DamagedCheckpointError(UsageError):
-    """The file is not a whole checkpoint, so an older one is worth trying."""
 
 
 def model_weights(model: nn.Module, keep_vars: bool = False) -> dict[str, Tensor]:
@@ -71,17 +69,18 @@ def load_weights(
             f"{len(keys)} {what} (such as {keys[0]})" for what, keys in problems.items() if keys
         ]
         raise UsageError(f"the weights do not fit the model: {', '.join(found)}")
-    own.update({names[name]: weights[name] for name in shared})  # In place: it carries versions.
+    for name in shared:  # In place: it carries versions.
+        own[names[name]] = split_like(weights[name], own[names[name]])
     model.load_state_dict(own)
 
 
 def gather_state(
-    optimizer: Optimizer, preconditioner: Any, lr_scheduler: Any, extra: Any = None
+    optimizer: Optimizer | None, preconditioner: Any, lr_scheduler: Any, extra: Any = None
 ) -> dict[str, Any]:
     """A checkpoint, but for its `model`."""
     return {
         "format_version": FORMAT_VERSION,
-        "optimizer": optimizer.state_dict(),
+        "optimizer": None if optimizer is None else optimizer.state_dict(),
         "preconditioner": None if preconditioner is None else preconditioner.state_dict(),
         "lr_scheduler": None if lr_scheduler is None else lr_scheduler.state_dict(),
         "extra": extra,
@@ -101,7 +100,16 @@ def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
 
 
 def read_bytes(path: Path) -> bytes:
-    """A checkpoint's content, with its checksums verified: torch.load does not look at them."""
+    """A checkpoint's content, with its checksums verified: torch.load does not look at them.
+
+    Of a sharded checkpoint it is all but the tensors.
+    """
+    if sharded.is_checkpoint(path):
+        if not (path / sharded.REST).is_file():
+            raise DamagedCheckpointError(f"{path} is damaged: it has no {sharded.REST}")
+        content = read_bytes(path / sharded.REST)
+        sharded.verify(path, parse_checkpoint(content, path).get("checksums", {}))
+        return content
     try:
         content = path.read_bytes()
     except OSError as error:
@@ -123,10 +131,13 @@ def parse_checkpoint(content: bytes, path: Path) -> dict[str, Any]:
             f"{path} is damaged, or holds more than tensors and plain values"
         ) from None
     version = checkpoint.get("format_version", 0) if isinstance(checkpoint, dict) else 0
-    if not isinstance(version, int) or version > FORMAT_VERSION:
+    newest = (
+        sharded.FORMAT_VERSION if path.suffix == sharded.SUFFIX or path.is_dir() else FORMAT_VERSION
+    )
+    if not isinstance(version, int) or version > newest:
         raise UsageError(
             f"{path} has checkpoint format {version}, and this kfac_train reads format_version "
-            f"{FORMAT_VERSION} at most: upgrade kfac_train"
+            f"{newest} at most: upgrade kfac_train"
         )
     if not isinstance(checkpoint, dict) or not isinstance(checkpoint.get("model"), dict):
         raise DamagedCheckpointError(f"{path} is not a checkpoint: it has no 'model' weights")
@@ -134,12 +145,15 @@ def parse_checkpoint(content: bytes, path: Path) -> dict[str, Any]:
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    return parse_checkpoint(read_bytes(path), path)
+    """Of a sharded one it gathers the weights, and leaves out the optimizer."""
+    checkpoint = parse_checkpoint(read_bytes(path), path)
+    return checkpoint | {"model": sharded.whole_weights(path)} if path.is_dir() else checkpoint
 
 
 def peek_settings(path: Path) -> dict[str, Any] | None:
     """A checkpoint's settings, with no tensor read. `None` if the file does not open."""
     try:
+        path = path / sharded.REST if path.is_dir() else path
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         return dict(checkpoint.get("settings", {}))
     except Exception:  # Damaged bytes can raise anything from a decoder.

@@ -8,11 +8,13 @@ from typing import Any
 from torch import nn
 
 from kfac_train.kfac_pytorch.checkpoints import TheirRun, is_theirs
+from kfac_train.preconditioner.wrappers import unwrap
 from kfac_train.runtime import console, distributed
 from kfac_train.runtime.errors import DivergedError, UsageError
 from kfac_train.runtime.files import write_json
 from kfac_train.training import fingerprints
-from kfac_train.training.checkpoints import foreign
+from kfac_train.training.checkpoints import foreign, sharded
+from kfac_train.training.checkpoints.file import model_weights
 from kfac_train.training.checkpoints.resume import find_checkpoint
 from kfac_train.training.checkpoints.run_folder import Checkpoints, writing_to
 from kfac_train.training.checkpoints.settings import COUNTS, compare_settings, is_released, upgraded
@@ -33,7 +35,7 @@ class Keeper:
         self._run = run
         self._call_hook = call_hook
         self.folder = folder
-        self.checkpoints = Checkpoints(folder)
+        self.checkpoints = Checkpoints(folder, in_shards=run.options.sharded)
         self.resumed_from: Path | None = None
         self.saved_step: int | None = None
 
@@ -66,7 +68,9 @@ class Keeper:
             raise UsageError("no Trainer wrote it; open it with kfac_train.load_checkpoint")
         stored = upgraded(checkpoint["settings"], type(run.options))
         stored |= {name: v for name, v in run.task.resolved.items() if stored.get(name) is None}
-        compare_settings(stored, run.settings, run.options)
+        compare_settings({"parallel": "ddp"} | stored, run.settings, run.options)
+        if "checksums" in checkpoint:
+            checkpoint |= self._read_shards(checkpoint)
         self._load_weights(checkpoint)
         learner.criterion.load_state_dict(checkpoint["criterion"])
         run.progress = Progress(**checkpoint["progress"])
@@ -77,6 +81,15 @@ class Keeper:
             self._announce_corrections()
         if not run.options.eval_only:
             learner.load_state_dict(checkpoint, run.progress.step)
+
+    def _read_shards(self, rest: dict[str, Any]) -> dict[str, Any]:
+        run, path = self._run, self.resumed_from
+        assert path is not None
+        if not run.options.sharded:
+            return {"model": sharded.whole_weights(path)}
+        optimizer = None if run.options.eval_only else run.learner.optimizer
+        weights = model_weights(run.learner.model)
+        return sharded.read_parts(path, rest, weights, unwrap(run.learner.model), optimizer)
 
     def _load_weights(self, checkpoint: dict[str, Any]) -> None:
         self._call_hook("on_load_checkpoint", checkpoint)
@@ -142,23 +155,34 @@ class Keeper:
         if is_best := best is not None:
             run.progress.best_score = best
 
-        def write() -> None:
-            if not all_finite(learner.model.parameters(), learner.device):
-                raise self.diverged()
-            with learner.averaged() as live_weights:
-                checkpoint = learner.state_dict() | {
-                    "settings": run.settings,
-                    "fingerprints": run.fingerprints,
-                    "progress": dataclasses.asdict(run.progress),
-                    "health": dataclasses.asdict(run.health),
-                    "live_weights": live_weights,
-                }
-                self._call_hook("on_save_checkpoint", checkpoint)
-                keep = run.options.keep_checkpoints
-                self.checkpoints.save(checkpoint, step, is_best=is_best, keep=keep)
+        if not all_finite(learner.model.parameters(), learner.device):
+            raise self.diverged()
 
-        distributed.from_rank_zero(write)
+        def write(parts: dict[str, Any]) -> None:
+            checkpoint = learner.state_dict() | {
+                "settings": run.settings,
+                "fingerprints": run.fingerprints,
+                "progress": dataclasses.asdict(run.progress),
+                "health": dataclasses.asdict(run.health),
+            }
+            self._call_hook("on_save_checkpoint", checkpoint)
+            keep = run.options.keep_checkpoints
+            self.checkpoints.save(checkpoint | parts, step, is_best=is_best, keep=keep)
+
+        with learner.averaged() as live_weights:
+            parts = {"live_weights": live_weights}
+            if run.options.sharded:
+                parts = self._write_shards(step, live_weights or {})
+            distributed.from_rank_zero(lambda: write(parts))
         self.saved_step = step
+
+    def _write_shards(self, step: int, live_weights: dict[str, Any]) -> dict[str, Any]:
+        learner = self._run.learner
+        distributed.broadcast_buffers(learner.model)
+        tensors = {"model": model_weights(learner.model), "live_weights": live_weights}
+        with self.checkpoints.saving(step):
+            path = self.checkpoints.path_for(step)
+            return sharded.write_parts(path, tensors, unwrap(learner.model), learner.optimizer)
 
     def diverged(
         self, cause: str = "the loss exploded or is not finite", step: int | None = None

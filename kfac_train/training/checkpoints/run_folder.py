@@ -1,4 +1,4 @@
-"""A run's folder: its name, its lock and its checkpoints. Only rank 0 touches it."""
+"""A run's folder: its name, its lock and its checkpoints. Rank 0 keeps it."""
 
 import contextlib
 import errno
@@ -17,10 +17,10 @@ from typing import Any
 import filelock
 
 from kfac_train.runtime import console
-from kfac_train.runtime.errors import UsageError, first_line
+from kfac_train.runtime.errors import DamagedCheckpointError, UsageError, first_line
 from kfac_train.runtime.files import PARTIAL_PREFIX, atomic_write, to_json
+from kfac_train.training.checkpoints import sharded
 from kfac_train.training.checkpoints.file import (
-    DamagedCheckpointError,
     parse_checkpoint,
     read_bytes,
     read_checkpoint,
@@ -28,7 +28,7 @@ from kfac_train.training.checkpoints.file import (
 )
 
 RUNS = Path("runs")
-BEST = "checkpoint-best.pt"
+BEST = "checkpoint-best"
 # The loader workers of a killed run keep its lock until they notice, which takes up to 5 seconds.
 LOCK_WAIT_SECONDS = 6
 RESTART_COUNTS = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
@@ -137,26 +137,41 @@ def claim_folder(folder: Path, cleanup: contextlib.ExitStack) -> None:
         tempfile.TemporaryFile(dir=folder).close()
         cleanup.enter_context(holding_lock(folder, LOCK_WAIT_SECONDS))
         for leftover in folder.glob(f"{PARTIAL_PREFIX}*"):
-            leftover.unlink()
+            remove(leftover)
+        sharded.recover(folder)
+
+
+def remove(path: Path) -> None:
+    """A folder loses its name first, so that half of one is never taken for a checkpoint."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path.rename(path.with_name(PARTIAL_PREFIX + path.name)))
+    else:
+        path.unlink()
 
 
 class Checkpoints:
-    """The files `checkpoint-<step>.pt` and `checkpoint-best.pt` of one folder."""
+    """One folder's `checkpoint-<step>` and `checkpoint-best`: .pt files, or .dcp folders."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, in_shards: bool = False) -> None:
         self.folder = folder
-        self.best = folder / BEST
+        self._suffix = sharded.SUFFIX if in_shards else ".pt"
+        self.best = folder / (BEST + self._suffix)
 
     def path_for(self, step: int) -> Path:
-        return self.folder / f"checkpoint-{step:08d}.pt"
+        return self.folder / f"checkpoint-{step:08d}{self._suffix}"
 
     def by_step(self) -> dict[int, Path]:
         """Oldest first."""
-        matches = (re.fullmatch(r"checkpoint-(\d+)\.pt", p.name) for p in self.folder.iterdir())
+        matches = (
+            re.fullmatch(r"checkpoint-(\d+)\.(pt|dcp)", p.name) for p in self.folder.iterdir()
+        )
         return dict(sorted((int(m[1]), self.folder / m[0]) for m in matches if m))
 
     def newest_first(self) -> list[Path]:
-        return [*self.folder.glob(BEST), *self.by_step().values()][::-1]
+        return [*self._bests(), *self.by_step().values()][::-1]
+
+    def _bests(self) -> list[Path]:
+        return [*self.folder.glob(f"{BEST}.pt"), *self.folder.glob(BEST + sharded.SUFFIX)]
 
     def newest(self) -> tuple[Path, bytes, dict[str, Any]] | None:
         """The newest whole checkpoint: its path, its bytes and its content."""
@@ -182,39 +197,54 @@ class Checkpoints:
         """
         ours = self.by_step()
         if origin and origin.resolve().parent != self.folder.resolve():
-            names = (BEST, "metrics.jsonl", "summary.json", "config.json")
-            displaced = [*ours.values(), *(self.folder / name for name in names)] if ours else []
+            names = ("metrics.jsonl", "summary.json", "config.json")
+            records = [self.folder / name for name in names]
+            displaced = [*ours.values(), *self._bests(), *records] if ours else []
         else:
             displaced = [path for number, path in ours.items() if number > step]
-            if displaced and named and origin and origin.name != BEST:
-                displaced.append(self.folder / BEST)
+            if displaced and named and origin and origin.stem != BEST:
+                displaced += self._bests()
         if displaced:
             aside = Path(tempfile.mkdtemp(prefix="set-aside-", dir=self.folder))
             for path in filter(Path.exists, displaced):
                 path.rename(aside / path.name)
             console.warn(f"checkpoints that this run does not follow from were moved to {aside}")
 
-    def save(self, checkpoint: dict[str, Any], step: int, *, is_best: bool, keep: int) -> None:
-        path = self.path_for(step)
+    @contextlib.contextmanager
+    def saving(self, step: int) -> Iterator[None]:
         try:
-            # The best goes first, so that no checkpoint claims a best score that was not saved.
-            write_checkpoint(checkpoint, self.folder / BEST if is_best else path)
-            if is_best:
-                with (self.folder / BEST).open("rb") as source, atomic_write(path) as copy:
-                    shutil.copyfileobj(source, copy)
+            yield
         except (OSError, RuntimeError) as error:  # torch.save reports a full disk as RuntimeError.
             raise UsageError(
-                f"cannot save {path}: {first_line(error.__context__ or error)}. Earlier ones "
-                "are intact: free some space in --log-dir and run the same command again"
+                f"cannot save {self.path_for(step)}: {first_line(error.__context__ or error)}. "
+                "Earlier ones are intact: free some space in --log-dir and run the same command "
+                "again"
             ) from None
+
+    def save(self, checkpoint: dict[str, Any], step: int, *, is_best: bool, keep: int) -> None:
+        """A sharded run's tensors are in `sharded.staging_folder` already."""
+        path = self.path_for(step)
+        # The best goes first, so that no checkpoint claims a best score that was not saved.
+        with self.saving(step):
+            if self._suffix == sharded.SUFFIX:
+                write_checkpoint(checkpoint, sharded.staging_folder(path) / sharded.REST)
+                sharded.publish(path, checkpoint["checksums"], self.best if is_best else None)
+            else:
+                write_checkpoint(checkpoint, self.best if is_best else path)
+                if is_best:
+                    with self.best.open("rb") as source, atomic_write(path) as copy:
+                        shutil.copyfileobj(source, copy)
         for old in list(self.by_step().values())[:-keep]:
-            old.unlink()
+            remove(old)
 
 
 def open_checkpoint(path: Path) -> dict[str, Any]:
     """A checkpoint file, or the newest whole one in a run's folder."""
-    if not path.is_dir():
+    if not path.is_dir() or sharded.is_checkpoint(path):
         return read_checkpoint(path)
     if newest := Checkpoints(path).newest():
-        return newest[2]
+        found, _, checkpoint = newest
+        return (
+            checkpoint | {"model": sharded.whole_weights(found)} if found.is_dir() else checkpoint
+        )
     raise UsageError(f"{path} holds no checkpoint")

@@ -1,0 +1,171 @@
+"""Rates, users' factories, and the rivals."""
+
+import functools
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from oracles import assert_same
+from processes import DIGITS, final_weights
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.data import TensorDataset
+from toys import SignalAt, bigram, counting_sgd, fit, records
+
+from kfac_train import Callback, cifar, lm
+from kfac_train.runtime.errors import DivergedError, UsageError
+from kfac_train.training.options import TrainingOptions
+from kfac_train.training.plan import Plan
+from kfac_train.training.schedule import rate_schedule
+
+
+def resolved(flags):
+    return cifar.RECIPE.resolve(cifar.RECIPE.read_flags(flags.split())).options
+
+
+@pytest.mark.parametrize(
+    ("flags", "growth"),
+    [
+        ("--kfac-update-freq 0", 8),
+        ("", 1),
+        ("--optimizer adamw", 1),
+        ("--optimizer muon", 1),
+        ("--optimizer toys:counting_sgd", 1),
+        ("--kfac-update-freq 0 --lr 0.3", 1),
+        ("--optimizer adamw --base-lr 0.3", 8),
+        ("--preset kaisa", 8),
+    ],
+)
+def test_which_rates_grow_with_processes_and_accumulation(flags, growth, monkeypatch):
+    alone = resolved(flags).lr
+    assert alone == 0.3 or "lr" not in flags
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert resolved(f"{flags} --batches-per-allreduce 4").lr == alone * growth
+
+
+def test_accumulation_gives_a_language_model_the_same_run():
+    Path("text").write_text("".join(f"{n} is {n * n % 17}. " for n in range(900)))
+    flags = "--data text --layers 1 --width 16 --context 8 --max-steps 12 --quiet --device cpu"
+    whole, parts = (
+        lm.RECIPE.run(f"{flags} --batch-size {16 // n} --batches-per-allreduce {n}".split())
+        for n in (1, 8)
+    )
+    assert parts["val_loss"] == pytest.approx(whole["val_loss"], rel=0.03)
+    [record, _] = [r for r in records(next(Path("runs").iterdir())) if "lr" in r]
+    assert record["train_tokens_per_second"] > 0
+
+
+def test_a_language_model_that_ends_far_above_its_first_loss_has_diverged(capsys):
+    class Spoil(Callback):
+        def on_step_end(self, trainer):
+            if trainer.step == 2:
+                trainer.model[-1].weight.data.normal_(std=5)
+
+    data = TensorDataset(*torch.randint(6, (2, 64, 5)))
+    settings = {"callbacks": [Spoil()], "lr": 1e-3, "max_steps": 8}
+    with pytest.raises(DivergedError, match="began at [12].* and ends at"):
+        fit("run", lambda: bigram(6), data, data, criterion="token_cross_entropy", **settings)
+    assert not Path("run/summary.json").exists()
+    fit("classifier", **settings)
+    assert "the rate may be too high" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "optimizer", ["toys:counting_sgd", counting_sgd, functools.partial(counting_sgd), "soap"]
+)
+def test_an_optimizer_from_elsewhere_follows_the_schedule_and_resumes(optimizer):
+    if optimizer == "soap":
+        pytest.importorskip("pytorch_optimizer")
+    settings = {"optimizer": optimizer, "lr": 0.05, "log_steps": 1}
+    assert fit("whole", **settings)["val_loss"] < 0.7
+    assert max(record.get("lr", 0) for record in records("whole")) == pytest.approx(0.05, rel=0.05)
+    with pytest.raises(SystemExit):
+        fit(callbacks=[SignalAt(12)], **settings)
+    fit(**settings)
+    assert_same(final_weights("run"), final_weights("whole"))
+    name = json.loads(Path("run/config.json").read_text())["optimizer"]
+    assert name in ("toys:counting_sgd", "soap")
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--optimizer lion", "--optimizer must be one of.*adamw.*factory"),
+        ("--optimizer nowhere:lion", "--optimizer nowhere:lion"),
+        ("--optimizer toys:mlp", r"called as factory\(model, lr="),
+        ("--optimizer torch.optim:AdamW", r"model.parameters\(\)"),
+        ("--optimizer toys:no_optimizer", "returned NoneType"),
+        ("--lr 1 --base-lr 1", "--lr or --base-lr"),
+        ("--cuda-graphs --batches-per-allreduce 2", "--cuda-graphs"),
+    ],
+)
+def test_mistakes(flags, words):
+    with pytest.raises(UsageError, match=words):
+        cifar.RECIPE.run([*DIGITS, *flags.split()])
+
+
+def test_warm_up_stable_decay():
+    options = TrainingOptions(
+        max_steps=10, lr_schedule="wsd", warmup_fraction=0.2, cooldown_fraction=0.4, batch_size=4
+    )
+    factor = rate_schedule(options, Plan(options, 4))
+    expected = [1 / 3, 2 / 3, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
+    assert [factor(step) for step in range(10)] == pytest.approx(expected)
+
+
+def muon_for(model, **settings):
+    options = TrainingOptions(optimizer="muon", lr=0.1, weight_decay=0.1, **settings)
+    return options.arm.build(model, options)
+
+
+def test_muon_leaves_the_first_convolution_to_adamw():
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Conv2d(4, 4, 3), nn.Linear(4, 2))
+    hidden = muon_for(model).param_groups[0]["params"]
+    assert hidden == [model[1].weight]
+    text = nn.Sequential(nn.Embedding(5, 4), nn.Conv1d(4, 4, 3), nn.Linear(4, 2))
+    assert muon_for(text).param_groups[0]["params"] == [text[1].weight]
+
+
+@pytest.mark.parametrize("rule", ["pieces", "whole"])
+def test_muon_treats_fused_projections_as_torchs_treats_their_pieces(rule, monkeypatch):
+    from transformers.pytorch_utils import Conv1D
+
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    parts = {"qkv": nn.Linear(8, 24), "c_attn": Conv1D(24, 8), "head": nn.Linear(8, 2)}
+    model = nn.ModuleDict(parts)
+
+    def pieces(qkv, c_attn):
+        return [qkv, c_attn] if rule == "whole" else [*qkv.chunk(3), *c_attn.T.chunk(3)]
+
+    ours = [model.qkv.weight, model.c_attn.weight]
+    theirs = [nn.Parameter(piece.detach().contiguous().clone()) for piece in pieces(*ours)]
+    optimizers = [muon_for(model, muon_rule=rule), torch.optim.Muon(theirs, 0.1, momentum=0.9)]
+    for _ in range(3):
+        for weight in ours:
+            weight.grad = torch.randn_like(weight)
+        for weight, grad in zip(theirs, pieces(*(weight.grad for weight in ours))):
+            weight.grad = grad.contiguous().clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert_close(pieces(*ours), theirs, rtol=0, atol=2e-3)
+
+
+def test_averaged_weights_are_scored_and_saved_and_a_resume_is_exact():
+    history = []
+
+    class Watch(Callback):
+        def on_step_end(self, trainer):
+            history.append(trainer.model[0].weight.detach().clone())
+
+    fit("plain", callbacks=[Watch()])
+    summary = fit("whole", ema_decay=0.8)
+    shares = 0.8 ** torch.arange(24.0).flip(0)
+    expected = torch.tensordot(shares / shares.sum(), torch.stack(history), 1)
+    assert_close(final_weights("whole")["0.weight"], expected)
+    scored = fit("scoring", resume="whole/" + summary["checkpoint"], eval_only=True, ema_decay=0)
+    assert scored["val_loss"] == summary["val_loss"] != fit("plain")["val_loss"]
+    with pytest.raises(SystemExit):
+        fit(ema_decay=0.8, callbacks=[SignalAt(12)])
+    fit()
+    assert_same(final_weights("run"), final_weights("whole"))
