@@ -108,7 +108,7 @@ def implied_values(options: KFACOptions) -> dict[str, Any]:
 
 def flags_of_the_preconditioner_alone() -> dict[str, Any]:
     """Those that `--optimizer kfac` does not read, with their defaults."""
-    shared = ("kfac_update_freq", "kfac_skip_layers")
+    shared = ("kfac_update_freq", "kfac_skip_layers", "kfac_max_rows", "kfac_max_factor_dim")
     every = [*fields(KFACOptions), *fields(KFACScheduleOptions)]
     return {field.name: field.default for field in every if field.name not in shared}
 

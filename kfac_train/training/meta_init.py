@@ -19,7 +19,7 @@ def weights_on_meta() -> Iterator[None]:
     def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter:
         return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
-    with register_module_parameter_registration_hook(to_meta):
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         yield
 
 

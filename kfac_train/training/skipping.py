@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from kfac_train.preconditioner import KFACOptimizer
 from kfac_train.training.guards import all_finite
 
 
@@ -22,7 +23,7 @@ def step_if_finite(optimizer: Optimizer, device: torch.device) -> Tensor:
     finite = all_finite(grads, device)
     if takes_found_inf(optimizer):
         optimizer.found_inf = (~finite).float()  # type: ignore[attr-defined]
-    elif not finite:
+    elif not isinstance(optimizer, KFACOptimizer) and not finite:  # That one skips by itself.
         return finite
     optimizer.step()
     return finite

@@ -32,6 +32,8 @@ def comparable(folder):
         {"kfac_factor_update_freq": 1, "kfac_max_rows": 5},
         {"kfac_method": "eigen", "lr_decay": [1.5], "warmup_epochs": 0.75, "precision": "fp16"},
         {"optimizer": "adamw", "kfac_update_freq": 5, "base_lr": 0.01},
+        {"optimizer": "kfac", "lr": 0.01, "precision": "fp16"},
+        {"optimizer": "kfac", "kfac_update_freq": 0},
         {"optimizer": "muon", "batches_per_allreduce": 2, "batch_size": 4},
     ],
 )

@@ -21,6 +21,7 @@ ARMS = {
     "adamw": {"optimizer": "adamw", "lr": 0.01},
     "muon": {"optimizer": "muon", "lr": 0.01},
     "kfac": {"kfac_update_freq": 4},
+    "kfac-optimizer": {"optimizer": "kfac", "lr": 0.01, "kfac_update_freq": 4},
 }
 
 
@@ -78,7 +79,7 @@ def test_sparse_gradients_still_train_under_sgd():
     assert summary["val_accuracy"] == 1
 
 
-@pytest.mark.parametrize("arm", ["adamw", "muon", "kfac"])
+@pytest.mark.parametrize("arm", ["adamw", "muon", "kfac", "kfac-optimizer"])
 def test_compiling_covers_the_update_and_a_new_rate_compiles_nothing(arm, monkeypatch):
     compile, compiled, graphs = torch.compile, [], []
 

@@ -1,5 +1,6 @@
 """Rates, users' factories, and the rivals."""
 
+import copy
 import functools
 import json
 from pathlib import Path
@@ -8,12 +9,13 @@ import pytest
 import torch
 from oracles import assert_same
 from processes import DIGITS, final_weights
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import TensorDataset
-from toys import SignalAt, bigram, counting_sgd, fit, records
+from toys import SignalAt, bigram, counting_sgd, fit, points, records
 
-from kfac_train import Callback, cifar, lm
+from kfac_train import Callback, KFACOptimizer, cifar, lm
 from kfac_train.runtime.errors import DivergedError, UsageError
 from kfac_train.training.options import TrainingOptions
 from kfac_train.training.plan import Plan
@@ -31,6 +33,7 @@ def resolved(flags):
         ("", 1),
         ("--optimizer adamw", 1),
         ("--optimizer muon", 1),
+        ("--optimizer kfac", 1),
         ("--optimizer toys:counting_sgd", 1),
         ("--kfac-update-freq 0 --lr 0.3", 1),
         ("--optimizer adamw --base-lr 0.3", 8),
@@ -96,6 +99,7 @@ def test_an_optimizer_from_elsewhere_follows_the_schedule_and_resumes(optimizer)
         ("--optimizer toys:mlp", r"called as factory\(model, lr="),
         ("--optimizer torch.optim:AdamW", r"model.parameters\(\)"),
         ("--optimizer toys:no_optimizer", "returned NoneType"),
+        ("--optimizer kfac --kfac-damping 1", "--optimizer kfac has no --kfac-damping"),
         ("--lr 1 --base-lr 1", "--lr or --base-lr"),
         ("--cuda-graphs --batches-per-allreduce 2", "--cuda-graphs"),
     ],
@@ -103,6 +107,24 @@ def test_an_optimizer_from_elsewhere_follows_the_schedule_and_resumes(optimizer)
 def test_mistakes(flags, words):
     with pytest.raises(UsageError, match=words):
         cifar.RECIPE.run([*DIGITS, *flags.split()])
+
+
+@pytest.mark.parametrize("curvature", [True, False])
+def test_optimizer_kfac_is_the_plain_loops_kfac_optimizer(curvature):
+    data, model = points(8), nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 2)).double()
+    data.tensors = data.tensors[0].double(), data.tensors[1]
+    by_hand = copy.deepcopy(model)
+    settings = {"optimizer": "kfac", "lr": 0.02, "weight_decay": 0.1, "decay_all": True}
+    settings |= {"lr_schedule": "step", "warmup_fraction": 0, "max_steps": 5}
+    summary = fit("run", model, data, data, kfac_update_freq=2 * curvature, **settings)
+    optimizer = KFACOptimizer(by_hand, 0.02, weight_decay=0.1, update_freq=2, curvature=curvature)
+    for _ in range(5):
+        nn.functional.cross_entropy(by_hand(data.tensors[0]), data.tensors[1]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_close(final_weights("run"), by_hand.state_dict(), rtol=0, atol=1e-5)
+    tags = EventAccumulator("run").Reload().Tags()["scalars"]
+    assert ("kfac_angle_degrees/0" in tags) == ("covered_share" in summary) == curvature
 
 
 def test_warm_up_stable_decay():

@@ -93,11 +93,12 @@ def test_the_search_finds_an_optimum_past_diverged_trials_and_flags_an_edge():
 def test_the_quick_comparison_its_files_and_redrawing(monkeypatch, capsys):
     compare(
         arguments(
-            '--max-steps 12 --kfac-update-freq 5 --arm "wild: --kfac-update-freq 0 --base-lr 1e9"'
+            "--max-steps 12 --kfac-update-freq 5 --kfac-method eigen "
+            '--arm "wild: --kfac-update-freq 0 --base-lr 1e9"'
         )
     )
     outcome = Outcome.read(Path("out"))
-    assert [arm.name for arm in outcome.arms if arm.uses_kfac] == ["kfac"]
+    assert [arm.name for arm in outcome.arms if arm.uses_kfac] == ["kfac", "kfac-optimizer"]
     said = capsys.readouterr().out
     assert "wild diverged" in said and "test accuracy" in said and "covers 100.0% in kfac" in said
     with open("out/results.csv") as file:

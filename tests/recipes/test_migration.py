@@ -187,8 +187,10 @@ def test_the_adapter_gives_the_librarys_update_where_the_library_breaks(library)
 def test_the_backend_trains_and_resumes_exactly(library, precision):
     settings = {"kfac_backend": "kfac-pytorch", "kfac_damping": 0.1, "kfac_kl_clip": 0.01}
     settings |= {"kfac_update_freq": 5, "kfac_factor_update_freq": 1, "precision": precision}
-    settings |= {"train": points(256), "epochs": 2, "lr": 0.2}
-    assert fit("whole", **settings)["val_accuracy"] > 0.65
+    data = points(256)
+    data.tensors[1].copy_(data.tensors[0][:, 0] > 0)
+    settings |= {"train": data, "val": data, "epochs": 2, "lr": 0.2}
+    assert fit("whole", **settings)["val_accuracy"] > 0.9
     with pytest.raises(SystemExit):
         fit(callbacks=[SignalAt(12)], **settings)
     fit(**settings)

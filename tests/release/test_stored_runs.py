@@ -11,8 +11,11 @@ import torch
 from processes import ROOT, final_weights
 from torch.testing import assert_close
 
+from kfac_train import lm
 from kfac_train.compare import compare
 from kfac_train.export import export
+from kfac_train.optimizers import kfac_options
+from kfac_train.optimizers.registry import ARMS
 from kfac_train.preconditioner.capture import statistics
 from kfac_train.sample import sample
 
@@ -43,7 +46,9 @@ def test_a_stopped_run_goes_on_to_the_releases_result(name, capsys, monkeypatch)
     summary = run(name, "--log-dir", f"{name}/stopped")
     expected = stored(f"{name}/finished/summary.json")
     assert summary["resumed_from_step"] in (6, 7) and summary["steps"] == 14
-    assert "changed" not in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "changed" not in said
+    assert name.startswith("lm") or ("such as padding" in said) == (name == "dpo")
     assert summary["val_examples"] == expected["val_examples"]
     tolerance = 5e-4
     assert summary["val_loss"] == pytest.approx(expected["val_loss"], rel=tolerance)
@@ -53,6 +58,16 @@ def test_a_stopped_run_goes_on_to_the_releases_result(name, capsys, monkeypatch)
         for weights in (ours, theirs):
             del weights["0.bias"], weights["1.running_mean"]
     assert_close(ours, theirs, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("name", ["lm", "lm-adamw", "lm-muon"])
+def test_new_defaults_do_not_reach_a_stopped_run(name, monkeypatch):
+    for arm in ARMS.values():
+        monkeypatch.setitem(arm.defaults, "lm", {"base_lr": 9.0, "momentum": 0.1})
+    monkeypatch.setattr(kfac_options, "RELATIVE_DAMPING", 9.0)
+    lm.RECIPE.run(["--log-dir", f"{name}/stopped", "--device", "cpu"])
+    ours, theirs = final_weights(f"{name}/stopped"), final_weights(f"{name}/finished")
+    assert_close(ours, theirs, rtol=0, atol=5e-4)
 
 
 @pytest.mark.parametrize("name", COMMANDS)

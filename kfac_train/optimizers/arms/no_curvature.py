@@ -1,0 +1,13 @@
+"""`KFACOptimizer` with nothing whitened, which shows what its curvature is worth."""
+
+import dataclasses
+
+from kfac_train.optimizers.arms import kfac_optimizer
+
+ARM = dataclasses.replace(
+    kfac_optimizer.ARM,
+    name="no-curvature",
+    place=50,
+    flags={"optimizer": "kfac", "kfac_update_freq": 0},
+    compared_by_default=False,
+)
