@@ -6,11 +6,17 @@ from collections.abc import Hashable, Iterable
 import torch
 from torch import nn
 
-from kfac_train.preconditioner.capture.hooks import Capture
+from kfac_train.preconditioner.capture.hooks import NO_DATA_PARALLEL, Capture
 from kfac_train.preconditioner.capture.recorder import Recorder
 from kfac_train.preconditioner.diagnostics import PhaseTimer
 from kfac_train.preconditioner.layers.discovery import discover
 from kfac_train.preconditioner.wrappers import unwrap, wrapper_chain
+
+
+def _close(capture: "weakref.ref[Capture]") -> None:
+    """Held weakly, or a model that refers to its optimizer would never be freed."""
+    if (alive := capture()) is not None:
+        alive.close()
 
 
 class Core:
@@ -31,7 +37,7 @@ class Core:
         if any(
             isinstance(w, nn.DataParallel) and len(w.device_ids) > 1 for w in wrapper_chain(model)
         ):
-            raise ValueError("K-FAC does not support nn.DataParallel: use DistributedDataParallel")
+            raise ValueError(NO_DATA_PARALLEL)
         self.model = unwrap(model)
         self.timer = PhaseTimer()
         self._skip_layers = (
@@ -46,7 +52,7 @@ class Core:
         self.layers = self.coverage.layers
         self.recorder = Recorder(self.layers, *self._recording)
         self.capture = Capture(self.model, self.coverage, self.recorder)
-        self._detach = weakref.finalize(self, self.capture.close)
+        self._detach = weakref.finalize(self, _close, weakref.ref(self.capture))
         self._parameters = {id(p): p for p in self.model.parameters()}
 
     def follow_model(self, optimized: Iterable[torch.Tensor]) -> bool:

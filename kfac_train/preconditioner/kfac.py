@@ -238,7 +238,7 @@ class KFAC:
             with_gradient={x for x, flag in zip(layers, flags) if flag and x.weight in rates},
             with_rows={x for x, flag in zip(layers, flags[len(layers) :]) if flag},
         )
-        self._watch.before_step(any(flags) or any(p.grad is not None for p in rates))
+        self._watch.before_step(bool(batch.with_gradient or self._graded))
         if batch.is_finite:
             refresh.keep(batch.with_rows, failures)
             state.count_solves(refresh)

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
+from kfac_train.preconditioner.caller import warn
 from kfac_train.preconditioner.core import Core
 from kfac_train.preconditioner.curvature.batching import are_finite, to_device
 from kfac_train.preconditioner.curvature.whitening import whitened_step
@@ -99,7 +100,7 @@ class KFACOptimizer(torch.optim.Optimizer):
         self._progress = Progress.saved_in(self.state)
         self._form: Hashable = None
         self._layout = Layout([], [], options.curvature, options.max_factor_dim)
-        self._with_rows: set[Layer] | None = None
+        self._skipped: Tensor | int = 0
         self._diagnostics: dict[str, float] = {}
         self._follow_model()
         self._prepare_step()
@@ -115,6 +116,17 @@ class KFACOptimizer(torch.optim.Optimizer):
             self._process_group = None
             self._attach(*attached)
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        for option in ("maximize", "amsgrad"):
+            if isinstance(param_group, dict) and param_group.get(option):
+                raise ValueError(f"KFACOptimizer has no {option} option")
+        super().add_param_group(param_group)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Also forgets the rows that came with the gradients."""
+        self._core.recorder.forget_rows()
+        super().zero_grad(set_to_none)
+
     def _follow_model(self) -> Layout:
         """The layout for the model and the groups as they now are."""
         parameters = [p for group in self.param_groups for p in group["params"]]
@@ -123,6 +135,7 @@ class KFACOptimizer(torch.optim.Optimizer):
         if is_new or (len(self.param_groups), *form) != self._form:
             if self._layout.is_bound(self.state):
                 self.state.update(self._layout.portable(self.state))
+            self._skipped = 0
             options, self._form = self._options, (len(self.param_groups), *form)
             self._layout = Layout(
                 self._core.layers, self.param_groups, options.curvature, options.max_factor_dim
@@ -180,6 +193,13 @@ class KFACOptimizer(torch.optim.Optimizer):
 
     def _choose_effort(self, layout: Layout, ranks: Ranks) -> bool:
         """From the first batch. False for the empty step by which a framework builds a state."""
+        if not any(p.grad is not None for p in layout.group_of) and any(
+            p.grad is not None for p in self._core.model.parameters()
+        ):
+            warn(
+                "the model has gradients, but none of KFACOptimizer's parameters has: make the "
+                "optimizer after adding adapters, sharding, or assigning new weights"
+            )
         seen = [self._core.recorder.statistics[layer] for layer in layout.layers]
         counts = [
             sum(effort.model_flops(own.layer, own.rows_offered) for own in seen),
@@ -197,10 +217,11 @@ class KFACOptimizer(torch.optim.Optimizer):
 
     def _step(self, layout: Layout, ranks: Ranks) -> None:
         is_finite = self._are_gradients_finite(layout, ranks)
+        self._skipped = self._skipped + (~is_finite).long()
         if is_due := self._is_due():
             statistics = [self._core.recorder.statistics[layer] for layer in layout.layers]
-            seen = {own.layer for own in statistics if own.packed is not None}
-            self._with_rows = seen | (self._with_rows or set())
+            for own in statistics:
+                self.state[own.layer.weight]["has_rows"] |= own.packed is not None
             with self._core.timer.phase("factors"):
                 ranks.sum_packed(statistics)
         for group, matrices, vectors in zip(self.param_groups, layout.matrices, layout.vectors):
@@ -303,8 +324,8 @@ class KFACOptimizer(torch.optim.Optimizer):
         if not self._options.curvature:
             return Treatment(True, "orthogonalised, with no factors")
         has_rows = layer not in self._core.coverage.found_by_use
-        if self._with_rows is not None and layer.weight.requires_grad:
-            has_rows = layer in self._with_rows
+        if self._progress.step:
+            has_rows = self.state.get(layer.weight, {}).get("has_rows", has_rows)
         source = "its rows" if has_rows else "its own gradient"
         return Treatment(True, f"factors from {source}; {layer.describe_factors()}", has_rows)
 
@@ -324,6 +345,7 @@ class KFACOptimizer(torch.optim.Optimizer):
             solver_retries=0,
             solver_failures=0,
             left_to="AdamW",
+            skipped_steps=0 if getattr(self._skipped, "is_meta", False) else int(self._skipped),
             effort=f"Factors are refreshed {refreshing}" if layout.curvature else "No curvature",
         )
 

@@ -38,6 +38,7 @@ class Report:
     moment_bytes: int = 0
     left_to: str = "the optimizer"
     effort: str = ""
+    skipped_steps: int = 0  # For a non-finite gradient, since the optimizer was made.
 
     @property
     def covered_share(self) -> float:
@@ -62,7 +63,8 @@ class Report:
             for layer in self.layers
         ]
         solver = f"Solver: {self.solver_retries} retries, {self.solver_failures} failures"
-        return "\n".join([*lines, self.summary(), self.effort or solver])
+        skipped = [f"Skipped {self.skipped_steps} non-finite batches"] * bool(self.skipped_steps)
+        return "\n".join([*lines, self.summary(), self.effort or solver, *skipped])
 
 
 class Treatment(NamedTuple):

@@ -1,7 +1,9 @@
 """KFACOptimizer in what a plain PyTorch loop does with AdamW."""
 
 import copy
+import gc
 import io
+import weakref
 
 import pytest
 import torch
@@ -250,3 +252,18 @@ def test_a_bad_setting_is_named(settings):
 def test_parameters_in_place_of_the_model_are_explained():
     with pytest.raises(TypeError, match="takes the model itself"):
         KFACOptimizer(small_cnn().parameters(), 0.1)
+
+
+def test_an_optimizer_that_trains_none_of_the_model_says_so():
+    model, optimizer = build()
+    model.load_state_dict(small_cnn().state_dict(), assign=True)
+    with pytest.warns(UserWarning, match="make the optimizer after"):
+        train(model, optimizer, [0])
+
+
+def test_a_model_that_holds_its_optimizer_is_freed():
+    model = nn.Linear(3, 3)
+    model.optimizer, alive = KFACOptimizer(model), weakref.ref(model)
+    del model
+    gc.collect()
+    assert alive() is None

@@ -142,6 +142,8 @@ def test_vectors_and_skipped_layers_take_adamws_step():
     model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Conv1d(3, 3, 2)).double()
     model.phase = nn.Parameter(torch.randn(3, 2, dtype=torch.complex128))
     other = copy.deepcopy(model)
+    for one in (model, other):  # A parameter with gaps in its memory.
+        one[1].bias = nn.Parameter(torch.ones(4, 2).double()[:, 0])
     optimizers = [
         KFACOptimizer(model, LR, weight_decay=DECAY, skip_layers=["Linear", "2"]),
         torch.optim.AdamW(other.parameters(), LR, (0.9, 0.99), weight_decay=DECAY),
@@ -222,3 +224,15 @@ def test_a_non_finite_batch_touches_no_weight_and_no_tensor_of_the_state(value, 
     assert_close(after, states[-1] if states else after, rtol=0, atol=0)
     assert all(tensor.isfinite().all() for tensor in step(torch.randn(6, 4)))
     assert not torch.equal(model[0].weight, weights["0.weight"])
+    assert "Skipped 1 non-finite" in str(optimizer.report())
+
+
+def test_rows_whose_gradient_is_masked_stay_frozen():
+    layer = nn.Linear(6, 5)
+    layer.weight.register_hook(lambda grad: grad * (torch.arange(5) > 2)[:, None])
+    optimizer, before = KFACOptimizer(layer, LR, weight_decay=0), layer.weight.detach().clone()
+    for x in torch.randn(3, 7, 6):
+        optimizer.zero_grad()
+        wavy(layer(x)).backward()
+        optimizer.step()
+    assert (layer.weight != before).any(1).tolist() == [False] * 3 + [True] * 2

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -15,8 +16,12 @@ class _Hook:
         return self.function(*args)
 
 
-def _users_hooks(hooks: dict[int, Any]) -> OrderedDict[int, Any]:
-    return OrderedDict(item for item in hooks.items() if not isinstance(item[1], _Hook))
+def _users_part(table: dict[int, Any], hooks: dict[int, Any]) -> OrderedDict[int, Any]:
+    return OrderedDict(item for item in table.items() if not isinstance(hooks.get(item[0]), _Hook))
+
+
+def _reduce_users_part(table: dict[int, Any], hooks: dict[int, Any], protocol: int) -> Any:
+    return _users_part(table, hooks).__reduce_ex__(protocol)
 
 
 class HiddenHooks:
@@ -29,23 +34,26 @@ class HiddenHooks:
 
     def before(self, module: nn.Module, function: Callable[..., None]) -> None:
         handle = module.register_forward_pre_hook(_Hook(function), with_kwargs=True)
-        self._hide(module._forward_pre_hooks, handle)
+        self._hide(handle, module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs)
 
     def after(self, module: nn.Module, function: Callable[..., Any]) -> None:
         """It comes before other hooks, and is called even if the module raises."""
         handle = module.register_forward_hook(
             _Hook(function), with_kwargs=True, prepend=True, always_call=True
         )
-        self._hide(module._forward_hooks, handle)
+        flags = module._forward_hooks_with_kwargs, module._forward_hooks_always_called
+        self._hide(handle, module._forward_hooks, *flags)
 
-    def _hide(self, hooks: Any, handle: Any) -> None:
-        hooks.values = lambda: _users_hooks(hooks).values()
-        hooks.__reduce_ex__ = lambda protocol: _users_hooks(hooks).__reduce_ex__(protocol)
-        self._handles.append((hooks, handle))
+    def _hide(self, handle: Any, hooks: Any, *flags: Any) -> None:
+        hooks.values = lambda: _users_part(hooks, hooks).values()
+        for table in (hooks, *flags):
+            table.__reduce_ex__ = partial(_reduce_users_part, table, hooks)
+        self._handles.append((handle, [hooks, *flags]))
 
     def remove(self) -> None:
         while self._handles:
-            hooks, handle = self._handles.pop()
+            handle, tables = self._handles.pop()
             handle.remove()
-            if len(_users_hooks(hooks)) == len(hooks):
-                vars(hooks).clear()
+            if not any(isinstance(hook, _Hook) for _, hook in tables[0].items()):
+                for table in tables:
+                    vars(table).clear()

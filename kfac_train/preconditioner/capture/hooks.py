@@ -16,6 +16,11 @@ from kfac_train.preconditioner.layers.attention import ObservedAttention
 from kfac_train.preconditioner.layers.discovery import Coverage
 from kfac_train.preconditioner.layers.layer import Layer
 
+NO_DATA_PARALLEL = (
+    "K-FAC does not support nn.DataParallel: launch with torchrun for DistributedDataParallel, "
+    "or show the process one card with CUDA_VISIBLE_DEVICES"
+)
+
 
 def _first_tensor(value: Any) -> Tensor | None:
     if isinstance(value, Tensor):
@@ -92,9 +97,11 @@ class Capture:
             wanted, observe = partial(_any_wanted, sources), partial(_observe_projection, sources)
             self._attentions.append(ObservedAttention(attention, wanted, observe))
         # Any module above a weight may be the outermost that is called, and may use it.
-        owners = {layer.kind.module for layer in coverage.layers} | self._hooked
+        weights = {layer.weight for layer in coverage.layers}
         for module in model.modules():
-            if isinstance(module, torch.jit.ScriptModule) or owners.isdisjoint(module.modules()):
+            if isinstance(module, torch.jit.ScriptModule) or weights.isdisjoint(
+                module.parameters()
+            ):
                 continue
             pieces = coverage.called.get(module)
             self._hooks.before(module, partial(self._enter, module is model))
@@ -126,6 +133,8 @@ class Capture:
         if not running:
             if not torch.is_grad_enabled() or torch.compiler.is_exporting():
                 return
+            if getattr(module, "_is_replica", False):  # A framework may wrap the model after us.
+                raise ValueError(NO_DATA_PARALLEL)
             self._uses.__enter__()
         running.append(module)
 

@@ -57,6 +57,9 @@ class Recorder:
         self.batch = None
         self.sampler.reseed(step, rank)
         self.use_sampler.reseed(step, rank)
+        self.forget_rows()
+
+    def forget_rows(self) -> None:
         for statistics in self.statistics.values():
             if statistics.packed is not None:
                 statistics.clear()
@@ -127,7 +130,7 @@ class Recorder:
         if not (targets := [statistics for statistics in begun if statistics]):
             return
         with self.timer.phase("statistics"):
-            index = self.sampler.pick(total, grad.device)
+            index, inputs = self.sampler.pick(total, grad.device), inputs.to(grad.device)
             if first.is_embedding:
                 rows = self.unscaled(grad.reshape(total, -1))
                 padding_idx = first.kind.module.padding_idx

@@ -65,12 +65,20 @@ def whitened_step(
     update = update[:, : momentum.shape[1], : momentum.shape[2]].to(momentum.dtype)
 
     axis, tiny = 1 if is_embedding else 2, torch.finfo(update.dtype).tiny
-    squares = torch.linalg.vector_norm(update, dim=axis, keepdim=True).square() / update.shape[axis]
+    # A row whose gradient is masked stays frozen, though whitening has mixed others into it.
+    is_live = torch.linalg.vector_norm(momentum, dim=axis, keepdim=True) > 0
+    squares = (
+        is_live
+        * torch.linalg.vector_norm(update, dim=axis, keepdim=True).square()
+        / update.shape[axis]
+    )
     mean = squares.mean((1, 2), keepdim=True).clamp_min(tiny)
     row_moments = row_moments.lerp(squares / mean, (1 - beta) * active)
     # Each step adds moments with a mean of 1, so their mean is Adam's bias correction.
     corrected = row_moments / row_moments.mean((1, 2), keepdim=True).clamp_min(tiny)
-    return update * (active * mean.rsqrt() / (corrected.sqrt() + ROW_FLOOR)), row_moments
+    return update * (
+        (active & is_live) * mean.rsqrt() / (corrected.sqrt() + ROW_FLOOR)
+    ), row_moments
 
 
 def blend_factors(

@@ -1,9 +1,10 @@
-"""Warnings for the ways in which `KFAC` would go wrong in silence. Each is given once."""
+"""Warnings for the ways in which `KFAC` would go wrong in silence."""
 
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from kfac_train.preconditioner.caller import warn
@@ -28,11 +29,13 @@ SAYINGS = {
 
 
 class LoopWatch:
-    """Follows one rewritten gradient from `KFAC.step` to the optimizer's step."""
+    """Follows one rewritten gradient from `KFAC.step` to the optimizer's step. It warns once."""
 
     def __init__(self, optimizer: Any, weights: Sequence[Tensor]) -> None:
         self.weights = weights
-        self._said: set[str] = set()
+        self._has_warned = False
+        self._has_compared = False
+        self._first_values: Tensor | None = None
         self._has_stepped = False
         self._rewritten: tuple[Tensor, weakref.ref[Tensor], int] | None = None
         while not hasattr(optimizer, "_optimizer_step_pre_hooks"):  # A framework's wrapper.
@@ -45,8 +48,8 @@ class LoopWatch:
         ]
 
     def _say(self, what: str) -> None:
-        if what not in self._said:
-            self._said.add(what)
+        if not self._has_warned:
+            self._has_warned = True
             warn(f"{SAYINGS[what]}. {ORDER}.")
 
     def _rewritten_gradient(self) -> Tensor | None:
@@ -65,12 +68,18 @@ class LoopWatch:
         for weight in self.weights:
             if weight.grad is not None:
                 self._rewritten = weight, weakref.ref(weight.grad), weight.grad._version
+                if self._handles and not (self._has_compared or weight.grad.is_sparse):
+                    self._first_values = weight.grad.clone()
                 break
 
     def _before_optimizer(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if self._rewritten and (grad := self._rewritten_gradient()) is not None:
             # A scaler leaves it to a fused optimizer to unscale, if nobody has.
             is_scaled = getattr(optimizer, "grad_scale", None) is not None
+            # Unscaling leaves the version as it was, so values are compared, in the first step.
+            if self._first_values is not None and self._first_values.shape == grad.shape:
+                is_scaled |= not torch.equal(self._first_values, grad)
+            self._has_compared, self._first_values = True, None
             if is_scaled or grad._version != self._rewritten[2]:
                 self._say("changed")
 

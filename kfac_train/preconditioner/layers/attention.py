@@ -1,6 +1,7 @@
 """nn.MultiheadAttention, which uses its projections' weights without calling any module."""
 
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,14 @@ from torch.nn import functional as F
 from kfac_train.preconditioner.layers.kinds import LayerKind
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj")
+_FUNCTION_ATTRIBUTES = (
+    *functools.WRAPPER_ASSIGNMENTS,
+    "__code__",
+    "__globals__",
+    "__closure__",
+    "__defaults__",
+    "__kwdefaults__",
+)
 
 
 class InProjection(LayerKind):
@@ -58,11 +67,13 @@ class ObservedAttention:
         self.module = module
         self.is_wanted = is_wanted
         self.observe = observe
-        # torch.jit.script reads a forward's source, and so finds the stock one.
-        functools.update_wrapper(self, nn.MultiheadAttention.forward, ("__module__", "__name__"))
-        for name in ("__code__", "__globals__", "__closure__", "__defaults__", "__annotations__"):
-            setattr(self, name, getattr(nn.MultiheadAttention.forward, name))
+        functools.update_wrapper(self, nn.MultiheadAttention.forward, _FUNCTION_ATTRIBUTES)
         vars(module)["forward"] = self
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """torch.jit.script reads a forward's source, so this passes for the stock function."""
+        return ObservedAttention if torch.compiler.is_compiling() else types.FunctionType
 
     def remove(self) -> None:
         if vars(self.module).get("forward") is self:

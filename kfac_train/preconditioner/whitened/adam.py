@@ -36,13 +36,16 @@ def adam_step(
     is_finite: Tensor,
 ) -> None:
     operands: dict[torch.device, list[list[Tensor]]] = defaultdict(list)
+    stand_ins = []
     for parameter in parameters:
         if parameter.grad is not None:
             state, weight, grad = states[parameter], _real(parameter), _real(parameter.grad)
-            # The kernel walks memory, and so needs one layout.
-            if grad.is_sparse or grad.stride() != weight.stride():
-                grad = torch.empty_like(weight).copy_(grad.to_dense())
             moments = [_real(state[name]) for name in MOMENTS]
+            # The kernel walks memory, and so needs all in one dense layout.
+            if grad.is_sparse or grad.stride() != moments[0].stride():
+                grad = torch.empty_like(moments[0]).copy_(grad.to_dense())
+            if weight.stride() != moments[0].stride():
+                stand_ins.append((weight, weight := torch.empty_like(moments[0]).copy_(weight)))
             operands[weight.device].append([weight, grad, *moments, state["step"]])
     for device, rows in operands.items():
         weights, grads, averages, squares, steps = map(list, zip(*rows))
@@ -63,3 +66,5 @@ def adam_step(
             eps=group["eps"],
             maximize=False,
         )
+    for weight, stand_in in stand_ins:
+        weight.copy_(stand_in)

@@ -70,7 +70,7 @@ class Replicated:
             if saved is not None and saved.shape == view.shape:
                 view.copy_(saved)
         for weight in self.pieces:
-            states[weight] = {}
+            states[weight] = {"has_rows": states[weight].get("has_rows", False)}
         for weight, key, view in views:
             states[weight][key] = view
 

@@ -45,7 +45,10 @@ class Layout:
             home.adopt(states)
         for parameter in (p for vectors in self.vectors for p in vectors):
             adam.prepare_state(parameter, states[parameter])
-        self._witnesses = [(p, *next(iter(states[p].items()))) for p in self.group_of]
+        self._witnesses = [
+            next((p, key, t) for key, t in states[p].items() if isinstance(t, Tensor))
+            for p in self.group_of
+        ]
 
     def is_bound(self, states: States) -> bool:
         """False once a framework has replaced the state's tensors, as when it moves them."""
