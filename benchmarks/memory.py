@@ -7,10 +7,10 @@ import importlib
 import io
 import json
 import multiprocessing
+import os
 import resource
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -50,12 +50,16 @@ def run_recipe(command: str) -> list[str]:
     name, *flags = command.split()
     recipe = importlib.import_module(f"kfac_train.{name}").RECIPE
     keep_freed_memory()
-    started = time.perf_counter()
+    started = sum(os.times()[:4])
     with tempfile.TemporaryDirectory() as folder:
         recipe.run([*flags, "--log-dir", folder, "--device", "cpu", "--quiet"])
     worker = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e6
-    seconds = time.perf_counter() - started
-    return [f"{peak_megabytes():.0f}", f"{worker:.0f}" if name == "lm" else "", f"{seconds:.1f}"]
+    seconds = sum(os.times()[:4]) - started  # Its own and its workers'.
+    return [
+        f"{peak_megabytes():.0f}",
+        f"{worker:.0f}" if "--cache-dir" in flags else "",
+        f"{seconds:.1f}",
+    ]
 
 
 def images(scratch: Path) -> Cases:
@@ -117,7 +121,7 @@ def pairs(scratch: Path) -> Cases:
 def corpora(scratch: Path) -> Cases:
     flags = "--layers 1 --width 16 --context 1024 --batch-size 2 --max-steps 10 --val-tokens 20000"
     tokenizer = f"--tokenizer {tiny_model(scratch)} --cache-dir {scratch / 'cache'}"
-    for count in (3_000, 30_000):
+    for count in (1_500, 15_000):
         data = write_rows(scratch / "text.jsonl", ({"text": text} for text in texts(count, 1000)))
         yield (
             f"{data.stat().st_size / 1e6:.0f} MB of JSONL",
@@ -159,7 +163,10 @@ def main() -> None:
                 [title, *in_fresh_process(partial(run_recipe, command))]
                 for title, command in groups[name](Path(scratch))
             ]
-        print(table(["A whole run", "Peak, MB", "Largest worker, MB", "Seconds"], rows), flush=True)
+        print(
+            table(["A whole run", "Peak, MB", "Largest worker, MB", "CPU seconds"], rows),
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
