@@ -19,7 +19,7 @@ from kfac_train.runtime import distributed
 from kfac_train.training.checkpoints import run_folder, sharded
 from kfac_train.training.learner import Learner
 
-OPTIMIZERS = ["adamw", "muon"]
+OPTIMIZERS = ["adamw", "muon", "kfac"]
 
 
 class Block(nn.Module):
