@@ -3,10 +3,12 @@
 from collections.abc import Container
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from kfac_train.optimizers.options import OptimizerOptions
 from kfac_train.runtime.errors import UsageError
+from kfac_train.runtime.shards import local_part
 
 
 def parameter_groups(
@@ -22,3 +24,9 @@ def parameter_groups(
     if not groups:
         raise UsageError("--model has no trainable parameters")
     return list(groups.values())
+
+
+def suits_fused_kernels(weight: Tensor) -> bool:
+    """They walk a weight's memory, which must be real numbers without gaps."""
+    dense = torch.empty_like(local_part(weight), device="meta")
+    return weight.is_floating_point() and dense.stride() == local_part(weight).stride()

@@ -157,8 +157,13 @@ class Muon(torch.optim.Optimizer):
                 state["exp_avg"] = torch.zeros_like(parameter)
                 state["exp_avg_sq"] = torch.zeros_like(parameter)
             state["step"] = state["step"].to(parameter.device)  # Loading leaves it on the CPU.
+        # The fused kernel walks memory, so a weight with gaps is stepped in a dense copy.
+        dense = [
+            p if p.stride() == state["exp_avg"].stride() else state["exp_avg"].clone().copy_(p)
+            for p, state in zip(parameters, states)
+        ]
         adamw(
-            parameters,
+            dense,
             [parameter.grad for parameter in parameters],
             [state["exp_avg"] for state in states],
             [state["exp_avg_sq"] for state in states],
@@ -174,3 +179,6 @@ class Muon(torch.optim.Optimizer):
             eps=1e-8,
             maximize=False,
         )
+        for parameter, stepped in zip(parameters, dense):
+            if stepped is not parameter:
+                parameter.copy_(stepped)

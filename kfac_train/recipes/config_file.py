@@ -10,10 +10,11 @@ from typing import Any
 
 from kfac_train.runtime.errors import UsageError, first_line
 from kfac_train.runtime.options import flag
-from kfac_train.training.checkpoints.settings import COUNTS, upgraded
+from kfac_train.training.checkpoints.settings import COUNTS, is_released, upgraded
 
 # A run's config.json starts a new run with the same settings, and not that run again.
 OF_THAT_RUN = ("log_dir", "resume", "eval_only", *COUNTS)
+RATE_PARTS = ("base_lr", "world_size", "batches_per_allreduce")
 
 
 def read_config(
@@ -26,6 +27,10 @@ def read_config(
     try:
         content = {key.replace("-", "_"): value for key, value in _parse(Path(name)).items()}
         if "world_size" in content:
+            if is_released(content) and not all(
+                isinstance(content.get(key), int | float) for key in RATE_PARTS
+            ):
+                raise UsageError(f"{', '.join(RATE_PARTS)} must be numbers, without quotes")
             content = upgraded(content, options_class)
             content = {key: value for key, value in content.items() if key not in OF_THAT_RUN}
             if ":" in content.get("criterion", ""):  # Its options are in criterion_option too.
@@ -48,7 +53,7 @@ def _parse(path: Path) -> dict[str, Any]:
         raise UsageError("it is not UTF-8 text: save it as that") from None
     if not text.strip():
         raise UsageError("it is empty")
-    is_json = text.lstrip().startswith("{")
+    is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
     try:
         return dict(json.loads(text) if is_json else tomllib.loads(text))
     except ValueError as error:

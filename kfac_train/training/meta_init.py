@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from kfac_train.runtime.errors import UsageError
+from kfac_train.runtime.errors import UsageError, first_line
 from kfac_train.training.blocks import find_blocks
 
 
@@ -19,8 +19,16 @@ def weights_on_meta() -> Iterator[None]:
     def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter:
         return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
-    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
-        yield
+    try:
+        with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
+            yield
+    except RuntimeError as error:
+        if "meta" not in str(error):
+            raise
+        raise UsageError(
+            "--meta-init cannot build a model that is moved, run or read while it is made, as the "
+            f"image recipes' are: {first_line(error)}"
+        ) from None
 
 
 def initial_values(skeleton: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -29,6 +37,8 @@ def initial_values(skeleton: nn.Module) -> Iterator[tuple[str, Tensor]]:
     They are drawn before any sharding, so they do not depend on the number of ranks.
     """
     tensors = dict(skeleton.named_parameters()) | dict(skeleton.named_buffers())
+    # What was built with a value keeps it, whatever a reset would do.
+    built = {name: t.detach().clone() for name, t in tensors.items() if not t.is_meta}
     for block in [*find_blocks(skeleton), ""]:
         prefix = block and f"{block}."
         own = {name: tensors.pop(name) for name in list(tensors) if name.startswith(prefix)}
@@ -42,7 +52,7 @@ def initial_values(skeleton: nn.Module) -> Iterator[tuple[str, Tensor]]:
                 raise UsageError(
                     f"the model is built on the meta device, and no reset_parameters() sets {name}"
                 )
-            yield name, tensor.detach()
+            yield name, built.pop(name, tensor.detach())
         for tensor in own.values():
             _become(tensor, tensor.to("meta"))
 

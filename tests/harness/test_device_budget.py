@@ -72,6 +72,20 @@ def test_a_bad_first_batch_changes_neither_weights_nor_statistics(arm):
     assert all(math.isfinite(record.get("train_loss", 0)) for record in records())
 
 
+@pytest.mark.parametrize("arm", ["sgd", "adamw", "muon"])
+def test_a_weight_with_gaps_in_memory_trains_like_any_other(arm):
+    def with_gaps():
+        model = deep()
+        model[-1].bias = nn.Parameter(model[-1].bias.detach().repeat_interleave(2)[::2])
+        return model
+
+    fit("dense", deep, max_steps=4, **ARMS[arm])
+    fit("run", with_gaps, max_steps=4, **ARMS[arm])
+    assert_close(
+        final_weights("run")["7.bias"], final_weights("dense")["7.bias"], atol=1e-4, rtol=0
+    )
+
+
 def test_sparse_gradients_still_train_under_sgd():
     data = torch.utils.data.TensorDataset(torch.arange(16) % 4, torch.arange(16) % 2)
     model = nn.Embedding(4, 2, sparse=True)

@@ -71,6 +71,11 @@ def test_a_given_setting_displaces_the_stored_ones_that_it_contradicts(first, th
     assert expected.items() <= config().items()
 
 
+def test_a_run_tuned_on_a_hold_out_is_scored_on_the_validation_set():
+    assert fit(holdout=0.5, epochs=1)["val_examples"] != 20
+    assert fit(eval_only=True)["val_examples"] == 20
+
+
 def test_a_checkpoint_never_chooses_code_to_import():
     cifar.RECIPE.run([*DIGITS, "--model", "toys:Viewing", "--max-steps", "1", "--log-dir", "run"])
     with pytest.raises(UsageError, match="--model was 'toys:Viewing' and is now 'resnet20'"):
@@ -170,6 +175,7 @@ def test_a_runs_config_repeats_it_through_the_console_script(monkeypatch):
         (b"quiet = 'no'", "true or false"),
         (b"lr = [1, 2]", "one value"),
         ("lr = 3".encode("utf-16"), "UTF-8"),
+        (b'{"base_lr": "1", "world_size": "1"}', "must be numbers"),
         (None, "No such file"),
     ],
 )

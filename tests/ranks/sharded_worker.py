@@ -9,6 +9,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import pytest
 import torch
 from processes import free_port
 from torch import nn
@@ -16,6 +17,7 @@ from torch.utils.data import TensorDataset
 from toys import Flowing, SignalAt, fit
 
 from kfac_train.runtime import distributed
+from kfac_train.runtime.errors import UsageError
 from kfac_train.training.checkpoints import run_folder, sharded
 from kfac_train.training.learner import Learner
 
@@ -86,6 +88,9 @@ def everything(ranks):
         train(f"{name}-resumed-{ranks}", name)
     train(f"meta-{ranks}", "adamw", meta_init=True, activation_checkpointing=True, max_steps=2)
     train(f"stream-{ranks}", "adamw", Flowing(text(50)), max_steps=6)
+    if ranks == 2:
+        with pytest.raises(UsageError, match="streams differ"):
+            train("dealt-twice", "adamw", Flowing(text(50 + distributed.rank())))
     spoiled = text(6)
     spoiled.tensors[0][5] = 10
     one_each = {"batch_size": 1, "batches_per_allreduce": 3 // ranks, "max_steps": 4}

@@ -12,11 +12,15 @@ from oracles import assert_same
 from processes import DIGITS, ROOT, final_weights, python
 from sharded_worker import OPTIMIZERS, Net, text, train
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.testing import assert_close
-from toys import fit
+from toys import fit, mlp
 
 from kfac_train import cifar, lm, preference
 from kfac_train.export import export
+from kfac_train.runtime import distributed
 from kfac_train.runtime.errors import UsageError
 from kfac_train.sample import sample
 from kfac_train.training.checkpoints import sharded
@@ -74,6 +78,7 @@ def test_meta_builds_streams_and_bad_batches_do_not_depend_on_the_ranks(runs):
 def test_a_meta_build_holds_one_block_at_a_time_and_names_what_nothing_sets():
     with weights_on_meta():
         model = Net()
+    model.blocks[0].reset_parameters = model.positions.zero_
     found = {}
     for name, value in initial_values(model):
         found[name] = value.clone()
@@ -137,6 +142,20 @@ def test_recomputing_blocks_changes_no_weight_or_statistic():
     cifar.RECIPE.run([*flags, "plain"])
     cifar.RECIPE.run([*flags, "recomputed", "--activation-checkpointing"])
     assert_close(final_weights("recomputed"), final_weights("plain"))
+
+
+def test_models_that_arrive_sharded_or_cannot_be_built_empty():
+    with pytest.raises(UsageError, match="--meta-init cannot build"):
+        cifar.RECIPE.run([*DIGITS, "--parallel", "fsdp", "--optimizer", "adamw", "--meta-init"])
+    with distributed.at_least_one_rank(torch.device("cpu")):
+        mesh, model = init_device_mesh("cpu", (1,)), mlp()
+        parallelize_module(model[0], mesh, ColwiseParallel())
+        with pytest.raises(UsageError, match="tensor parallelism.*--parallel fsdp"):
+            fit(model=model)
+        model = fully_shard(mlp(), mesh=mesh)
+        with pytest.raises(UsageError, match="needs --parallel fsdp"):
+            fit(model=model, optimizer="adamw")
+        assert fit(model=model, optimizer="adamw", parallel="fsdp", lr=0.03)["val_loss"] < 0.69
 
 
 @pytest.mark.parametrize(

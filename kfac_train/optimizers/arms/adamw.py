@@ -7,13 +7,15 @@ from torch import nn
 from torch.optim import AdamW, Optimizer
 
 from kfac_train.optimizers.arm import Arm, TaskKind
-from kfac_train.optimizers.groups import parameter_groups
+from kfac_train.optimizers.groups import parameter_groups, suits_fused_kernels
 from kfac_train.optimizers.options import UpdateOptions
 
 
 def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
     betas = float(options.momentum), float(options.beta2)
-    return AdamW(parameter_groups(model, options), options.peak_rate, betas, fused=True)
+    groups = parameter_groups(model, options)
+    fused = all(suits_fused_kernels(p) for group in groups for p in group["params"])
+    return AdamW(groups, options.peak_rate, betas, fused=fused)
 
 
 def only(tables: Mapping[TaskKind, Mapping[str, Any]], *names: str) -> dict[TaskKind, Any]:

@@ -5,16 +5,16 @@ from torch import nn
 from torch.optim import SGD, Optimizer
 
 from kfac_train.optimizers.arm import Arm
-from kfac_train.optimizers.groups import parameter_groups
+from kfac_train.optimizers.groups import parameter_groups, suits_fused_kernels
 from kfac_train.optimizers.options import UpdateOptions
 
 
 def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
     momentum = float(options.momentum)
     groups = parameter_groups(model, options)
-    # The fused kernel takes neither sparse gradients nor complex weights.
+    # The fused kernel takes no sparse gradients.
     fused = not any(getattr(module, "sparse", False) is True for module in model.modules())
-    fused &= all(p.is_floating_point() for group in groups for p in group["params"])
+    fused &= all(suits_fused_kernels(p) for group in groups for p in group["params"])
     nesterov = options.nesterov and momentum > 0
     optimizer = SGD(groups, options.peak_rate, momentum, nesterov=nesterov, fused=fused)
     if fused and momentum:

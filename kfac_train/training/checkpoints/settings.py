@@ -35,6 +35,8 @@ DISPLACED_BY = {
     "kfac_strategy": ("kfac_grad_worker_fraction",),
     "kfac_grad_worker_fraction": ("kfac_strategy",),
     "val_batch_size": ("batch_size",),
+    "val_dir": ("train_dir",),
+    "val_data": ("data",),
 }
 
 
@@ -87,6 +89,8 @@ def inherited(given: Mapping[str, Any], stored: Mapping[str, Any], options_class
     fields = dataclasses.fields(options_class)
     left = {*COUNTS, *(f.name for f in fields if f.metadata.get("on_resume") == "ignore")}
     left |= {name for name in CODE if ":" in str(stored.get(name))}
+    if given.get("eval_only"):  # A model tuned on a hold-out is then scored on the real set.
+        left.add("holdout")
     values = {name: value for name, value in beneath(given, stored).items() if name not in left}
     backend = stored.get("kfac_backend")
     if stored and (
