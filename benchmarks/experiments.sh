@@ -19,7 +19,22 @@ start_from() { # Reuse the runs of another experiment.
 cifar=(cifar --data-dir data/cifar10 --no-download)
 short_search=(--trials 12 --search-flags "--model resnet8 --max-steps 300")
 
+race=(--precision bf16 --lr-schedule wsd --warmup-fraction 0.1 --baselines muon no-curvature
+    --budgets 0.7 0.85 --seeds 2 --curve-points 1)
+
 case $name in
+race-llama)
+    [ -d data/python-source ] || python benchmarks/make_code_corpus.py data/python-source
+    compare lm --data data/python-source --model llama --layers 2 --width 96 --heads 3 \
+        --context 128 --batch-size 64 --max-steps 200 --val-tokens 65536 "${race[@]}" \
+        --arms kfac-optimizer muon no-curvature soap adamw \
+        --trials 8 --search-flags "--max-steps 100" --search-holdout 0.01 --timing-steps 40
+    ;;
+race-resnet8)
+    compare "${cifar[@]}" --model resnet8 --batch-size 512 --epochs 4 "${race[@]}" \
+        --arms kfac-optimizer muon no-curvature \
+        --trials 8 --search-flags "--max-steps 130" --timing-steps 40
+    ;;
 cifar-resnet8)
     compare "${cifar[@]}" --model resnet8 --max-steps 600 \
         "${short_search[@]}" --budgets 0.3 0.5 0.7 --seeds 3 --curve-points 2 \

@@ -249,3 +249,22 @@ def test_a_run_that_began_with_fewer_layers_goes_on_with_them():
     del state["layers"]["1"], state["finds_by_use"], state["in_bfloat16"]
     second.load_state_dict(state)
     assert step(second)
+
+
+@pytest.mark.parametrize("door", [attach, KFACOptimizer])
+def test_a_grouped_kernel_gives_the_rows_that_a_loop_over_experts_gives(door):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 20}
+    shape |= {"intermediate_size": 24, "num_key_value_heads": 2, "num_local_experts": 4}
+    tokens, results = torch.randint(20, (3, 9)), []
+    for kernel in ("eager", "grouped_mm"):
+        torch.manual_seed(0)
+        config = AutoConfig.for_model("mixtral", **shape)
+        model = AutoModelForCausalLM.from_config(config, experts_implementation=kernel)
+        stepper = door(model)
+        wavy(model(tokens).logits).backward()
+        stepper.step()
+        assert all(row.has_rows for row in stepper.report().layers if "experts" in row.name)
+        results.append(grads(model) if door is attach else model.state_dict())
+    assert_close(*results, rtol=1e-3, atol=1e-5)

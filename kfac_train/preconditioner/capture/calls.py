@@ -22,6 +22,14 @@ class LinearMap(NamedTuple):
     arrange_output: Callable[[Tensor], Tensor]
 
 
+class RaggedMap(NamedTuple):
+    """Rows sorted by group, as for experts. `ends` tells, on the device, where each group's end."""
+
+    weight: Tensor
+    inputs: Tensor
+    ends: Tensor
+
+
 class Filtering(NamedTuple):
     weight: Tensor
     inputs: Tensor
@@ -34,7 +42,7 @@ class Lookup(NamedTuple):
     padding_idx: int | None
 
 
-Use = LinearMap | Filtering | Lookup
+Use = LinearMap | RaggedMap | Filtering | Lookup
 # Whether an operand is worth describing: most are activations.
 IsWeight = Callable[[Any], bool]
 
@@ -62,10 +70,20 @@ def _product(is_weight: IsWeight, *operands: Any, **named: Any) -> Iterator[Use]
 
 
 def _map_of(weight: Tensor, inputs: Tensor, arrange: Callable[[Tensor], Tensor]) -> Iterator[Use]:
-    if weight.shape[:-2].numel() == 1 and inputs.ndim >= weight.ndim - 1:
+    axes = [axis for axis in range(-weight.ndim, -2) if weight.shape[axis] > 1]
+    if not axes and inputs.ndim >= weight.ndim - 1:
         yield LinearMap(weight.view(1, *weight.shape[-2:]), inputs, arrange)
-    elif weight.ndim == 3 and inputs.ndim >= 3 and inputs.shape[-3] == len(weight):
-        yield LinearMap(weight, inputs.movedim(-3, -2), lambda out: arrange(out).movedim(-3, -2))
+    elif len(axes) == 1 and inputs.ndim >= weight.ndim:
+        [axis] = axes
+        stack = weight.view(-1, *weight.shape[-2:])
+        yield LinearMap(stack, inputs.movedim(axis, -2), lambda y: arrange(y).movedim(axis, -2))
+
+
+def _grouped_product(
+    is_weight: IsWeight, input: Any, mat2: Any, offs: Any = None, **_: Any
+) -> Iterator[Use]:
+    if offs is not None and input.ndim == 2 and mat2.ndim == 3 and is_weight(mat2):
+        yield RaggedMap(mat2.mT, input, offs)
 
 
 def _einsum(is_weight: IsWeight, equation: Any, *operands: Any) -> Iterator[Use]:
@@ -151,6 +169,7 @@ READERS: dict[Any, Callable[..., Iterator[Use]]] = {
     F.linear: _linear,
     **{getattr(owner, name): _product for owner in (torch, Tensor) for name in _PRODUCTS},
     Tensor.__matmul__: _product,
+    torch._grouped_mm: _grouped_product,
     torch.einsum: _einsum,
     **{getattr(torch, f"conv{rank}d"): _convolution(False) for rank in (1, 2, 3)},
     **{getattr(torch, f"conv_transpose{rank}d"): _convolution(True) for rank in (1, 2, 3)},

@@ -10,6 +10,7 @@ from kfac_train.preconditioner.layers.layer import Layer
 
 # A gradient this many roundings below its neighbours' is zero but for rounding.
 ROUNDINGS = 100
+MIN_GROUP_ROWS = 128
 
 
 class RowSampler:
@@ -34,6 +35,20 @@ class RowSampler:
             total, (self.max_rows,), generator=self._generators.get(device), device=device
         )
         return (torch.arange(self.max_rows, device=device) * total + offsets) // self.max_rows
+
+    def pick_in_groups(self, ends: Tensor, total: int) -> tuple[Tensor, Tensor]:
+        """Evenly spaced rows of each group, and how many each stands for: none, past its end.
+
+        The groups' sizes stay on the device, so all get room for a few times the mean size.
+        """
+        room = total
+        if self.max_rows is not None:
+            room = min(total, self.max_rows, max(MIN_GROUP_ROWS, 2 * total // len(ends)))
+        ends = ends.long()[:, None]
+        sizes = ends.diff(dim=0, prepend=ends.new_zeros(1, 1))
+        places = torch.arange(room, device=ends.device)
+        index = (ends - sizes + places * sizes.clamp_min(room) // room).clamp_max(total - 1)
+        return index, ((places < sizes) * (sizes / room).clamp_min(1))[:, :, None]
 
 
 class Place(NamedTuple):

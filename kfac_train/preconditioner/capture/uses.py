@@ -13,7 +13,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from kfac_train.preconditioner.capture.calls import READERS, Filtering, LinearMap, Lookup, Use
+from kfac_train.preconditioner.capture.calls import (
+    READERS,
+    Filtering,
+    LinearMap,
+    Lookup,
+    RaggedMap,
+    Use,
+)
 from kfac_train.preconditioner.capture.recorder import UNUSUAL_USE, USE, Recorder
 from kfac_train.preconditioner.capture.statistics import Place
 from kfac_train.preconditioner.capture.taps import can_tap, tap_unsaved
@@ -31,6 +38,11 @@ class _Window(NamedTuple):
     place: Place
     output_start: int
     input_start: int
+
+    def margins(self, layer: Layer) -> list[tuple[int, int]]:
+        """For the call's inputs, and then for its outputs: where they start, in how many."""
+        margins = [(self.input_start, layer.inputs), (self.output_start, layer.outputs)]
+        return margins[:: -1 if self.place.transposed else 1]
 
 
 def _base(tensor: Tensor) -> Tensor:
@@ -147,6 +159,8 @@ class Uses(TorchFunctionMode):
             return partial(self._record_lookup, begin, tokens, use.padding_idx, transposed)
         if isinstance(use, Filtering):
             return self._prepare_filtering(layer, use, output, begin)
+        if isinstance(use, RaggedMap):
+            return self._prepare_ragged(layer, use, begin)
         return self._prepare_map(layer, use, begin)
 
     def _record_lookup(
@@ -188,8 +202,7 @@ class Uses(TorchFunctionMode):
         groups, outputs, features = use.weight.shape
         if use.inputs.shape[-1] != features or (groups > 1 and use.inputs.shape[-2] != groups):
             return None
-        margins = [(window.input_start, layer.inputs), (window.output_start, layer.outputs)]
-        input_margins, output_margins = margins[:: -1 if window.place.transposed else 1]
+        input_margins, output_margins = window.margins(layer)
         total, examples = use.inputs.numel() // (groups * features), len(use.inputs)
         in_sequence, arrange = use.inputs.ndim > 2, use.arrange_output
         index = self.recorder.use_sampler.pick(total, use.inputs.device)
@@ -207,5 +220,25 @@ class Uses(TorchFunctionMode):
                     in_sequence,
                     window.place,
                 )
+
+        return record
+
+    def _prepare_ragged(
+        self, layer: Layer, use: RaggedMap, begin: Any
+    ) -> Callable[[Tensor], None] | None:
+        if (window := _window(layer, _base(use.weight), use.weight)) is None:
+            return None
+        input_margins, output_margins = window.margins(layer)
+        total = len(use.inputs)
+        index, weights = self.recorder.use_sampler.pick_in_groups(use.ends, total)
+        inputs = use.inputs[index]
+
+        def record(grad: Tensor) -> None:
+            if statistics := begin(grad, total / layer.groups, total):
+                rows = self.recorder.unscaled(grad[index])
+                # Rows past the last group are never written, and may hold anything.
+                rows, kept = (t.where(weights > 0, 0) for t in (rows * weights.sqrt(), inputs))
+                placed = _placed(kept, *input_margins), _placed(rows, *output_margins)
+                statistics.add_rows(*placed, 1.0, True, window.place)
 
         return record

@@ -1,0 +1,83 @@
+"""KFACOptimizer on architectures drawn at random from `transformers` and `timm`.
+
+Each takes 20 steps on one batch at AdamW's default rate. An architecture is passed over only if
+it cannot be built small, or fails without the optimizer. Shares are of the weights with two or
+more dimensions that get a gradient.
+"""
+
+import argparse
+import logging
+import warnings
+
+import torch
+from architectures import Case, build, shuffled_names
+
+from kfac_train import KFACOptimizer
+from kfac_train.comparison.report import table
+
+COUNTS = {
+    "decoder": 10,
+    "mixture of experts": 5,
+    "state-space": 3,
+    "encoder": 5,
+    "encoder-decoder": 5,
+    "audio": 3,
+    "vision-language": 3,
+    "image": 10,
+}
+STEPS = 20
+
+
+def working_case(kind: str, name: str) -> Case | None:
+    try:
+        case = build(kind, name)
+        (loss := case.loss()).backward()
+    except Exception:  # Each library raises what it likes at a configuration that is too small.
+        return None
+    grads = [p.grad for p in case.model.parameters() if p.grad is not None]
+    return case if loss.isfinite() and all(grad.isfinite().all() for grad in grads) else None
+
+
+def measure(case: Case) -> list[str]:
+    optimizer, losses, trained = KFACOptimizer(case.model), [], set()
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        (loss := case.loss()).backward()
+        optimizer.step()
+        losses.append(loss.item())
+        trained |= {p for p in case.model.parameters() if p.ndim > 1 and p.grad is not None}
+    states = {weight: optimizer.state[weight] for weight in trained}
+    total = sum(weight.numel() for weight in trained)
+    covered = sum(w.numel() for w, state in states.items() if "exp_avg" not in state)
+    with_rows = sum(w.numel() for w, state in states.items() if state.get("has_rows"))
+    return [
+        f"{covered / total:.1%}",
+        f"{with_rows / total:.1%}",
+        f"{losses[0]:.2f} to {losses[-1]:.2f}",
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    seed = parser.parse_args().seed
+    logging.disable(logging.ERROR)
+    warnings.simplefilter("ignore")
+    rows: list[list[str]] = []
+    passed_over = 0
+    for kind, count in COUNTS.items():
+        wanted = len(rows) + count
+        for name in shuffled_names(kind, seed):
+            if len(rows) == wanted or any(row[1] == name for row in rows):
+                continue
+            if (case := working_case(kind, name)) is None:
+                passed_over += 1
+                continue
+            torch.manual_seed(0)
+            rows.append([kind, name, *measure(case)])
+    print(table(["kind", "architecture", "covered", "with rows", "loss"], rows))
+    print(f"\n{passed_over} more were drawn and passed over.")
+
+
+if __name__ == "__main__":
+    main()
