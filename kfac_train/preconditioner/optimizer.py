@@ -31,6 +31,8 @@ from kfac_train.preconditioner.whitened.progress import Options, Progress
 
 # AdamW's steps have about this root mean square, in units of the rate.
 STEP_RMS = 0.2
+# A first batch can be missed, as when a framework shards the model after the optimizer is made.
+STEPS_TO_WAIT_FOR_ROWS = 2
 
 
 class KFACOptimizer(torch.optim.Optimizer):
@@ -114,17 +116,28 @@ class KFACOptimizer(torch.optim.Optimizer):
         super().__setstate__(state)
         if attached:
             self._process_group = None
-            self._attach(*attached)
+            if _is_built(attached[0]):
+                self._attach(*attached)
+            else:  # The model holds this optimizer, and is itself still being copied.
+                self._postponed = attached
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("_core", "_layout") and "_postponed" in vars(self):
+            self._attach(*vars(self).pop("_postponed"))
+        return object.__getattribute__(self, name)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         for option in ("maximize", "amsgrad"):
             if isinstance(param_group, dict) and param_group.get(option):
                 raise ValueError(f"KFACOptimizer has no {option} option")
         super().add_param_group(param_group)
+        if "_core" in vars(self):
+            self._follow_model()
+            self._prepare_step()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Also forgets the rows that came with the gradients."""
-        self._core.recorder.forget_rows()
+        self._restart_rows()
         super().zero_grad(set_to_none)
 
     def _follow_model(self) -> Layout:
@@ -170,9 +183,13 @@ class KFACOptimizer(torch.optim.Optimizer):
         core = self._core
         # The first batch also shows its rows and its precision.
         wanted = self._is_due() or not self._progress.period
-        core.capture.want(core.layers if wanted else (), are_all=True)
-        core.recorder.restart(self._progress.step, dist.get_rank() if _has_job() else 0)
+        own = {p for group in self.param_groups for p in group["params"]} if wanted else ()
+        core.capture.want([layer for layer in core.layers if layer.weight in own], are_all=True)
+        self._restart_rows()
         core.timer.enabled = False
+
+    def _restart_rows(self) -> None:
+        self._core.recorder.restart(self._progress.step, dist.get_rank() if _has_job() else 0)
 
     @torch._disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -193,13 +210,7 @@ class KFACOptimizer(torch.optim.Optimizer):
 
     def _choose_effort(self, layout: Layout, ranks: Ranks) -> bool:
         """From the first batch. False for the empty step by which a framework builds a state."""
-        if not any(p.grad is not None for p in layout.group_of) and any(
-            p.grad is not None for p in self._core.model.parameters()
-        ):
-            warn(
-                "the model has gradients, but none of KFACOptimizer's parameters has: make the "
-                "optimizer after adding adapters, sharding, or assigning new weights"
-            )
+        self._check_parameters(layout)
         seen = [self._core.recorder.statistics[layer] for layer in layout.layers]
         counts = [
             sum(effort.model_flops(own.layer, own.rows_offered) for own in seen),
@@ -211,9 +222,22 @@ class KFACOptimizer(torch.optim.Optimizer):
         flops, with_rows, in_bfloat16 = counts
         if layout.layers and not with_rows and not any(g["lr"] for g in self.param_groups):
             return False
-        self._progress.period = effort.choose_period(layout.layers, flops)
-        self._progress.in_bfloat16 = bool(in_bfloat16)
+        if with_rows or not layout.layers or self._progress.step >= STEPS_TO_WAIT_FOR_ROWS:
+            self._progress.period = effort.choose_period(layout.layers, flops)
+            self._progress.in_bfloat16 = bool(in_bfloat16)
         return True
+
+    def _check_parameters(self, layout: Layout) -> None:
+        """A framework may have wrapped the model, or replaced parameters, since we were made."""
+        refuse_other_parallelism(self._core.model)
+        own = set(self._core.model.parameters())
+        trained = {p for p in own if p.grad is not None}
+        if own.isdisjoint(layout.group_of) or (trained and trained.isdisjoint(layout.group_of)):
+            warn(
+                "none of KFACOptimizer's parameters is one that the model trains: make the "
+                "optimizer after adding adapters or assigning new weights. Wrappers that flatten "
+                "parameters, such as DeepSpeed's, are not supported"
+            )
 
     def _step(self, layout: Layout, ranks: Ranks) -> None:
         is_finite = self._are_gradients_finite(layout, ranks)
@@ -352,6 +376,10 @@ class KFACOptimizer(torch.optim.Optimizer):
     def close(self) -> None:
         """Detach from the model."""
         self._core.close()
+
+
+def _is_built(module: nn.Module) -> bool:
+    return "_modules" in vars(module) and all(map(_is_built, module.children()))
 
 
 def _has_job() -> bool:

@@ -102,6 +102,12 @@ def test_a_lookup_is_an_embedding(use):
         assert_close(update(other, tokens), update(layer, tokens))
 
 
+def test_a_lookup_in_a_transpose():
+    layer, tokens = nn.Embedding(7, 5).double(), torch.randint(7, (3, 4))
+    [result] = update(Using(layer.weight.T.contiguous(), lambda x, w: F.embedding(x, w.T)), tokens)
+    assert_close([result.T], update(layer, tokens))
+
+
 def test_a_tied_head_that_is_never_called_leaves_the_rows_to_its_embedding():
     model = nn.Sequential(nn.Embedding(7, 5), nn.Linear(5, 7, bias=False)).double()
     model[1].weight, tokens = model[0].weight, torch.randint(7, (3, 4))

@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.optim import lr_scheduler
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from kfac_train import KFACOptimizer
 
@@ -267,3 +268,31 @@ def test_a_model_that_holds_its_optimizer_is_freed():
     del model
     gc.collect()
     assert alive() is None
+
+
+def test_a_model_that_holds_its_optimizer_can_be_copied():
+    model = nn.Sequential(nn.Linear(5, 3)).double()
+    model.optimizer = KFACOptimizer(model)
+    train(model, model.optimizer, STEPS[:3])
+    other = copy.deepcopy(model)
+    assert_same(train(other, other.optimizer), train(model, model.optimizer))
+
+
+def test_two_optimizers_on_one_model_leave_each_others_layers_alone():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    first, second = (KFACOptimizer(model, params=part.parameters()) for part in model)
+    for _ in range(5):
+        hidden = checkpoint(model[0], torch.randn(3, 4), use_reentrant=False)
+        wavy(model[1](hidden.detach())).backward()
+        second.step()
+        wavy(model[1](hidden)).backward()
+        first.step()
+        model.zero_grad()
+    assert [row.has_rows for row in first.report().layers] == [True, False, False]
+
+
+def test_a_first_batch_that_is_missed_does_not_settle_the_precision():
+    model, optimizer = build(torch.float32)
+    optimizer.step()
+    train(model, optimizer, [0], torch.autocast("cpu")(model.__call__))
+    assert optimizer.state[model[0].weight]["in_bfloat16"]

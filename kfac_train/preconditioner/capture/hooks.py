@@ -47,12 +47,13 @@ class _Source:
         self.layers = layers
         self.weight = layers[0].weight
         self.listener = Listener(partial(capture.recorder.record_call, layers))
-        self.wanted = False
+        self.wanted = self.is_among_all = False
 
     def is_wanted(self) -> bool:
         # A compiled model reads one flag, and so holds two graphs: with all taps, and with none.
-        wanted = self.capture.gathers_all if torch.compiler.is_compiling() else self.wanted
-        return wanted and self.weight.requires_grad
+        if torch.compiler.is_compiling():
+            return self.capture.gathers_all and self.is_among_all and self.weight.requires_grad
+        return self.wanted and self.weight.requires_grad
 
     def observe(self, inputs: Tensor, output: Tensor) -> Tensor:
         if self.is_wanted() and can_tap(output) and output.requires_grad:
@@ -165,6 +166,8 @@ class Capture:
         wanted = set(layers)
         for source in self._sources:
             source.wanted = source.layers[0] in wanted
+            if self.gathers_all:
+                source.is_among_all = source.wanted
 
     def close(self) -> None:
         self.want((), are_all=False)

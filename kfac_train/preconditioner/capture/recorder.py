@@ -57,9 +57,6 @@ class Recorder:
         self.batch = None
         self.sampler.reseed(step, rank)
         self.use_sampler.reseed(step, rank)
-        self.forget_rows()
-
-    def forget_rows(self) -> None:
         for statistics in self.statistics.values():
             if statistics.packed is not None:
                 statistics.clear()

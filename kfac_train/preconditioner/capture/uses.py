@@ -153,7 +153,12 @@ class Uses(TorchFunctionMode):
         begin = partial(recorder.begin, layer, recorder.live_weight(layer), source, recorder.batch)
         if isinstance(use, Lookup):
             window = _window(layer, base, use.weight.T[None])
-            if window is None or layer.piece or layer.groups > 1 or use.weight.shape != base.shape:
+            if (
+                window is None
+                or layer.piece
+                or layer.groups > 1
+                or use.weight.numel() < base.numel()
+            ):
                 return None
             tokens, transposed = use.tokens.detach(), window.place.transposed
             return partial(self._record_lookup, begin, tokens, use.padding_idx, transposed)
