@@ -63,4 +63,5 @@ def next_log_probs(model: nn.Module, tokens: Tensor) -> Tensor:
 
 def scatter_scores(values: Tensor, places: Tensor, like: Tensor) -> Tensor:
     """One value for each flat position, put back in place among zeros."""
-    return values.new_zeros(like.numel()).index_copy(0, places, values).view(like.shape)
+    flat = values.new_zeros(like.numel()).index_copy(0, places, values)
+    return flat.view(like.shape).clone()  # FSDP2 warns of a model that returns a view.

@@ -188,6 +188,7 @@ def build_task(options: LMOptions, device: torch.device) -> Task:
         callbacks=[LanguageState(corpus.tokenizer, context, corpus.vocab_size)],
         fingerprints=dict(zip(("--data", "--val-data"), corpus.fingerprints)),
         resolved={"context": context},
+        may_pad=(len(corpus.train) - 1) % context > 0,  # Only the last window can be short.
         may_idle=options.model not in OWN_MODELS or options.criterion == "adaptive_loss",
     )
 
