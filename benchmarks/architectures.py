@@ -85,7 +85,7 @@ def build(kind: str, name: str) -> Case:
     torch.manual_seed(0)
     if kind == "image":
         _check_size(lambda: timm.create_model(name, num_classes=10))
-        model = timm.create_model(name, num_classes=10)
+        model: Any = timm.create_model(name, num_classes=10)
         size = model.default_cfg["input_size"][-1] if model.default_cfg["fixed_input_size"] else 64
         images = torch.randn(2, 3, size, size)
         return Case(model, lambda: nn.functional.cross_entropy(model(images), torch.arange(2)))

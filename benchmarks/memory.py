@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from step_cost import training_step
+from step_cases import Case, Step
 from torch import nn
 
 from kfac_train.comparison.report import table
@@ -39,7 +39,7 @@ def peak_megabytes() -> float:
 def steps_of(wide: bool, batch: int, steps: int) -> float:
     model = nn.Linear(32, 60_000) if wide else CifarResNet(8)
     inputs = torch.randn(batch, 32) if wide else torch.randn(batch, 3, 16, 16)
-    step, _ = training_step(model, lambda m: m(inputs).square().mean(), {})
+    step = Step(Case(model, lambda m: m(inputs).square().mean(), "sgd"), "kfac")
     before = peak_megabytes()
     for _ in range(steps):
         step()

@@ -10,16 +10,17 @@ import argparse
 
 import torch
 import torchvision
-from step_cost import WARM_UP_STEPS, cifar_loss, resnet20, training_step
+from step_cases import WARM_UP_STEPS, Step, build_case
 from torch.nn.parallel import DistributedDataParallel
 
 from kfac_train.comparison.report import table
 from kfac_train.comparison.timing import describe_machine, time_interleaved
 from kfac_train.preconditioner import settings
+from kfac_train.preconditioner.inverse.stack import FactorStack
 from kfac_train.preconditioner.layers.discovery import discover
-from kfac_train.preconditioner.parallel.exchange import packed_numel
-from kfac_train.preconditioner.parallel.placement import Placement
-from kfac_train.preconditioner.report import memory_bytes
+from kfac_train.preconditioner.parallel.placement import Placement, share_out
+from kfac_train.preconditioner.parallel.ranks import packed_numel
+from kfac_train.preconditioner.stacks import group_alike
 from kfac_train.runtime import console, distributed
 from kfac_train.runtime.allocator import keep_freed_memory
 
@@ -28,22 +29,21 @@ COLUMNS = ["MB sent per step", "factors, MB", "decompositions, MB"]
 
 
 def measured(steps: int, device: torch.device) -> str:
-    arms = {
-        name: training_step(DistributedDataParallel(resnet20(device)), cifar_loss(device), kfac)
-        for name, kfac in [("DDP SGD", None), *((s, {"strategy": s}) for s in STRATEGIES)]
-    }
-    contenders = {name: step for name, (step, _) in arms.items()}
-    time_interleaved(contenders, WARM_UP_STEPS)
-    for _, preconditioner in arms.values():
-        if preconditioner:
-            preconditioner._exchange.payload_bytes.clear()
-    seconds = time_interleaved(contenders, steps)
-    gradients = sum(parameter.nbytes for parameter in resnet20(device).parameters())
+    def build(arm: str, **kfac: str) -> Step:
+        case = build_case("resnet20", 128, 0, device)
+        return Step(case._replace(model=DistributedDataParallel(case.model)), arm, **kfac)  # type: ignore[arg-type]
+
+    arms = {"DDP SGD": build("sgd")} | {name: build("kfac", strategy=name) for name in STRATEGIES}
+    time_interleaved(arms, WARM_UP_STEPS)
+    for arm in arms.values():
+        if arm.preconditioner:
+            arm.preconditioner._ranks.payload_bytes.clear()
+    seconds = time_interleaved(arms, steps)
     rows = []
-    for name, (_, preconditioner) in arms.items():
-        own = [float(gradients), 0, 0]
-        if preconditioner:
-            report, sent = preconditioner.report(), preconditioner._exchange.payload_bytes
+    for name, arm in arms.items():
+        own = [float(sum(parameter.nbytes for parameter in arm.case.model.parameters())), 0, 0]
+        if arm.preconditioner:
+            report, sent = arm.preconditioner.report(), arm.preconditioner._ranks.payload_bytes
             own[0] += sum(sent.values()) / steps
             own[1:] = report.factor_bytes, report.decomposition_bytes
         most = [f"{max(column) / 1e6:.2f}" for column in zip(*distributed.gather_json(own))]
@@ -52,27 +52,31 @@ def measured(steps: int, device: torch.device) -> str:
     return table([f"{distributed.world_size()} ranks", "ms per step", "over SGD", *COLUMNS], rows)
 
 
+def _bytes(stacks: list[FactorStack], as_triangles: bool) -> int:
+    shapes = (shape for stack in stacks for shape in stack.decomposition_shapes)
+    return 4 * sum(packed_numel(shape, as_triangles) for shape in shapes)
+
+
 def computed() -> str:
-    model = torchvision.models.resnet50()
-    layers = discover(model, (), settings.MAX_FACTOR_DIM).layers
+    with torch.device("meta"):
+        model = torchvision.models.resnet50()
+    layers = discover(model, (), join_bias=True, split_fused=False).layers
     gradients = sum(parameter.nbytes for parameter in model.parameters())
-    triangles = {
-        layer: sum(4 * packed_numel(side.shape, True) for side in layer.sides) for layer in layers
-    }
     rows = [["any", "DDP SGD", f"{gradients / 1e6:.0f}", "0", "0"]]
     for ranks in (8, 64, 512):
         for strategy in STRATEGIES:
-            placement = Placement(layers, ranks, settings.Settings(strategy=strategy))
-            held = [[x for x in layers if placement.holds(rank, x)] for rank in range(ranks)]
-            periodic = sum(triangles.values())
+            teams = Placement(ranks, settings.Settings(strategy=strategy)).team_count
+            stacks = [FactorStack(alike, "inverse") for alike in group_alike(layers, parts=teams)]
+            owners = share_out([stack.solve_cost for stack in stacks], ranks)
+            held = [[s for s, o in zip(stacks, owners) if o % teams == t] for t in range(teams)]
+            periodic = _bytes(stacks, as_triangles=True)
             if strategy != "mem-opt":
-                periodic += max(sum(triangles[layer] for layer in own) for own in held)
+                periodic += max(_bytes(own, as_triangles=True) for own in held)
             sent = gradients + periodic / settings.UPDATE_FREQ
             if strategy != "comm-opt":
                 sent += sum(p.nbytes for layer in layers for p in layer.parameters)
-            factors = sum(memory_bytes(layer, "inverse")[0] for layer in layers)
-            most = max(sum(memory_bytes(layer, "inverse")[1] for layer in own) for own in held)
-            rows.append([str(ranks), strategy, *(f"{n / 1e6:.0f}" for n in (sent, factors, most))])
+            sizes = sent, _bytes(stacks, False), max(_bytes(own, False) for own in held)
+            rows.append([str(ranks), strategy, *(f"{size / 1e6:.0f}" for size in sizes)])
     return table(["ranks", "computed", *COLUMNS], rows)
 
 

@@ -1,78 +1,91 @@
-"""A ResNet-20 step at batch 128, interleaved with the fastest plain SGD step."""
+"""The cost of a step under each optimizer, interleaved, and where its time goes.
+
+On a card the defaults are GPT-2 at 16 x 1,024 tokens and ResNet-50 at batch 256, in bfloat16 and
+compiled. On a CPU they are ResNet-20 at batch 128, in float32. Times are means over whole periods
+of 10 steps, after K-FAC's dense start.
+"""
 
 import argparse
-from collections.abc import Callable
+import gc
+from collections import Counter
 from typing import Any
 
 import torch
-from torch import nn
+from step_cases import PERIOD, WARM_UP_STEPS, Step, build_case
 
-from kfac_train import KFAC
 from kfac_train.comparison.report import table
 from kfac_train.comparison.timing import describe_machine, time_interleaved
-from kfac_train.models.resnet import CifarResNet
 from kfac_train.runtime import distributed
 from kfac_train.runtime.allocator import keep_freed_memory
 
-# Past K-FAC's dense start, and a multiple of its period.
-WARM_UP_STEPS = 10
+ARMS = ("kfac", "kfac-optimizer", "muon")
+BATCHES = {"resnet20": 128, "resnet50": 256, "gpt2": 16}
+# The first is a part of backward, and the rest of the update.
+CURVATURE_PHASES = ("statistics", "factors", "decomposition", "preconditioning")
 
 
-def training_step(
-    model: nn.Module,
-    loss: Callable[[nn.Module], torch.Tensor],
-    kfac: dict[str, Any] | None,
-    lr: float = 0.01,
-) -> tuple[Callable[[], torch.Tensor], KFAC | None]:
-    """A bare SGD step that returns its loss. Unless `kfac` is `None`, K-FAC at its final period."""
-    optimizer = torch.optim.SGD(model.parameters(), lr, 0.9, weight_decay=5e-4, nesterov=True)
-    preconditioner = None if kfac is None else KFAC(model, optimizer, update_freq=10, **kfac)
-
-    def step() -> torch.Tensor:
-        optimizer.zero_grad()
-        (value := loss(model)).backward()
-        if preconditioner:
-            preconditioner.step()
-        optimizer.step()
-        return value.detach()
-
-    return step, preconditioner
+def profile(step: Step) -> list[str]:
+    """Milliseconds per step, over one period. A card is waited for after each phase."""
+    seconds: Counter[str] = Counter()
+    measured: Any = step.preconditioner or step.optimizer
+    timer = measured._core.timer if hasattr(measured, "_core") else None
+    for _ in range(PERIOD):
+        if timer:
+            timer.start(with_layers=False)
+        for name, phase in step.phases.items():
+            seconds.update(time_interleaved({name: phase}, 1))
+        seconds.update(timer.seconds if timer else {})
+    names = (*step.phases, *CURVATURE_PHASES)
+    return [f"{1e3 * seconds[name] / PERIOD:.1f}" if name in seconds else "" for name in names]
 
 
-def resnet20(device: torch.device) -> nn.Module:
-    return CifarResNet(20).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+def measure(name: str, options: argparse.Namespace, device: torch.device) -> str:
+    batch = options.batch or BATCHES.get(name, 8)
 
+    def build(arm: str | None) -> tuple[str, Step]:
+        case = build_case(name, batch, options.context, device)
+        arm = arm or options.baseline or case.baseline
+        return arm, Step(case, arm, bfloat16=options.bf16, compile=options.compile)
 
-def cifar_loss(device: torch.device, half: bool = False) -> Callable[[nn.Module], torch.Tensor]:
-    images = torch.randn(128, 32, 32, 3, device=device).permute(0, 3, 1, 2)
-    labels = torch.randint(10, (128,), device=device)
-
-    def loss(model: nn.Module) -> torch.Tensor:
-        with torch.autocast(device.type, torch.bfloat16, enabled=half):
-            return nn.functional.cross_entropy(model(images), labels)
-
-    return loss
+    steps = dict(map(build, (None, *options.arms)))
+    time_interleaved(steps, WARM_UP_STEPS)
+    seconds = time_interleaved(steps, options.periods * PERIOD)
+    baseline = next(iter(steps))
+    header = [f"{name}, batch {batch}", "ms per step", f"over {baseline}"]
+    rows = [[arm, f"{1e3 * s:.1f}", f"{s / seconds[baseline]:.2f}"] for arm, s in seconds.items()]
+    if options.profile:
+        header += [*steps[baseline].phases, *CURVATURE_PHASES]
+        rows = [row + profile(step) for row, step in zip(rows, steps.values())]
+    return table(header, rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=50)
+    switch = argparse.BooleanOptionalAction
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--bf16", action="store_true", help="time plain SGD in bfloat16 instead")
+    device = distributed.choose_device(parser.parse_known_args()[0].device)
+    on_card = device.type == "cuda"
+    models = ["gpt2", "resnet50"] if on_card else ["resnet20"]
+    parser.add_argument(
+        "--models", nargs="+", default=models, help="also distilgpt2, or torchvision's"
+    )
+    parser.add_argument("--arms", nargs="+", default=ARMS, choices=ARMS)
+    parser.add_argument("--baseline", choices=("sgd", "adamw"))
+    parser.add_argument("--batch", type=int)
+    parser.add_argument("--context", type=int, default=1024 if on_card else 64)
+    parser.add_argument("--periods", type=int, default=4)
+    parser.add_argument("--bf16", action=switch, default=on_card)
+    parser.add_argument("--compile", action=switch, default=on_card)
+    parser.add_argument("--profile", action=switch, default=True)
     options = parser.parse_args()
     keep_freed_memory()
-    device = distributed.choose_device(options.device)
-    steps = {"SGD": training_step(resnet20(device), cifar_loss(device), None)[0]}
-    if options.bf16:
-        steps["SGD, bfloat16"] = training_step(resnet20(device), cifar_loss(device, True), None)[0]
-    else:
-        for name, settings in (("K-FAC", {}), ('K-FAC, method="eigen"', {"method": "eigen"})):
-            steps[name] = training_step(resnet20(device), cifar_loss(device), settings)[0]
-    time_interleaved(steps, 1 if options.bf16 else WARM_UP_STEPS)
-    seconds = time_interleaved(steps, options.steps)
+    # Every arm's model is compiled from the same code, and K-FAC's twice.
+    torch._dynamo.config.recompile_limit = 32
     print(describe_machine(device))
-    rows = [[name, f"{1e3 * s:.1f}", f"{s / seconds['SGD']:.2f}"] for name, s in seconds.items()]
-    print(table(["", "ms per step", "over SGD"], rows))
+    with distributed.tensor_float_32(True):
+        for name in options.models:
+            print(f"\n{measure(name, options, device)}", flush=True)
+            gc.collect()
 
 
 if __name__ == "__main__":

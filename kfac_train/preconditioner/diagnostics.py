@@ -14,12 +14,17 @@ class PhaseTimer:
     """Seconds for each phase of a step. Off, it costs nothing and never waits for a GPU."""
 
     def __init__(self) -> None:
-        self.enabled = False
+        self.enabled = self.with_layers = False
         self.seconds: dict[str, float] = defaultdict(float)
 
-    def start(self) -> None:
-        self.enabled = True
+    def start(self, *, with_layers: bool = True) -> None:
+        """Time the coming step. Measuring its layers too takes far longer than the step."""
+        self.enabled, self.with_layers = True, with_layers
         self.seconds.clear()
+
+    @property
+    def measures_layers(self) -> bool:
+        return self.enabled and self.with_layers
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -29,6 +34,13 @@ class PhaseTimer:
         start = self._now()
         yield
         self.seconds[name] += self._now() - start
+
+    @contextlib.contextmanager
+    def pause(self, name: str) -> Iterator[None]:
+        """Leave something out of the phase that it lies within."""
+        start = self._now()
+        yield
+        self.seconds[name] -= self._now() - start
 
     @staticmethod
     def _now() -> float:

@@ -13,7 +13,12 @@ from kfac_train.preconditioner.caller import warn
 from kfac_train.preconditioner.core import Core
 from kfac_train.preconditioner.curvature.batching import norms_of, read_together, to_device
 from kfac_train.preconditioner.curvature.solver import precondition
-from kfac_train.preconditioner.inverse.advice import LoopWatch, warn_of_coverage, warn_of_memory
+from kfac_train.preconditioner.inverse.advice import (
+    DERIVATIVES,
+    LoopWatch,
+    warn_of_coverage,
+    warn_of_memory,
+)
 from kfac_train.preconditioner.inverse.refresh import Refresh
 from kfac_train.preconditioner.inverse.rewrite import Rewriter
 from kfac_train.preconditioner.inverse.state import State
@@ -301,17 +306,27 @@ class KFAC:
             if layer.weight.grad is None:  # Only another rank ran it, and there is no DDP.
                 layer.weight.grad = torch.zeros_like(layer.weight)
         rewriter = Rewriter(
-            self._settings, state.steps, rates, self._exchange, state.in_bfloat16, self._multiply
+            self._settings,
+            state.steps,
+            rates,
+            self._exchange,
+            timer,
+            state.in_bfloat16,
+            self._multiply,
         )
         measures: dict[str, float] = {}
         with timer.phase("preconditioning"):
-            rewriter.rewrite(state.stacks, batch.with_gradient, measures if timer.enabled else None)
+            rewriter.rewrite(
+                state.stacks, batch.with_gradient, measures if timer.measures_layers else None
+            )
         if timer.enabled:
             self._diagnostics = measures | {f"seconds/{n}": s for n, s in timer.seconds.items()}
             self._diagnostics["solver/retries"] = state.solver_retries
             self._diagnostics["solver/failures"] = state.solver_failures
         if state.steps == 0:
             warn_of_coverage(self.report())
+            if self._core.recorder.saw_derivatives:
+                warn(DERIVATIVES)
         state.steps += 1
 
     def _warn_of_unseen(self, nonzero: set[Tensor]) -> None:

@@ -289,7 +289,7 @@ class KFACOptimizer(torch.optim.Optimizer):
                     x.view(targets[x.weight]) if x.weight in grads else None for x in stack.layers
                 ]
                 torch._foreach_add_(*scaled_slots(views, update, scale))
-            if timer.enabled:
+            if timer.measures_layers:
                 self._diagnostics |= stack.measure(gradients, update, scale)
         home.deliver(targets)
 

@@ -72,3 +72,12 @@ def test_the_largest_parts_left_out_are_named():
     wavy(model(torch.randn(3, 2, 4))[0]).backward()
     with pytest.warns(UserWarning, match=r"only 4%.*1 \(384: recurrent layer.*KFACOptimizer"):
         preconditioner.step()
+
+
+def test_a_loss_on_derivatives_is_named():
+    model, x = small_cnn(), images().requires_grad_()
+    preconditioner = KFAC(model, torch.optim.SGD(model.parameters()))
+    [slope] = torch.autograd.grad(loss := wavy(model(x)), x, create_graph=True)
+    (loss + slope.square().sum()).backward()
+    with pytest.warns(UserWarning, match="derivatives of the model's output"):
+        preconditioner.step()

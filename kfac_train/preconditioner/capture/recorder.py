@@ -44,6 +44,8 @@ class Recorder:
         self.sampler, self.use_sampler = RowSampler(max_rows), RowSampler(max_rows)
         self.timer = timer
         self.batch: Tensor | None = None  # The mark of the latest forward pass.
+        # A pass for input gradients kept its graph, so the loss may be of those gradients.
+        self.saw_derivatives = False
         self._grad_scaler = grad_scaler
         self._homes = {
             layer: (module._parameters, name)
@@ -99,6 +101,7 @@ class Recorder:
     ) -> Statistics | None:
         """The statistics that one call's rows go to, if they count."""
         penalty = _pass_penalty(weight)
+        self.saw_derivatives |= penalty is None and grad.requires_grad
         if penalty is None or not rows or weight.shape != layer.weight_shape:
             return None
         statistics, backward_pass = self.statistics[layer], torch._C._current_graph_task_id()

@@ -18,6 +18,11 @@ ORDER = (
     "The order is: every backward pass, scaler.unscale_, any clipping, KFAC.step(), "
     "optimizer.step(), zero_grad(). In a framework's loop, use KFACOptimizer"
 )
+DERIVATIVES = (
+    "the loss seems to hold derivatives of the model's output, as a gradient penalty or a "
+    "physics-informed loss does. K-FAC's factors miss those terms, so KFAC may train worse than "
+    "Adam: use Adam, or KFACOptimizer."
+)
 SAYINGS = {
     "twice": "KFAC.step() is preconditioning a gradient that it has already rewritten, as happens "
     "when it is called for each micro-batch",

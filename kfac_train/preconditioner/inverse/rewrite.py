@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kfac_train.preconditioner.curvature import step_control
 from kfac_train.preconditioner.curvature.solver import precondition
-from kfac_train.preconditioner.diagnostics import measure_layer
+from kfac_train.preconditioner.diagnostics import PhaseTimer, measure_layer
 from kfac_train.preconditioner.inverse.stack import FactorStack
 from kfac_train.preconditioner.layers.layer import Layer
 from kfac_train.preconditioner.parallel.exchange import Exchange
@@ -82,6 +82,7 @@ class Rewriter:
         step: int,
         rates: Mapping[Tensor, Any],
         exchange: Exchange,
+        timer: PhaseTimer,
         in_bfloat16: bool,
         multiply: Callable[..., Tensor] = precondition,
     ) -> None:
@@ -89,7 +90,7 @@ class Rewriter:
         self._damping = damping = settings.damping_at(step)
         is_well_damped = damping.relative and damping.value >= MIN_DAMPING_FOR_BFLOAT16
         self._in_bfloat16 = in_bfloat16 and is_well_damped
-        self._multiply = multiply
+        self._timer, self._multiply = timer, multiply
 
     def rewrite(
         self,
@@ -119,7 +120,8 @@ class Rewriter:
         for result in results:
             scales = self._scales(result, clip)
             if measures is not None:
-                measures |= self._measure(result, scales)
+                with self._timer.pause("preconditioning"):
+                    measures |= self._measure(result, scales)
             result.place.write(result.directions, scales)
 
     def _solve(self, place: Gradients) -> _Result:
