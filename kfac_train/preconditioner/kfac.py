@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Hashable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from kfac_train.preconditioner import settings as defaults
 from kfac_train.preconditioner.caller import warn
 from kfac_train.preconditioner.core import Core
-from kfac_train.preconditioner.curvature.batching import norms_of, read_together, to_device
 from kfac_train.preconditioner.curvature.solver import precondition
 from kfac_train.preconditioner.inverse.advice import (
     DERIVATIVES,
@@ -19,7 +18,7 @@ from kfac_train.preconditioner.inverse.advice import (
     warn_of_coverage,
     warn_of_memory,
 )
-from kfac_train.preconditioner.inverse.refresh import Refresh
+from kfac_train.preconditioner.inverse.intake import Batch, Intake
 from kfac_train.preconditioner.inverse.rewrite import Rewriter
 from kfac_train.preconditioner.inverse.state import State
 from kfac_train.preconditioner.layers.discovery import RECURRENT
@@ -39,14 +38,6 @@ from kfac_train.preconditioner.stacks import compiled
 from kfac_train.preconditioner.wrappers import is_sharded
 
 NEVER_CALLED = "has a gradient, but its forward was never seen"
-
-
-class _Batch(NamedTuple):
-    """What all ranks together have seen since the last step."""
-
-    is_finite: bool
-    with_gradient: set[Layer]
-    with_rows: set[Layer]
 
 
 class KFAC:
@@ -191,8 +182,11 @@ class KFAC:
         rates = self._rates()
         self._follow_model(rates)
         with torch.autocast(self._ranks.device.type, enabled=False):
-            batch = self._refresh(num_terms, rates)
+            intake = Intake(self._core, self._exchange, self._settings, self._state)
+            batch = intake.take_in(num_terms, rates)
+            self._watch.before_step(batch.has_gradients)
             if batch.is_finite:
+                self._warn_of_unseen(batch.moving)
                 self._rewrite(batch, rates)
             else:
                 for parameter in (*rates, *self._core.model.parameters()):
@@ -223,84 +217,7 @@ class KFAC:
         core.recorder.restart(state.steps, self._ranks.rank)
         core.timer.enabled = False
 
-    def _refresh(self, num_terms: float | Tensor | None, rates: dict[Tensor, Any]) -> _Batch:
-        """Do what is due, and only then let the host wait, once, to learn if it is to be kept."""
-        state, settings, layers = self._state, self._settings, self._state.layers
-        factors_due = settings.is_due("factor_update_freq", state.steps)
-        decay = settings.at("factor_decay", state.steps)
-        saw_bfloat16 = any(s.saw_bfloat16 for s in self._core.recorder.statistics.values())
-        status, nonzero = self._status(num_terms, rates, saw_bfloat16)
-        refresh = Refresh(self._core, self._exchange, settings.damping_at(state.steps))
-        refresh.blend(state.stacks if factors_due else [], status[1], decay)
-        failed = refresh.solve(state.stacks if settings.is_due("update_freq", state.steps) else [])
-
-        read = read_together([status, failed, nonzero], self._ranks.device)
-        (spoilt, terms, in_bfloat16, *flags), failures, is_nonzero = read
-        if terms < 0:
-            raise ValueError(f"num_terms must not be negative, but is {terms}")
-        batch = _Batch(
-            is_finite=not spoilt,
-            with_gradient={x for x, flag in zip(layers, flags) if flag and x.weight in rates},
-            with_rows={x for x, flag in zip(layers, flags[len(layers) :]) if flag},
-        )
-        self._watch.before_step(bool(batch.with_gradient or self._graded))
-        if batch.is_finite:
-            refresh.keep(batch.with_rows, failures)
-            state.count_solves(refresh)
-            self._refresh_late_layers(batch, status[1], decay)
-            if factors_due and batch.with_rows:
-                state.in_bfloat16 = bool(in_bfloat16)
-                self._warn_of_unseen({p for p, flag in zip(self._graded, is_nonzero) if flag})
-        return batch
-
-    def _status(
-        self, num_terms: float | Tensor | None, rates: dict[Tensor, Any], saw_bfloat16: bool
-    ) -> tuple[Tensor, Tensor]:
-        """Summed over ranks: spoilt, terms, bfloat16, and each layer's gradient and rows.
-
-        Also whether each of this rank's gradients is other than zero.
-        """
-        device, recorder, layers = self._ranks.device, self._core.recorder, self._state.layers
-        self._graded = [p for p in rates if p.grad is not None]
-        sums = [recorder.statistics[layer].packed for layer in layers]
-        checked = [p.grad for p in self._graded] + sums
-        norms = norms_of([tensor for tensor in checked if tensor is not None]).to(device)
-        terms = recorder.examples() if num_terms is None else num_terms
-        known = [0, 0 if isinstance(terms, Tensor) else terms, saw_bfloat16]
-        known += [layer.weight.grad is not None for layer in layers]
-        known += [packed is not None for packed in sums]
-        status = to_device(known, device, self._core.layers[0].dtype)
-        status[0].copy_(~norms.isfinite().all())
-        if isinstance(terms, Tensor):
-            status[1].copy_(terms.view(()), non_blocking=True)
-        return self._ranks.sum_numbers(status), norms[: len(self._graded)] > 0
-
-    def _refresh_late_layers(self, batch: _Batch, terms: Tensor, decay: float) -> None:
-        """A layer that runs for the first time need not wait for the next refresh."""
-        state = self._state
-        new = [
-            s
-            for s in state.stacks
-            if any(
-                layer in batch.with_rows and not history.has_factors
-                for layer, history in zip(s.layers, s.histories)
-            )
-        ]
-        is_due = self._settings.is_due("update_freq", state.steps)
-        unsolved = [
-            s
-            for s in state.stacks
-            if s in new
-            or not is_due
-            and any(history.has_factors and not history.solved_damping for history in s.histories)
-        ]
-        if unsolved:
-            refresh = Refresh(self._core, self._exchange, self._settings.damping_at(state.steps))
-            refresh.blend(new, terms, decay)
-            refresh.keep(batch.with_rows, refresh.solve(unsolved).tolist(), only_first=True)
-            state.count_solves(refresh)
-
-    def _rewrite(self, batch: _Batch, rates: dict[Tensor, Any]) -> None:
+    def _rewrite(self, batch: Batch, rates: dict[Tensor, Any]) -> None:
         state, timer = self._state, self._core.timer
         for layer in batch.with_gradient:
             if layer.weight.grad is None:  # Only another rank ran it, and there is no DDP.

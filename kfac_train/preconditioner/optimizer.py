@@ -11,26 +11,22 @@ from torch.optim.optimizer import ParamsT
 
 from kfac_train.preconditioner.caller import warn
 from kfac_train.preconditioner.core import Core
-from kfac_train.preconditioner.curvature.batching import are_finite, to_device
+from kfac_train.preconditioner.curvature.batching import to_device
 from kfac_train.preconditioner.curvature.whitening import whitened_step
 from kfac_train.preconditioner.layers.layer import Layer
 from kfac_train.preconditioner.parallel.ranks import Ranks, group_of
 from kfac_train.preconditioner.parallel.shards import (
-    is_distributed,
-    local,
+    ranks_of,
     refuse_other_parallelism,
 )
 from kfac_train.preconditioner.report import Report, Treatment, describe_layers
 from kfac_train.preconditioner.settings import MAX_FACTOR_DIM, MAX_ROWS, Settings
-from kfac_train.preconditioner.stacks import compiled, scaled_slots
+from kfac_train.preconditioner.stacks import compiled
 from kfac_train.preconditioner.whitened import effort
-from kfac_train.preconditioner.whitened.adam import adam_step
-from kfac_train.preconditioner.whitened.homes import Replicated
 from kfac_train.preconditioner.whitened.layout import Layout
 from kfac_train.preconditioner.whitened.progress import Options, Progress
+from kfac_train.preconditioner.whitened.step import Step
 
-# AdamW's steps have about this root mean square, in units of the rate.
-STEP_RMS = 0.2
 # A first batch can be missed, as when a framework shards the model after the optimizer is made.
 STEPS_TO_WAIT_FOR_ROWS = 2
 
@@ -164,17 +160,6 @@ class KFACOptimizer(torch.optim.Optimizer):
             self._progress.save(self.state, layout.pieces)
         return layout
 
-    def _ranks(self) -> Ranks:
-        """Looked up when needed, since a framework may make its process group after us."""
-        first, group = self.param_groups[0]["params"] or [torch.empty(0)], self._process_group
-        parameters = self._layout.group_of or first
-        mesh = next((p.device_mesh for p in parameters if is_distributed(p)), None)
-        if group is None and mesh is not None and mesh.size() < dist.get_world_size():
-            if mesh.ndim > 1:
-                raise ValueError("the model's mesh is part of the job: give its process_group")
-            group = mesh.get_group()
-        return Ranks(group, next(iter(parameters)).device)
-
     def _is_due(self) -> bool:
         period = self._options.update_freq or self._progress.period or 1
         return self._options.curvature and effort.is_due(self._progress.step, period)
@@ -199,12 +184,11 @@ class KFACOptimizer(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         with torch.no_grad():
-            layout, ranks = self._bound_layout(), self._ranks()
-            with torch.autocast(
-                "cpu" if ranks.device.type == "meta" else ranks.device.type, enabled=False
-            ):
-                if self._progress.period or self._choose_effort(layout, ranks):
-                    self._step(layout, ranks)
+            layout = self._bound_layout()
+            # Looked up now, since a framework may make its process group after the optimizer.
+            ranks = ranks_of(list(layout.group_of), self._process_group)
+            if self._progress.period or self._choose_effort(layout, ranks):
+                self._step(layout, ranks)
         self._prepare_step()
         return loss
 
@@ -240,58 +224,13 @@ class KFACOptimizer(torch.optim.Optimizer):
             )
 
     def _step(self, layout: Layout, ranks: Ranks) -> None:
-        is_finite = self._are_gradients_finite(layout, ranks)
-        self._skipped = self._skipped + (~is_finite).long()
-        if is_due := self._is_due():
-            statistics = [self._core.recorder.statistics[layer] for layer in layout.layers]
-            for own in statistics:
-                self.state[own.layer.weight]["has_rows"] |= own.packed is not None
-            with self._core.timer.phase("factors"):
-                ranks.sum_packed(statistics)
-        for group, matrices, vectors in zip(self.param_groups, layout.matrices, layout.vectors):
-            _decay([local(w) for w in matrices if w.grad is not None], group, is_finite)
-            adam_step(vectors, self.state, group, is_finite)
-        for home in layout.homes:
-            self._step_matrices(home, is_due, is_finite)
-        if self._core.timer.enabled:
-            self._diagnostics |= {f"seconds/{n}": s for n, s in self._core.timer.seconds.items()}
-        self._progress.step += 1
-        self._progress.save(self.state, layout.pieces)
-
-    def _are_gradients_finite(self, layout: Layout, ranks: Ranks) -> Tensor:
-        grads = [local(p.grad) for p in layout.group_of if p.grad is not None]
-        is_finite = are_finite(grads).all().to(ranks.device)
-        if any(map(is_distributed, layout.group_of)):  # Replicas see one gradient; shards do not.
-            is_finite = ranks.sum_numbers((~is_finite).float()) == 0
-        return is_finite
-
-    def _step_matrices(self, home: Replicated, is_due: bool, is_finite: Tensor) -> None:
-        timer, statistics = self._core.timer, self._core.recorder.statistics
-        grads = home.gradients()
-        targets = home.targets(grads)
-        constants: dict[Hashable, Tensor] = {}
-        for stack in home.stacks:
-            views = [x.view(grads[x.weight]) if x.weight in grads else None for x in stack.layers]
-            if all(view is None for view in views):
-                continue
-            if (key := (stack.group_index, stack.device, stack.dtype)) not in constants:
-                constants[key] = _constants(self.param_groups[stack.group_index], *key[1:])
-            betas, scale = constants[key][:2], constants[key][2]
-            gradients, finite = stack.read(views), is_finite.to(stack.device)
-            if is_due:
-                with timer.phase("decomposition"):
-                    stack.refresh([statistics[layer] for layer in stack.layers], gradients, finite)
-            with timer.phase("preconditioning"):
-                update = stack.advance(
-                    self._rule, gradients, betas, finite, self._progress.in_bfloat16
-                )
-                views = [
-                    x.view(targets[x.weight]) if x.weight in grads else None for x in stack.layers
-                ]
-                torch._foreach_add_(*scaled_slots(views, update, scale))
-            if timer.measures_layers:
-                self._diagnostics |= stack.measure(gradients, update, scale)
-        home.deliver(targets)
+        progress = self._progress
+        step = Step(self._core, layout, self.param_groups, self.state, ranks)
+        step.take(self._rule, refresh=self._is_due(), in_bfloat16=progress.in_bfloat16)
+        self._skipped = self._skipped + (~step.is_finite).long()
+        self._diagnostics |= step.measures
+        progress.step += 1
+        progress.save(self.state, layout.pieces)
 
     def state_dict(self) -> dict[str, Any]:
         """As any optimizer's. Under `fully_shard`, every rank must call it."""
@@ -392,23 +331,3 @@ def _check_hyperparameters(betas: tuple[float, float], **values: Any) -> None:
             raise ValueError(f"{name} must be a number from 0 up, not {value!r}")
     if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
         raise ValueError(f"betas must be two numbers, each at least 0 and below 1, not {betas!r}")
-
-
-def _constants(group: dict[str, Any], device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Both betas and the step's scale, as a tensor, so that a compiled step serves every rate."""
-    rate = group["lr"]
-    if not isinstance(rate, Tensor):
-        return to_device([*group["betas"], -STEP_RMS * rate], device, dtype)
-    constants = to_device([*group["betas"], -STEP_RMS], device, dtype)
-    constants[2].mul_(rate.to(device, non_blocking=True).view(()))
-    return constants
-
-
-def _decay(weights: list[Tensor], group: dict[str, Any], is_finite: Tensor) -> None:
-    if not group["weight_decay"]:
-        return
-    for device in {weight.device for weight in weights}:
-        own = [weight for weight in weights if weight.device == device]
-        dtype = torch.promote_types(own[0].dtype, torch.float32)
-        shrink = is_finite.to(device, dtype) * group["lr"] * group["weight_decay"]
-        torch._foreach_mul_(own, (1 - shrink).view(()))

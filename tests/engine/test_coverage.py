@@ -53,6 +53,7 @@ def test_each_layer_has_its_treatment_or_reason():
     assert "lstm" in str(report)
 
 
+@pytest.mark.filterwarnings("ignore:K-FAC covers only")
 def test_a_weight_used_without_its_module_is_reported_and_untouched():
     model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
     preconditioner = attach(model)

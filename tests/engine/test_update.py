@@ -161,6 +161,7 @@ def test_steps_between_factor_updates_gather_nothing(layer, settings, steps, exp
     preconditioner = attach(layer, **settings)
     tapped = []
     for step in range(steps.stop):
+        layer.zero_grad()
         output = layer(batch())
         tapped += [step] * ("Tap" in output.grad_fn.name())
         wavy(output).backward()

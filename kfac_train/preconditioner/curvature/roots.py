@@ -1,7 +1,7 @@
 """Inverse fourth roots by a coupled Newton iteration: only products, and no wait for the host.
 
 With M = A / s and X = s^(-1/4), each round takes T = c^(1/4) (5 - c M) / 4, X ← X T and M ← T⁴ M.
-M tends to 1, and so X to A^(-1/4) (Guo and Higham, 2006). The stretch c, above 1 in the early
+M tends to 1, and so X to A^(-1/4), as in Shampoo's solver. The stretch c, above 1 in the early
 rounds, lifts small eigenvalues several times faster than the plain iteration does.
 """
 

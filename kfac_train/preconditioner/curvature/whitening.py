@@ -5,7 +5,7 @@ With L = (G + δ)^(-1/4) and R = (A + δ)^(-1/4), for factors with a mean eigenv
     U = L · polar(L · momentum · R) · R
 
 Each neuron's row of U is then divided by its running root mean square, as in NorMuon
-(Li et al., 2025), which leaves entries of about 1. An embedding's neurons are its tokens. It
+(arXiv 2510.05491), which leaves entries of about 1. An embedding's neurons are its tokens. It
 skips the polar step, which made it learn more slowly.
 """
 

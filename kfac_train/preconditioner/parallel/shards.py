@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from kfac_train.preconditioner.parallel.ranks import Ranks
 from kfac_train.preconditioner.wrappers import class_names
 
 WHAT_WORKS = (
@@ -37,6 +38,16 @@ def refuse_other_parallelism(model: nn.Module) -> None:
                 raise ValueError(
                     f"{name!r} is tensor-parallel, which is not supported. {WHAT_WORKS}."
                 )
+
+
+def ranks_of(parameters: Sequence[Any], group: Any) -> Ranks:
+    """Unless a group is given, those of the parameters' mesh, or else the whole job."""
+    mesh = next((p.device_mesh for p in parameters if is_distributed(p)), None)
+    if group is None and mesh is not None and mesh.size() < dist.get_world_size():
+        if mesh.ndim > 1:
+            raise ValueError("the model's mesh is part of the job: give its process_group")
+        group = mesh.get_group()
+    return Ranks(group, parameters[0].device if parameters else torch.device("cpu"))
 
 
 class Parcel(NamedTuple):

@@ -1,6 +1,6 @@
 """`KFACOptimizer`'s state for layers of one shape and one parameter group."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -57,6 +57,10 @@ class MomentStack:
 
     def part(self, tensor: Tensor, position: int) -> Tensor:
         return tensor[position * self.groups : (position + 1) * self.groups]
+
+    def views(self, by_weight: Mapping[Tensor, Tensor]) -> list[Tensor | None]:
+        """Each layer's part of the tensor that is given for its weight, if one is."""
+        return [x.view(by_weight[x.weight]) if x.weight in by_weight else None for x in self.layers]
 
     def read(self, views: Sequence[Tensor | None]) -> Tensor:
         """The layers' gradients as (groups, outputs, inputs)."""
