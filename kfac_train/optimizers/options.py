@@ -63,7 +63,9 @@ class SpeedOptions:
     """precision and compilation"""
 
     precision: Literal["fp32", "bf16", "fp16"] = option("fp32", "autocast type of the forward pass")
-    tf32: bool = option(True, "let CUDA multiply float32 matrices in TensorFloat-32")
+    tf32: bool = option(
+        True, "let CUDA multiply float32 matrices in TensorFloat-32", released=False
+    )
     compile: bool = option(False, "run model and update through torch.compile", on_resume="ignore")
     cuda_graphs: bool = option(
         False, "--compile, and replay the model as CUDA graphs: for small nets", on_resume="ignore"

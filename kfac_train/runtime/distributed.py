@@ -59,12 +59,18 @@ def choose_device(name: str) -> torch.device:
 @contextlib.contextmanager
 def tensor_float_32(wanted: bool) -> Iterator[None]:
     """For CUDA's float32 products. Convolutions use it by default, and keep their own switch."""
-    before = torch.backends.cuda.matmul.allow_tf32
-    torch.backends.cuda.matmul.allow_tf32 = wanted
+    matmul = torch.backends.cuda.matmul
+    # `allow_tf32` sets torch's old switch and its new one, but cannot be read if they disagree.
+    before = matmul.fp32_precision
+    if (before == "tf32") == wanted:
+        yield
+        return
+    matmul.allow_tf32 = wanted
     try:
         yield
     finally:
-        torch.backends.cuda.matmul.allow_tf32 = before
+        matmul.allow_tf32 = not wanted
+        matmul.fp32_precision = before
 
 
 def join_slurm_tasks() -> None:

@@ -40,6 +40,7 @@ class Loop:
         self._vote = distributed.HostVote(run.options.dist_timeout)
         self._call_hook = call_hook
         self._logged_seconds = run.progress.train_seconds
+        self._rate = math.nan
         self._peak_flops = usage.peak_flops(run.learner.device)
         self._flops_per_element: float | None = None
 

@@ -141,8 +141,9 @@ def muon_for(model, **settings):
     return options.arm.build(model, options)
 
 
-def test_muon_leaves_the_first_convolution_to_adamw():
+def test_muon_leaves_the_first_convolution_and_positions_to_adamw():
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Conv2d(4, 4, 3), nn.Linear(4, 2))
+    model.pos_embed = nn.Parameter(torch.zeros(1, 5, 4))
     hidden = muon_for(model).param_groups[0]["params"]
     assert hidden == [model[1].weight]
     text = nn.Sequential(nn.Embedding(5, 4), nn.Conv1d(4, 4, 3), nn.Linear(4, 2))

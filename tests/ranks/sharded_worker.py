@@ -86,6 +86,7 @@ def everything(ranks):
             for other in (1, 3) if distributed.rank() == 0 else ():
                 shutil.copytree(f"{name}-resumed-2", f"{name}-resumed-{other}")
         train(f"{name}-resumed-{ranks}", name)
+    train(f"adamw-{ranks}", "adamw", eval_only=True)
     train(f"meta-{ranks}", "adamw", meta_init=True, activation_checkpointing=True, max_steps=2)
     train(f"stream-{ranks}", "adamw", Flowing(text(50)), max_steps=6)
     if ranks == 2:
@@ -145,11 +146,9 @@ def on_ranks(ranks, work, *args):
 
 
 if __name__ == "__main__":
-    import torch._dynamo
-    import torch.utils.tensorboard
-
     # Whether a CPU rounds the orthogonalisation to bfloat16 is not under test.
     torch.cpu._is_avx512_bf16_supported = lambda: False
+    train("warm-up", OPTIMIZERS[-1], max_steps=1)  # What it imports, no fork has to.
     for ranks in (2, 3, 1):
         assert on_ranks(ranks, everything, ranks) == 0
     killed_and_restarted(OPTIMIZERS[-1])

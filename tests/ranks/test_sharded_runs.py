@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import resource
 import shutil
 from pathlib import Path
 
@@ -55,6 +56,24 @@ def test_any_number_of_ranks_gives_the_unsharded_runs_weights(runs, name, monkey
         assert summary(runs / run)["val_loss"] == pytest.approx(expected["val_loss"], rel=1e-4)
         assert summary(runs / run)["resumed_from_step"] == (11 if "resumed" in run else 0)
     assert_same(weights(runs / f"{name}-resumed-2"), weights(runs / f"{name}-2"))
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_scoring_again_gives_the_same_figure(runs, ranks):
+    scored = json.loads((runs / f"adamw-{ranks}/evaluation.json").read_text())
+    assert scored["val_loss"] == pytest.approx(summary(runs / f"adamw-{ranks}")["val_loss"])
+
+
+def test_a_full_disk_keeps_the_last_one():
+    shutil.copytree(STORED / "stopped", "run")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        with pytest.raises(UsageError, match="cannot save.*too large.*intact"):
+            train("run", "adamw")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [path.name for path in Path("run").glob("*checkpoint*")] == ["checkpoint-00000011.dcp"]
 
 
 def test_ten_kills_change_nothing(runs):

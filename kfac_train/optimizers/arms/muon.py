@@ -1,6 +1,6 @@
 """Muon for hidden weights, and AdamW for the rest."""
 
-import itertools
+import re
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -17,7 +17,7 @@ CONVOLUTIONS = nn.Conv1d | nn.Conv2d | nn.Conv3d
 
 def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
     by_pieces = options.muon_rule == "pieces"
-    hidden = _hidden_matrices(model, with_first_convolution=not by_pieces)
+    hidden = _hidden_matrices(model) - (_other_input_weights(model) if by_pieces else set())
     groups = parameter_groups(model, options, apart=hidden)
     for group in groups:
         group["muon"] = group["params"][0] in hidden
@@ -35,16 +35,26 @@ def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
     )
 
 
-def _hidden_matrices(model: nn.Module, *, with_first_convolution: bool) -> set[Tensor]:
-    """What Muon's authors mean it for: all matrices but those of the input and output layers."""
+def _hidden_matrices(model: nn.Module) -> set[Tensor]:
+    """What Muon's authors mean it for: all matrices but embeddings and the output layer."""
     modules = list(model.modules())
     outer: list[nn.Module] = [m for m in modules if isinstance(m, nn.Linear)][-1:]  # type: ignore[assignment]
     outer += [m for m in modules if isinstance(m, nn.Embedding | nn.AdaptiveLogSoftmaxWithLoss)]
-    if not with_first_convolution:
-        layers = (m for m in modules if isinstance(m, CONVOLUTIONS | nn.Linear | nn.Embedding))
-        outer += [m for m in itertools.islice(layers, 1) if isinstance(m, CONVOLUTIONS)]
     excluded = {parameter for module in outer for parameter in module.parameters()}
     return {p for p in model.parameters() if p.ndim > 1 and p not in excluded}
+
+
+def _other_input_weights(model: nn.Module) -> set[Tensor]:
+    """The first convolution, and embeddings that are bare parameters, as a ViT's positions are."""
+    layers = (m for m in model.modules() if isinstance(m, CONVOLUTIONS | nn.Linear | nn.Embedding))
+    first = next(layers, None)
+    return {
+        weight
+        for module in model.modules()
+        for name, weight in module.named_parameters(recurse=False)
+        if re.search("embed|token|^pos", name)
+        or (module is first and isinstance(first, CONVOLUTIONS))
+    }
 
 
 def _cuts(model: nn.Module) -> dict[Tensor, Cut]:

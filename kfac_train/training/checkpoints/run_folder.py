@@ -215,8 +215,9 @@ class Checkpoints:
         try:
             yield
         except (OSError, RuntimeError) as error:  # torch.save reports a full disk as RuntimeError.
+            cause = error.__context__ if isinstance(error, RuntimeError) else None
             raise UsageError(
-                f"cannot save {self.path_for(step)}: {first_line(error.__context__ or error)}. "
+                f"cannot save {self.path_for(step)}: {first_line(cause or error)}. "
                 "Earlier ones are intact: free some space in --log-dir and run the same command "
                 "again"
             ) from None

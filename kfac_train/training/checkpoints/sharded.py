@@ -95,9 +95,12 @@ class _Reader(dcp.FileSystemReader):
         for name, tensor in tensors.items():
             if name not in self.tensors or self.tensors[name].size != tensor.shape:
                 raise UsageError(f"it has no {name} of shape {tuple(tensor.shape)}")
-        with _torchs_errors(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is")
-            dcp.load(tensors, storage_reader=self, no_dist=True)
+        try:
+            with _torchs_errors(), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "torch.distributed is")
+                dcp.load(tensors, storage_reader=self, no_dist=True)
+        except OSError as error:
+            raise UsageError(f"cannot read {self.path}: {error}") from None
 
 
 @contextlib.contextmanager
@@ -107,7 +110,7 @@ def _torchs_errors() -> Iterator[None]:
         yield
     except dcp.CheckpointException as error:
         [(cause, _), *_] = error.failures.values()
-        raise cause from None
+        raise OSError(first_line(cause.__context__ or cause)) from None
 
 
 def _checksum(path: Path) -> int:
@@ -144,8 +147,12 @@ def write_parts(
     prefixes = _prefixes(model, optimizer)
     groups = dict(weights) | {prefixes[number]: state for number, state in saved["state"].items()}
     tensors = {n: t for prefix, group in groups.items() for n, t in _named(prefix, group).items()}
-    with _torchs_errors():
-        dcp.save(tensors, storage_writer=dcp.FileSystemWriter(staging, overwrite=True))
+    try:
+        with _torchs_errors():
+            dcp.save(tensors, storage_writer=dcp.FileSystemWriter(staging, overwrite=True))
+    except OSError:
+        shutil.rmtree(staging, ignore_errors=True)
+        raise
     own = [*staging.glob(f"__{distributed.rank()}_*")]
     own += [staging / METADATA] if distributed.rank() == 0 else []
     by_rank = distributed.gather_json({file.name: _checksum(file) for file in own})
