@@ -16,21 +16,23 @@ from kfac_train.comparison.timing import describe_machine, time_jobs
 from kfac_train.criteria import CriterionsFactory
 from kfac_train.data.examples import Examples, hold_out
 from kfac_train.optimizers.factory import is_factory
-from kfac_train.optimizers.kfac_options import flags_of_the_preconditioner_alone
+from kfac_train.optimizers.kfac_options import asks_for_curvature, flags_of_the_preconditioner_alone
 from kfac_train.optimizers.registry import ARMS, select_arm
 from kfac_train.recipes.recipe import SGD_SETTINGS, Recipe
 from kfac_train.runtime import console, distributed
 from kfac_train.runtime.errors import UsageError
 from kfac_train.runtime.options import flag, released_values
-from kfac_train.training.checkpoints.settings import beneath
 from kfac_train.training.plan import Plan
 
 Values = dict[str, Any]
+RATES = {"lr", "base_lr"}
 
 
 def _reaching(own: Values, shared: Values) -> Values:
     """Shared K-FAC flags must not turn K-FAC on in a baseline, or reach an arm that lacks them."""
-    if not own.get("kfac_update_freq", select_arm(own).uses_curvature):
+    if own.keys() & RATES:
+        shared = {name: value for name, value in shared.items() if name not in RATES}
+    if not asks_for_curvature(own, by_default=select_arm(own).uses_curvature):
         return {name: value for name, value in shared.items() if not name.startswith("kfac_")}
     unread = flags_of_the_preconditioner_alone() if own.get("optimizer") == "kfac" else {}
     return {name: value for name, value in shared.items() if name not in unread}
@@ -87,10 +89,7 @@ class Study:
             if not (name and colon):
                 raise UsageError(f'--arm {text!r} must look like "name: flags"')
             own[name] = own.get(name, built_in.get(name, {})) | self._read(rest, "--arm")
-        flags = {
-            name: beneath(values, _reaching(values, self.shared)) | values
-            for name, values in own.items()
-        }
+        flags = {name: _reaching(values, self.shared) | values for name, values in own.items()}
         if not flags:
             raise UsageError("--arms is empty: name some, or add one with --arm")
         return flags

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from torch import nn
 from torch.optim import Optimizer
 
+from kfac_train.optimizers.kfac_options import KFAC_OFF
 from kfac_train.optimizers.options import UpdateOptions
 
 # What defaults are tuned for. "cifar-small" and "lm-transformer" go on top of "cifar" and "lm".
@@ -28,7 +29,8 @@ class Arm:
 
     Attributes:
         place: Its place in lists of arms, lowest first.
-        flags: The values that select it.
+        optimizer: The value of `--optimizer` that selects it.
+        uses_curvature: Whether K-FAC is on. Two arms may share an optimizer and differ in this.
         defaults: For each kind of task, values or functions of the options so far.
         search: For each kind of task, the range of each setting that `compare` searches.
         decay_range: The weight decays to search, where `search` is silent.
@@ -41,7 +43,8 @@ class Arm:
 
     name: str
     place: int
-    flags: Mapping[str, Any]
+    optimizer: str
+    uses_curvature: bool = False
     build: Callable[[nn.Module, UpdateOptions], Optimizer]
     defaults: Mapping[TaskKind, Mapping[str, Any]]
     search: Mapping[TaskKind, Ranges] = field(default_factory=dict)
@@ -53,8 +56,9 @@ class Arm:
     compared_by_default: bool = True
 
     @property
-    def uses_curvature(self) -> bool:
-        return self.flags.get("kfac_update_freq") != 0
+    def flags(self) -> dict[str, Any]:
+        """The values that select it."""
+        return {"optimizer": self.optimizer} | ({} if self.uses_curvature else KFAC_OFF)
 
     def defaults_for(self, kinds: Sequence[TaskKind], chosen: Mapping[str, Any]) -> dict[str, Any]:
         return {

@@ -58,7 +58,7 @@ def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
 ARM = Arm(
     name="factory",
     place=0,
-    flags={"kfac_update_freq": 0},
+    optimizer="package.module:factory",
     build=build,
     defaults=adamw.only(adamw.ARM.defaults, "base_lr", "weight_decay"),
     search=adamw.only(adamw.ARM.search, "base_lr", "weight_decay"),

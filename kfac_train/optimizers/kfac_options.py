@@ -1,6 +1,7 @@
 """The `--kfac-*` flags, and the keywords that they stand for."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ from kfac_train.runtime.options import NON_NEGATIVE, POSITIVE, flag, option
 RELATIVE_DAMPING = 0.3
 FACTOR_DECAY = 0.5
 FIXED_STEP_SIZE = 0.1
+KFAC_OFF = {"kfac_update_freq": 0}
 
 
 @dataclass(kw_only=True)
@@ -61,6 +63,14 @@ class KFACOptions:
         "native", "our engine, or an installed kfac-pytorch", on_resume="refuse"
     )
 
+    @property
+    def uses_curvature(self) -> bool:
+        return self.kfac_update_freq != 0
+
+    def settle_period(self, *, on_by_default: bool) -> None:
+        if self.kfac_update_freq is None:
+            self.kfac_update_freq = engine.UPDATE_FREQ if on_by_default else 0
+
 
 @dataclass(kw_only=True)
 class KFACScheduleOptions:
@@ -78,6 +88,11 @@ class KFACScheduleOptions:
         (), "the same for factor updates; by default they follow the above", NON_NEGATIVE
     )
     kfac_factor_update_freq_alpha: float = option(10.0, "their factor at each", POSITIVE)
+
+
+def asks_for_curvature(values: Mapping[str, Any], *, by_default: bool) -> bool:
+    period = values.get("kfac_update_freq")
+    return by_default if period is None else period != 0
 
 
 def takes_fixed_steps(options: KFACOptions) -> bool:

@@ -79,8 +79,4 @@ class UpdateOptions(SpeedOptions, KFACScheduleOptions, KFACOptions, OptimizerOpt
     @property
     def has_preconditioner(self) -> bool:
         """Whether `KFAC` stands before the optimizer."""
-        return bool(self.kfac_update_freq) and self.optimizer != "kfac"
-
-    @property
-    def uses_curvature(self) -> bool:
-        return self.kfac_update_freq != 0
+        return self.uses_curvature and self.optimizer != "kfac"

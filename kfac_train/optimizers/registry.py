@@ -7,6 +7,7 @@ from typing import Any
 
 from kfac_train.optimizers import arms, factory
 from kfac_train.optimizers.arm import Arm
+from kfac_train.optimizers.kfac_options import asks_for_curvature
 from kfac_train.runtime.errors import UsageError
 
 _found = [
@@ -14,7 +15,7 @@ _found = [
     for module in pkgutil.iter_modules(arms.__path__)
 ]
 ARMS: dict[str, Arm] = {arm.name: arm for arm in sorted(_found, key=lambda arm: arm.place)}
-OPTIMIZERS = list(dict.fromkeys(arm.flags["optimizer"] for arm in ARMS.values()))
+OPTIMIZERS = list(dict.fromkeys(arm.optimizer for arm in ARMS.values()))
 
 
 def select_arm(values: Mapping[str, Any]) -> Arm:
@@ -22,11 +23,11 @@ def select_arm(values: Mapping[str, Any]) -> Arm:
     name = values.get("optimizer", "sgd")
     if factory.is_factory(name):
         return factory.ARM
-    candidates = [arm for arm in ARMS.values() if arm.flags["optimizer"] == name]
+    candidates = [arm for arm in ARMS.values() if arm.optimizer == name]
     if not candidates:
         raise UsageError(
             f"--optimizer must be one of {', '.join(OPTIMIZERS)}, or package.module:factory, "
             f"not {name!r}"
         )
-    turned_off = values.get("kfac_update_freq") == 0
-    return next((arm for arm in candidates if arm.uses_curvature != turned_off), candidates[0])
+    wanted = asks_for_curvature(values, by_default=True)
+    return next((arm for arm in candidates if arm.uses_curvature == wanted), candidates[0])

@@ -15,7 +15,6 @@ from kfac_train.optimizers.kfac_options import (
 )
 from kfac_train.optimizers.options import UpdateOptions
 from kfac_train.optimizers.registry import OPTIMIZERS, select_arm
-from kfac_train.preconditioner import settings as engine
 from kfac_train.runtime import distributed
 from kfac_train.runtime.errors import UsageError
 from kfac_train.runtime.options import FRACTION, NON_NEGATIVE, POSITIVE, check_options, flag, option
@@ -141,8 +140,8 @@ class TrainingOptions(OutputOptions, MachineOptions, UpdateOptions, LengthOption
             for name, default in flags_of_the_preconditioner_alone().items():
                 if getattr(self, name) not in (default, []):
                     raise UsageError(f"--optimizer kfac has no {flag(name)}")
-        elif self.kfac_update_freq is None:
-            self.kfac_update_freq = engine.UPDATE_FREQ if self.arm.uses_curvature else 0
+        else:
+            self.settle_period(on_by_default=self.arm.uses_curvature)
         check_kfac_options(self)
         if self.has_preconditioner:
             self._imply(**implied_values(self))

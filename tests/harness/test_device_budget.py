@@ -134,9 +134,12 @@ def test_cuda_graphs_and_tf32_are_asked_for(monkeypatch):
     fit("exact", max_steps=1, tf32=False, callbacks=[Watch()], **ARMS["sgd"])
     assert (modes, tf32) == (["reduce-overhead"], [True, False])
     assert not torch.backends.cuda.matmul.allow_tf32
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    fit("by the newer switch", max_steps=1, **ARMS["sgd"])
-    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    try:
+        fit("by the newer switch", max_steps=1, **ARMS["sgd"])
+        assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = "none"
 
 
 def test_logs_give_the_optimizers_share_memory_and_utilisation(monkeypatch):

@@ -60,11 +60,11 @@ def text(rows):
 
 
 def train(folder, optimizer, data=None, **settings):
-    ranks = distributed.planned_world_size()
+    ranks, parts = distributed.planned_world_size(), 2 if optimizer == "adamw" else 1
     settings = {
         "parallel": "fsdp",
-        "batch_size": 6 // ranks,
-        "batches_per_allreduce": 2,
+        "batch_size": 12 // ranks // parts,
+        "batches_per_allreduce": parts,
         "val_batch_size": 1,
         "max_steps": 20,
         "lr": 0.02,
@@ -146,9 +146,11 @@ def on_ranks(ranks, work, *args):
 
 
 if __name__ == "__main__":
+    import torch._dynamo
+    import torch.utils.tensorboard
+
     # Whether a CPU rounds the orthogonalisation to bfloat16 is not under test.
     torch.cpu._is_avx512_bf16_supported = lambda: False
-    train("warm-up", OPTIMIZERS[-1], max_steps=1)  # What it imports, no fork has to.
     for ranks in (2, 3, 1):
         assert on_ranks(ranks, everything, ranks) == 0
     killed_and_restarted(OPTIMIZERS[-1])

@@ -26,7 +26,7 @@ def only(tables: Mapping[TaskKind, Mapping[str, Any]], *names: str) -> dict[Task
 ARM = Arm(
     name="adamw",
     place=30,
-    flags={"optimizer": "adamw", "kfac_update_freq": 0},
+    optimizer="adamw",
     build=build,
     trainer_lr=0.1,
     shards=True,

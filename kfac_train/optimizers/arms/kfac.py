@@ -21,7 +21,8 @@ class _KFACArm(Arm):
 ARM = _KFACArm(
     name="kfac",
     place=10,
-    flags={"optimizer": "sgd"},
+    optimizer="sgd",
+    uses_curvature=True,
     build=sgd.build,
     trainer_lr=0.1,
     defaults={

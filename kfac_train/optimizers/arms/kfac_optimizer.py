@@ -33,7 +33,8 @@ def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
 ARM = Arm(
     name="kfac-optimizer",
     place=15,
-    flags={"optimizer": "kfac"},
+    optimizer="kfac",
+    uses_curvature=True,
     build=build,
     defaults={
         "cifar": {"base_lr": 0.05, "momentum": 0.9, "weight_decay": 0.03},

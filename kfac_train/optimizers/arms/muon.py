@@ -67,7 +67,7 @@ def _cuts(model: nn.Module) -> dict[Tensor, Cut]:
 ARM = Arm(
     name="muon",
     place=40,
-    flags={"optimizer": "muon", "kfac_update_freq": 0},
+    optimizer="muon",
     build=build,
     trainer_lr=0.1,
     shards=True,

@@ -8,6 +8,6 @@ ARM = dataclasses.replace(
     kfac_optimizer.ARM,
     name="no-curvature",
     place=50,
-    flags={"optimizer": "kfac", "kfac_update_freq": 0},
+    uses_curvature=False,
     compared_by_default=False,
 )

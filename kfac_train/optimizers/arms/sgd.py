@@ -33,7 +33,7 @@ def _start_momentum_at_zero(optimizer: Optimizer, *_: object) -> None:
 ARM = Arm(
     name="sgd",
     place=20,
-    flags={"optimizer": "sgd", "kfac_update_freq": 0},
+    optimizer="sgd",
     build=build,
     trainer_lr=0.1,
     scales_default_rate=True,

@@ -25,7 +25,7 @@ def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
 ARM = Arm(
     name="soap",
     place=60,
-    flags={"optimizer": "soap", "kfac_update_freq": 0},
+    optimizer="soap",
     build=build,
     defaults=adamw.ARM.defaults,
     search=adamw.ARM.search,

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from kfac_train.optimizers.kfac_options import KFACOptions
+from kfac_train.optimizers.kfac_options import KFACOptions, asks_for_curvature
 from kfac_train.optimizers.options import OptimizerOptions
 from kfac_train.optimizers.registry import select_arm
 from kfac_train.runtime import console
@@ -34,10 +34,11 @@ DISPLACED_BY = {
     "kfac_kl_clip": ("kfac_step_control",),
     "kfac_strategy": ("kfac_grad_worker_fraction",),
     "kfac_grad_worker_fraction": ("kfac_strategy",),
-    "val_batch_size": ("batch_size",),
     "val_dir": ("train_dir",),
     "val_data": ("data",),
 }
+# One on the left that equals the one on the right goes on following it.
+FOLLOWS = {"kfac_factor_update_freq": "kfac_update_freq", "val_batch_size": "batch_size"}
 
 
 def is_released(stored: Mapping[str, Any]) -> bool:
@@ -77,9 +78,9 @@ def beneath(given: Mapping[str, Any], stored: Mapping[str, Any]) -> Values:
         for name, value in stored.items()
         if name not in given and not any(map(displaces, DISPLACED_BY.get(name, ())))
     }
-    in_step = stored.get("kfac_factor_update_freq") == stored.get("kfac_update_freq")
-    if in_step and "kfac_update_freq" in given:
-        kept.pop("kfac_factor_update_freq", None)
+    for follower, leader in FOLLOWS.items():
+        if leader in given and stored.get(follower) == stored.get(leader):
+            kept.pop(follower, None)
     return kept
 
 
@@ -109,7 +110,7 @@ def _names(fields: Any) -> set[str]:
 def compare_settings(saved: Values, current: Values, options: TrainingOptions) -> None:
     """Name each setting that changed, and refuse those that the saved state cannot follow."""
     policy = {f.name: f.metadata.get("on_resume") for f in dataclasses.fields(options)}
-    if (saved.get("kfac_update_freq") != 0) != options.uses_curvature:
+    if asks_for_curvature(saved, by_default=True) != options.uses_curvature:
         policy["kfac_update_freq"] = "refuse"
     # One change of the rate is named once, by the flag that sets it.
     by_base = "rate_scale" in options.implied and saved.get("base_lr") != options.base_lr
