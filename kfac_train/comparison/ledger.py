@@ -22,6 +22,7 @@ from kfac_train.runtime.errors import DivergedError, Interrupted
 from kfac_train.runtime.files import read_json_lines, to_json, write_json_lines
 from kfac_train.training import Callback, Trainer, fingerprints
 from kfac_train.training.checkpoints.run_folder import holding_lock, writing_to
+from kfac_train.training.corrections import corrections_for
 from kfac_train.training.options import OutputOptions, TrainingOptions
 
 Fingerprints = dict[str, Any]
@@ -89,6 +90,7 @@ class Ledger:
         self._steps_left = planned_steps
         self._steps_run, self._seconds_run = 0, 0.0
         self._today: dict[str, Fingerprints] = {}
+        self._corrections: dict[str, list[str]] = {}
         self._changes_said: set[str] = set()
         with writing_to(folder):
             folder.mkdir(parents=True, exist_ok=True)
@@ -101,7 +103,9 @@ class Ledger:
                 job.options, distributed.choose_device(job.options.device)
             )
             torch.manual_seed(0)
-            weights = fingerprints.weights_fingerprint(task.model_callback(job.options).build())
+            model = task.model_callback(job.options).build()
+            self._corrections[key] = corrections_for(task, model, with_kfac=True)
+            weights = fingerprints.weights_fingerprint(model)
             self._today[key] = {**task.fingerprints, fingerprints.WEIGHTS: weights}
         return self._today[key]
 
@@ -116,6 +120,8 @@ class Ledger:
         )
         record = {"key": key, "label": "when first reopened", "value": self._fingerprints(job)}
         self._write(record, lambda other: False)
+        for correction in self._corrections[_content_key(job)]:
+            console.warn(f"its stored scores were made without a correction: {correction}")
         return self._fingerprints(job)
 
     def _changes(self, stored: Fingerprints | None, job: Job) -> list[str]:

@@ -62,7 +62,9 @@ class Plan:
             epoch, within = divmod(step + self.step_offset, self.steps_per_epoch)
             if order is None or within == 0:
                 generator = seeded_generator("order", self.options.seed, epoch)
-                order = torch.randperm(self.examples, generator=generator).numpy()
+                # The same order in either type. A large corpus has billions of windows.
+                dtype = torch.int32 if self.examples < 2**31 else torch.int64
+                order = torch.randperm(self.examples, generator=generator, dtype=dtype).numpy()
                 seed = derive_seed("augmentation", self.options.seed, epoch)
             places = np.arange(self.examples_per_step) + within * self.examples_per_step
             parts = np.array_split(order[places % self.examples], self._parts)

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from kfac_train.kfac_pytorch.checkpoints import TheirRun, is_theirs
 from kfac_train.preconditioner.wrappers import unwrap
 from kfac_train.runtime import console, distributed
@@ -18,14 +16,10 @@ from kfac_train.training.checkpoints.file import model_weights
 from kfac_train.training.checkpoints.resume import find_checkpoint
 from kfac_train.training.checkpoints.run_folder import Checkpoints, writing_to
 from kfac_train.training.checkpoints.settings import COUNTS, compare_settings, is_released, upgraded
+from kfac_train.training.corrections import corrections_for
 from kfac_train.training.guards import BAD_STEPS_TO_DISTRUST, Health, all_finite
 from kfac_train.training.records.progress import Progress
 from kfac_train.training.run import Run
-
-PADDING_CORRECTION = (
-    "K-FAC's factors now leave out a sequence's positions that have no gradient, such as padding"
-)
-SEQUENCE_LAYERS = nn.Embedding | nn.MultiheadAttention | nn.LayerNorm
 
 
 class Keeper:
@@ -123,13 +117,10 @@ class Keeper:
             run.progress.val_metrics, run.progress.best_score = {}, None
 
     def _announce_corrections(self) -> None:
-        run, corrections = self._run, list(self._run.task.corrections)
+        run = self._run
         trains = not run.options.eval_only and run.progress.step < run.plan.total_steps
         native = run.options.has_preconditioner and run.options.kfac_backend == "native"
-        sequences = any(isinstance(m, SEQUENCE_LAYERS) for m in run.learner.model.modules())
-        if trains and native and sequences and run.task.may_pad:
-            corrections.append(PADDING_CORRECTION)
-        for correction in corrections:
+        for correction in corrections_for(run.task, run.learner.model, with_kfac=trains and native):
             console.warn(f"this run began under version 0.1, and gets a correction: {correction}")
 
     def prepare_folder(self) -> None:
