@@ -49,7 +49,7 @@ def measure(problem: Problem, seeds: int) -> list[object]:
     ]
     for wrong in (float(f"{rate / 3:.1g}"), float(f"{rate * 3.2:.1g}")):
         row.append(f"{mean('ours', wrong):.3g} / {mean('AdamW', wrong):.3g}")
-    return [problem.steps, rate, *row]
+    return [problem.steps, rate, *row, f"{mean('ours', wrong, 0.5):.3g}"]
 
 
 def main() -> None:
@@ -59,7 +59,8 @@ def main() -> None:
     options = parser.parse_args()
     rows = [[name, *measure(p, options.seeds)] for name, p in problems(options.text).items()]
     header = ["held-out loss", "steps", "AdamW's rate", "AdamW", "ours", "ours, half the steps"]
-    print(table([*header, "rate / 3: ours / AdamW", "rate x 3: ours / AdamW"], rows))
+    header += ["rate / 3: ours / AdamW", "rate x 3: ours / AdamW", "rate x 3: ours, half the steps"]
+    print(table(header, rows))
 
 
 if __name__ == "__main__":
