@@ -11,7 +11,7 @@ import transformers
 from torch import Tensor, nn
 from transformers.models.auto import modeling_auto
 
-MAX_WEIGHTS = 6_000_000
+MAX_WEIGHTS = 4_000_000
 VOCABULARY, WIDTH = 128, 32
 SMALL = {
     ("hidden_size", "d_model", "n_embd", "embed_dim", "embedding_size", "projection_dim"): WIDTH,
@@ -23,6 +23,9 @@ SMALL = {
     ("encoder_attention_heads", "decoder_attention_heads", "num_experts_per_tok"): 2,
     ("head_dim", "d_kv", "state_size"): WIDTH // 2,
     ("num_experts", "num_local_experts", "n_routed_experts"): 4,
+    ("mamba_d_state", "mamba_d_head", "mamba_head_dim", "ssm_state_size"): WIDTH // 2,
+    ("mamba_n_heads", "mamba_num_heads", "mamba_chunk_size", "chunk_size"): 4,
+    ("mamba_d_ssm",): 2 * WIDTH,
     ("vocab_size",): VOCABULARY,
     ("max_position_embeddings", "max_target_positions"): 32,
     ("max_source_positions",): 16,

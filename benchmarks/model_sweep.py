@@ -7,6 +7,7 @@ more dimensions that get a gradient.
 
 import argparse
 import logging
+import sys
 import warnings
 
 import torch
@@ -23,7 +24,7 @@ COUNTS = {
     "encoder-decoder": 5,
     "audio": 3,
     "vision-language": 3,
-    "image": 10,
+    "image": 8,
 }
 STEPS = 20
 
@@ -75,6 +76,7 @@ def main() -> None:
                 continue
             torch.manual_seed(0)
             rows.append([kind, name, *measure(case)])
+            print(*rows[-1], file=sys.stderr)
     print(table(["kind", "architecture", "covered", "with rows", "loss"], rows))
     print(f"\n{passed_over} more were drawn and passed over.")
 
