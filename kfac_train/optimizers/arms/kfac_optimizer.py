@@ -36,11 +36,12 @@ ARM = Arm(
     optimizer="kfac",
     uses_curvature=True,
     build=build,
+    # Those for "cifar" and "lm" are searched. The rest are AdamW's, or three times its rate.
     defaults={
-        "cifar": {"base_lr": 0.05, "momentum": 0.9, "weight_decay": 0.03},
+        "cifar": {"base_lr": 0.042, "momentum": 0.81, "weight_decay": 0.039},
         "imagenet": {"base_lr": 3e-3, "momentum": 0.9, "weight_decay": 0.05},
         "image-fine-tuning": {"base_lr": 3e-3, "momentum": 0.9, "weight_decay": 0.01},
-        "lm": {"base_lr": 0.03, "momentum": 0.9, "weight_decay": 0.02},
+        "lm": {"base_lr": 0.037, "momentum": 0.88, "weight_decay": 0.024},
         "text-fine-tuning": {"base_lr": 3e-4, "momentum": 0.9, "weight_decay": 0.0},
     },
     search={

@@ -1,5 +1,7 @@
 """SOAP (Vyas et al., arXiv 2409.11321), from the optional `pytorch_optimizer` package."""
 
+from typing import Any
+
 from torch import nn
 from torch.optim import Optimizer
 
@@ -7,6 +9,7 @@ from kfac_train.optimizers.arm import Arm
 from kfac_train.optimizers.arms import adamw
 from kfac_train.optimizers.groups import parameter_groups
 from kfac_train.optimizers.options import UpdateOptions
+from kfac_train.preconditioner.settings import rising_period
 from kfac_train.runtime.errors import UsageError
 
 
@@ -19,7 +22,16 @@ def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
             "kfac_train checkout"
         ) from None
     betas = float(options.momentum), float(options.beta2)
-    return SOAP(parameter_groups(model, options), options.peak_rate, betas)
+    optimizer = SOAP(parameter_groups(model, options), options.peak_rate, betas)
+    optimizer.register_step_pre_hook(_start_densely)
+    return optimizer
+
+
+def _start_densely(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    """As K-FAC does. At its fixed period of 10, SOAP is no better than AdamW in a short run."""
+    period = rising_period(optimizer.param_groups[0].get("step", 0))
+    for state in optimizer.state.values():
+        state["precondition_frequency"] = period
 
 
 ARM = Arm(
@@ -28,6 +40,6 @@ ARM = Arm(
     optimizer="soap",
     build=build,
     defaults=adamw.ARM.defaults,
-    search=adamw.ARM.search,
+    search={**adamw.ARM.search, "lm": {**adamw.ARM.search["lm"], "base_lr": (0.003, 0.08)}},
     compared_by_default=False,
 )
