@@ -2,7 +2,7 @@
 
     PYTHONPATH=tests python benchmarks/step_counts.py
 
-The models run under bfloat16 autocast, and their stacks are as large as on a card.
+The models run under bfloat16 autocast, and their stacks and inverses are as on a card.
 """
 
 from typing import Any
@@ -17,6 +17,7 @@ from kfac_train import KFAC, KFACOptimizer
 from kfac_train.comparison.report import table
 from kfac_train.models.resnet import CifarResNet
 from kfac_train.preconditioner import stacks
+from kfac_train.preconditioner.curvature import solver
 
 PLAIN_STEP, REFRESH_STEP = 3, 4
 
@@ -55,7 +56,10 @@ def main() -> None:
         "ResNet-50": (torchvision.models.resnet50(), images),
         "GPT-2": (AutoModelForCausalLM.from_config(GPT2Config()), tokens),
     }
-    with mock.patch.object(stacks, "MAX_ELEMENTS_ON_CPU", stacks.MAX_ELEMENTS):
+    with (
+        mock.patch.object(stacks, "MAX_ELEMENTS_ON_CPU", stacks.MAX_ELEMENTS),
+        mock.patch.object(solver, "is_on_host", return_value=False),
+    ):
         rows = [
             [name, *counts(*case, door)]
             for name, case in cases.items()

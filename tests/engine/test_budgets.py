@@ -7,6 +7,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from kfac_train import KFAC, KFACOptimizer
+from kfac_train.preconditioner.curvature import solver
 
 DOORS = {
     "KFAC": lambda model: KFAC(model, torch.optim.SGD(model.parameters()), update_freq=10),
@@ -15,6 +16,11 @@ DOORS = {
 PLAIN, REFRESH = 3, 4
 TOKENS = torch.arange(48).view(3, 16)
 pytestmark = pytest.mark.parametrize("door", DOORS)
+
+
+@pytest.fixture(autouse=True)
+def inverting_as_on_a_card(monkeypatch):
+    monkeypatch.setattr(solver, "is_on_host", lambda tensor: False)
 
 
 def language_model(kind="llama", layers=3, **settings):

@@ -11,7 +11,7 @@ from oracles import attach, grads, images, repeating_model, small_cnn, solved, w
 from processes import DIGITS, torchrun
 from torch.testing import assert_close
 
-from kfac_train import lm
+from kfac_train import KFACOptimizer, lm
 from kfac_train.cifar import RECIPE
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
@@ -55,9 +55,9 @@ def test_a_non_finite_gradient_is_skipped(poison):
     assert not preconditioner.step()
 
 
-def test_a_step_without_a_decomposition_waits_for_the_card_once():
+def test_a_step_with_a_refresh_waits_for_the_card_once():
     model, x = small_cnn().cuda(), images(100).cuda()
-    preconditioner = attach(model, factor_update_freq=1)
+    preconditioner = attach(model, update_freq=1)
     for step in range(12):
         model.zero_grad()
         loss = wavy(model(x))
@@ -76,7 +76,7 @@ def test_the_recipe_learns(precision):
     assert RECIPE.run(flags)["val_accuracy"] > 0.9
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "muon"])
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "muon", "kfac"])
 def test_a_language_model_learns(optimizer):
     Path("text.txt").write_text("the cat sat on the mat\n" * 200)
     flags = "--data text.txt --layers 2 --width 32 --heads 2 --context 16 --max-steps 100"
@@ -106,3 +106,22 @@ def test_nccl(strategy):
     flags = ["--device", "cuda", "--max-steps", 60, "--kfac-strategy", strategy, "--log-dir", "run"]
     torchrun(2, "-m", "kfac_train.cifar", *DIGITS, *flags)
     assert json.loads(Path("run/summary.json").read_text())["val_accuracy"] > 0.9
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_the_optimizer_steps_as_on_a_cpu_and_never_waits_for_the_card(compile):
+    results = []
+    for device in ("cpu", "cuda"):
+        model = small_cnn().to(device)
+        optimizer = KFACOptimizer(model, 0.05, compile=compile and device == "cuda")
+        for step in range(6):
+            optimizer.zero_grad()
+            loss = wavy(model(images(seed=step).to(device)))
+            torch.cuda.set_sync_debug_mode("error" if step else "default")
+            try:
+                loss.backward()
+                optimizer.step()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        results.append(model.state_dict())
+    assert_close(*results, check_device=False, rtol=0, atol=1e-6)

@@ -10,6 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from kfac_train.preconditioner import stacks
+from kfac_train.preconditioner.curvature import solver
 from kfac_train.preconditioner.curvature.batching import are_finite
 
 
@@ -30,6 +31,16 @@ def test_the_update_is_the_same(monkeypatch, method, step_control, max_factor_di
     apart, many = update(model)
     assert (few, many) == (3, 6)
     assert_close(together, apart)
+
+
+def test_a_cards_inverse_is_right_and_symmetric_to_the_bit(monkeypatch):
+    monkeypatch.setattr(solver, "is_on_host", lambda tensor: False)
+    rows = torch.randn(3, 2, 50, 37).double()
+    factors = rows.mT @ rows
+    [inverse] = solver.decompose(factors, torch.tensor([0.5, 2, -1e3]).double(), "inverse")
+    assert_close(inverse[1], torch.linalg.inv(factors[1] + 2 * torch.eye(37)))
+    assert torch.equal(inverse[:2], inverse[:2].mT)
+    assert solver.are_solved([inverse], 3).tolist() == [True, True, False]
 
 
 def test_a_large_stack_is_worked_through_in_pieces():

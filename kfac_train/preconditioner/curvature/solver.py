@@ -83,6 +83,11 @@ def are_solved(parts: Sequence[Tensor], layers: int) -> Tensor:
     return torch.stack([part.reshape(layers, -1).sum(1) for part in parts]).isfinite().all(0)
 
 
+def is_on_host(tensor: Tensor) -> bool:
+    """`cholesky_inverse` is three times faster on a CPU, but on a card it makes the host wait."""
+    return tensor.is_cpu
+
+
 def _invert(factor: Tensor, shift: Tensor) -> list[Tensor]:
     damped = factor.clone()
     damped.diagonal(dim1=-2, dim2=-1).add_(shift)
@@ -91,7 +96,8 @@ def _invert(factor: Tensor, shift: Tensor) -> list[Tensor]:
         return [damped.reciprocal_()]
     root, info = torch.linalg.cholesky_ex(damped)
     root.diagonal(dim1=-2, dim2=-1).masked_fill_((info != 0)[..., None], math.nan)
-    # `cholesky_inverse` would make the host wait for its error check.
+    if is_on_host(root):  # LAPACK's result is column-major and symmetric: `.mT` needs no copy.
+        return [torch.cholesky_inverse(root).mT]
     identity = torch.eye(size, dtype=factor.dtype, device=factor.device)
     half = torch.linalg.solve_triangular(root, identity, upper=False)
     inverse = half.mT @ half
