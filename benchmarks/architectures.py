@@ -25,6 +25,8 @@ SMALL = {
     ("num_experts", "num_local_experts", "n_routed_experts"): 4,
     ("mamba_d_state", "mamba_d_head", "mamba_head_dim", "ssm_state_size"): WIDTH // 2,
     ("mamba_n_heads", "mamba_num_heads", "mamba_chunk_size", "chunk_size"): 4,
+    ("linear_key_head_dim", "linear_value_head_dim", "linear_head_dim"): WIDTH // 2,
+    ("linear_num_key_heads", "linear_num_value_heads", "linear_num_heads"): 2,
     ("mamba_d_ssm",): 2 * WIDTH,
     ("vocab_size",): VOCABULARY,
     ("max_position_embeddings", "max_target_positions"): 32,

@@ -27,12 +27,23 @@ COUNTS = {
     "image": 8,
 }
 STEPS = 20
+MAX_ACTIVATIONS = 20_000_000
 
 
 def working_case(kind: str, name: str) -> Case | None:
+    saved = 0
+
+    def weigh(tensor: torch.Tensor) -> torch.Tensor:
+        nonlocal saved
+        if (saved := saved + tensor.numel()) > MAX_ACTIVATIONS:
+            raise ValueError("it is still large")
+        return tensor.detach()
+
     try:
         case = build(kind, name)
-        (loss := case.loss()).backward()
+        with torch.autograd.graph.saved_tensors_hooks(weigh, lambda tensor: tensor):
+            loss = case.loss()
+        loss.backward()
     except Exception:  # Each library raises what it likes at a configuration that is too small.
         return None
     grads = [p.grad for p in case.model.parameters() if p.grad is not None]
