@@ -18,16 +18,16 @@ start_from() { # Reuse the runs of another experiment.
 
 cifar=(cifar --data-dir data/cifar10 --no-download)
 short_search=(--trials 12 --search-flags "--model resnet8 --max-steps 300")
-
+four_arms=(--arms kfac sgd adamw muon)
 race=(--precision bf16 --lr-schedule wsd --warmup-fraction 0.1 --baselines muon no-curvature
-    --budgets 0.7 0.85 --seeds 2 --curve-points 1)
+    --budgets 0.7 0.85 --curve-points 1)
 
 case $name in
 race-llama)
     [ -d data/python-source ] || python benchmarks/make_code_corpus.py data/python-source
     compare lm --data data/python-source --model llama --layers 2 --width 96 --heads 3 \
         --context 128 --batch-size 64 --max-steps 200 --val-tokens 65536 "${race[@]}" \
-        --arms kfac-optimizer muon no-curvature soap adamw \
+        --arms kfac-optimizer muon no-curvature soap adamw --seeds 2 \
         --trials 8 --search-flags "--max-steps 100" --search-holdout 0.01 --timing-steps 40
     ;;
 race-resnet8)
@@ -36,7 +36,7 @@ race-resnet8)
         --trials 8 --search-flags "--max-steps 130" --timing-steps 40
     ;;
 cifar-resnet8)
-    compare "${cifar[@]}" --model resnet8 --max-steps 600 \
+    compare "${cifar[@]}" --model resnet8 --max-steps 600 "${four_arms[@]}" \
         "${short_search[@]}" --budgets 0.3 0.5 0.7 --seeds 3 --curve-points 2 \
         --timing-steps 100 --confirm
     ;;
@@ -76,7 +76,7 @@ cifar-resnet20-held-out)
 cifar-resnet20)
     # The recipe's defaults are the settings that the check above chose.
     compare "${cifar[@]}" --model resnet20 --max-steps 3120 --budgets 0.5 0.7 0.85 --seeds 3 \
-        --curve-points 2 --timing-steps 300 --confirm
+        "${four_arms[@]}" --curve-points 2 --timing-steps 300 --confirm
     ;;
 cifar-30-epochs)
     compare "${cifar[@]}" --model resnet20 --epochs 30 --arms kfac sgd --timing-steps 100
@@ -88,27 +88,9 @@ kfac-pytorch)
         --trials 8 --search-flags "--max-steps 100" --budgets 0.25 0.5 0.7 --curve-points 1 \
         --timing-steps 20
     ;;
-lm-shakespeare)
-    compare lm --data data/tinyshakespeare --max-steps 400 --trials 12 \
-        --search-flags "--max-steps 200" --search-holdout 0.03 --baselines sgd adamw \
-        --budgets 0.35 0.5 0.7 --seeds 3 --curve-points 2 --timing-steps 100
-    ;;
 lm-wikitext)
     compare lm --data data/wikitext-2-small --tokenizer word --criterion adaptive_loss \
-        --max-steps 150 --curve-points 1 --timing-steps 30
-    ;;
-dpo)
-    arms=()
-    for rate in 0.01 0.03 0.1; do arms+=(--arm "kfac $rate: --base-lr $rate"); done
-    for rate in 3e-5 1e-4 3e-4 1e-3; do arms+=(--arm "adamw $rate: --optimizer adamw --base-lr $rate"); done
-    for rate in 0.01 0.03 0.1; do arms+=(--arm "sgd $rate: --kfac-update-freq 0 --base-lr $rate"); done
-    compare preference --data data/preferences/politeness.json --model distilbert/distilgpt2 \
-        --max-steps 16 --arms "${arms[@]}" --curve-points 1 --timing-steps 0
-    ;;
-dpo-longer)
-    compare preference --data data/preferences/politeness.json --model distilbert/distilgpt2 \
-        --max-steps 48 --arms kfac adamw --arm "adamw 1e-3: --optimizer adamw --base-lr 1e-3" \
-        --curve-points 1 --timing-steps 10
+        "${four_arms[@]}" --max-steps 150 --curve-points 1 --timing-steps 30
     ;;
 fine-tuning)
     [ -d data/small-folder ] || python benchmarks/make_image_folder.py data/cifar10 data/small-folder

@@ -93,7 +93,7 @@ def measured(periods: int, device: torch.device) -> str:
 
 
 def peak(step: Callable[[], None], device: torch.device) -> str:
-    """Of the tensors made in a step that refreshes, activations included."""
+    """Of the tensors made in one more step, activations included."""
     with MemTracker() as tracker:
         step()
     own = tracker.get_tracker_snapshot("peak")[device]["Total"]

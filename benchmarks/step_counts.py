@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 import torchvision
 from budget import count
-from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
+from transformers import AutoModelForCausalLM, LlamaConfig
 
 from kfac_train import KFAC, KFACOptimizer
 from kfac_train.comparison.report import table
@@ -54,7 +54,6 @@ def main() -> None:
         "Llama, 12 layers of width 32": (llama(12), tokens),
         "ResNet-20": (CifarResNet(20), images),
         "ResNet-50": (torchvision.models.resnet50(), images),
-        "GPT-2": (AutoModelForCausalLM.from_config(GPT2Config()), tokens),
     }
     with (
         mock.patch.object(stacks, "MAX_ELEMENTS_ON_CPU", stacks.MAX_ELEMENTS),
