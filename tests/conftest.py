@@ -24,3 +24,9 @@ def seeded_and_in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def as_on_a_card(monkeypatch):
+    """Invert factors in the way that makes no host wait."""
+    monkeypatch.setattr("kfac_train.preconditioner.curvature.solver.is_on_host", lambda t: False)

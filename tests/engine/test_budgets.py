@@ -7,7 +7,6 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from kfac_train import KFAC, KFACOptimizer
-from kfac_train.preconditioner.curvature import solver
 
 DOORS = {
     "KFAC": lambda model: KFAC(model, torch.optim.SGD(model.parameters()), update_freq=10),
@@ -15,12 +14,7 @@ DOORS = {
 }
 PLAIN, REFRESH = 3, 4
 TOKENS = torch.arange(48).view(3, 16)
-pytestmark = pytest.mark.parametrize("door", DOORS)
-
-
-@pytest.fixture(autouse=True)
-def inverting_as_on_a_card(monkeypatch):
-    monkeypatch.setattr(solver, "is_on_host", lambda tensor: False)
+pytestmark = [pytest.mark.parametrize("door", DOORS), pytest.mark.usefixtures("as_on_a_card")]
 
 
 def language_model(kind="llama", layers=3, **settings):

@@ -33,8 +33,7 @@ def test_the_update_is_the_same(monkeypatch, method, step_control, max_factor_di
     assert_close(together, apart)
 
 
-def test_a_cards_inverse_is_right_and_symmetric_to_the_bit(monkeypatch):
-    monkeypatch.setattr(solver, "is_on_host", lambda tensor: False)
+def test_a_cards_inverse_is_right_and_symmetric_to_the_bit(as_on_a_card):
     rows = torch.randn(3, 2, 50, 37).double()
     factors = rows.mT @ rows
     [inverse] = solver.decompose(factors, torch.tensor([0.5, 2, -1e3]).double(), "inverse")

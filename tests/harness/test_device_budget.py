@@ -48,6 +48,7 @@ class Count(Callback):
     "more",
     [{}, {"precision": "fp16", "batches_per_allreduce": 2, "clip_grad_norm": 1, "ema_decay": 0.9}],
 )
+@pytest.mark.usefixtures("as_on_a_card")
 def test_host_reads_between_logs(arm, more):
     counter = Count()
     fit(model=deep, train=points(400), max_steps=20, callbacks=[counter], **ARMS[arm], **more)
