@@ -157,7 +157,7 @@ def _fits(module: nn.Module, weight: Tensor) -> bool:
 def _skipped(modules: dict[nn.Module, str], patterns: Iterable[str]) -> dict[nn.Module, str]:
     """The modules that match a pattern by name or class name, with all that is inside them."""
     reasons = {}
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    for pattern in patterns:
         try:
             search = re.compile(pattern).search
         except re.error as error:
