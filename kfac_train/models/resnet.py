@@ -1,4 +1,8 @@
-"""The CIFAR ResNets of He et al. (arXiv 1512.03385, section 4.2)."""
+"""The CIFAR ResNets of He et al. (arXiv 1512.03385, section 4.2).
+
+Subsampling and averaging are by `avg_pool2d`, whose gradient stays channels-last. That of a slice
+or a mean does not, which slows the operations before it.
+"""
 
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -24,7 +28,7 @@ class Block(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         out = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
         if self.padding:
-            x = F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, self.padding, self.padding))
+            x = F.pad(F.avg_pool2d(x, 1, 2), (0, 0, 0, 0, self.padding, self.padding))
         return out.add_(x).relu_()
 
 
@@ -47,4 +51,4 @@ class CifarResNet(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.layer3(self.layer2(self.layer1(self.bn1(self.conv1(x)).relu_())))
-        return self.linear(F.adaptive_avg_pool2d(x, 1).flatten(1))
+        return self.linear(F.avg_pool2d(x, x.shape[2:]).flatten(1))
