@@ -22,6 +22,12 @@ class OptimizerOptions:
         released=0.1,
     )
     rate_scale: int | None = option(None, "lr over base_lr", POSITIVE, hidden=True)
+    input_lr_scale: float = option(
+        1.0,
+        "multiplies the rate of untied embeddings and of a first convolution",
+        POSITIVE,
+        on_resume="refuse",
+    )
     momentum: float = option(0.9, "momentum, or the first beta", FRACTION)
     nesterov: bool = option(True, "Nesterov's form of momentum, for sgd and muon")
     beta2: float = option(0.99, "the second beta, also in Muon's companion", FRACTION)

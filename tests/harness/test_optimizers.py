@@ -47,6 +47,28 @@ def test_which_rates_grow_with_processes_and_accumulation(flags, growth, monkeyp
     assert resolved(f"{flags} --batches-per-allreduce 4").lr == alone * growth
 
 
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "muon", "kfac", "soap"])
+def test_input_layers_take_a_multiple_of_their_rate(optimizer):
+    def rates(scale):
+        layers = [nn.Conv1d(4, 4, 1), nn.Conv1d(4, 4, 1), nn.Embedding(5, 4), nn.Embedding(5, 4)]
+        model = nn.Sequential(*layers, nn.Linear(4, 5))
+        model[4].weight = model[3].weight
+        options = resolved(f"--optimizer {optimizer} --lr 0.5 --input-lr-scale {scale}")
+        groups = options.arm.build(model, options).param_groups
+        assert groups[0]["lr"] == 0.5
+        rate_of = {p: group["lr"] for group in groups for p in group["params"]}
+        return {name: rate_of[p] for name, p in model.named_parameters()}
+
+    plain, scaled = rates(1), rates(4)
+    assert scaled == plain | {name: 4 * plain[name] for name in ("0.weight", "2.weight")}
+
+
+def test_a_run_stored_without_an_input_scale_keeps_one_rate():
+    stored = vars(resolved("--optimizer kfac")).copy()
+    assert stored.pop("input_lr_scale") == 3
+    assert cifar.RECIPE.resolve({}, stored).options.input_lr_scale == 1
+
+
 def test_accumulation_gives_a_language_model_the_same_run():
     Path("text").write_text("".join(f"{n} is {n * n % 17}. " for n in range(900)))
     flags = "--data text --layers 1 --width 16 --context 8 --max-steps 12 --quiet --device cpu"

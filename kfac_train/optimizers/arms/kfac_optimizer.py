@@ -38,10 +38,10 @@ ARM = Arm(
     build=build,
     # Those for "cifar" and "lm" are searched. The rest are AdamW's, or three times its rate.
     defaults={
-        "cifar": {"base_lr": 0.042, "momentum": 0.81, "weight_decay": 0.039},
+        "cifar": {"base_lr": 0.042, "momentum": 0.81, "weight_decay": 0.039, "input_lr_scale": 3.0},
         "imagenet": {"base_lr": 3e-3, "momentum": 0.9, "weight_decay": 0.05},
         "image-fine-tuning": {"base_lr": 3e-3, "momentum": 0.9, "weight_decay": 0.01},
-        "lm": {"base_lr": 0.037, "momentum": 0.88, "weight_decay": 0.024},
+        "lm": {"base_lr": 0.037, "momentum": 0.88, "weight_decay": 0.024, "input_lr_scale": 3.0},
         "text-fine-tuning": {"base_lr": 3e-4, "momentum": 0.9, "weight_decay": 0.0},
     },
     search={

@@ -6,24 +6,23 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from kfac_train.optimizers.arm import Arm
-from kfac_train.optimizers.groups import parameter_groups
+from kfac_train.optimizers.groups import first_convolution, parameter_groups
 from kfac_train.optimizers.muon import Cut, Muon
 from kfac_train.optimizers.options import UpdateOptions
 from kfac_train.preconditioner.layers.fused import output_pieces
 from kfac_train.preconditioner.wrappers import class_names
 
-CONVOLUTIONS = nn.Conv1d | nn.Conv2d | nn.Conv3d
-
 
 def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
     by_pieces = options.muon_rule == "pieces"
     hidden = _hidden_matrices(model) - (_other_input_weights(model) if by_pieces else set())
-    groups = parameter_groups(model, options, apart=hidden)
+    companion_rate = options.muon_companion_lr * (options.rate_scale or 1)
+    rest = {
+        parameter: companion_rate for parameter in model.parameters() if parameter not in hidden
+    }
+    groups = parameter_groups(model, options, apart=rest)
     for group in groups:
         group["muon"] = group["params"][0] in hidden
-        if not group["muon"]:
-            group["lr"] = options.muon_companion_lr * (options.rate_scale or 1)
-    groups.sort(key=lambda group: not group["muon"])  # The logged rate is the first group's.
     return Muon(
         groups,
         lr=options.peak_rate,
@@ -46,14 +45,12 @@ def _hidden_matrices(model: nn.Module) -> set[Tensor]:
 
 def _other_input_weights(model: nn.Module) -> set[Tensor]:
     """The first convolution, and embeddings that are bare parameters, as a ViT's positions are."""
-    layers = (m for m in model.modules() if isinstance(m, CONVOLUTIONS | nn.Linear | nn.Embedding))
-    first = next(layers, None)
+    first = first_convolution(model)
     return {
         weight
         for module in model.modules()
         for name, weight in module.named_parameters(recurse=False)
-        if re.search("embed|token|^pos", name)
-        or (module is first and isinstance(first, CONVOLUTIONS))
+        if re.search("embed|token|^pos", name) or module is first
     }
 
 

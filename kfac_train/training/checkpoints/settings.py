@@ -48,6 +48,8 @@ def is_released(stored: Mapping[str, Any]) -> bool:
 
 def upgraded(stored: Mapping[str, Any], options_class: type) -> Values:
     """Settings as they are saved today. Version 0.1 left out some, and saved others as null."""
+    if "base_lr" in stored:  # A run stored without this setting had one rate for all layers.
+        stored = {"input_lr_scale": 1.0, **stored}
     if not is_released(stored):
         return dict(stored)
     scale = stored["world_size"] * stored["batches_per_allreduce"]
