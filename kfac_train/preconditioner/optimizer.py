@@ -16,6 +16,7 @@ from kfac_train.preconditioner.curvature.whitening import whitened_step
 from kfac_train.preconditioner.layers.layer import Layer
 from kfac_train.preconditioner.parallel.ranks import Ranks, group_of
 from kfac_train.preconditioner.parallel.shards import (
+    is_distributed,
     ranks_of,
     refuse_other_parallelism,
 )
@@ -23,7 +24,7 @@ from kfac_train.preconditioner.report import Report, Treatment, describe_layers
 from kfac_train.preconditioner.settings import MAX_FACTOR_DIM, MAX_ROWS, Settings
 from kfac_train.preconditioner.stacks import compiled
 from kfac_train.preconditioner.whitened import effort
-from kfac_train.preconditioner.whitened.layout import Layout
+from kfac_train.preconditioner.whitened.layout import FEW_ROWS, Layout
 from kfac_train.preconditioner.whitened.progress import Options, Progress
 from kfac_train.preconditioner.whitened.step import Step
 
@@ -45,7 +46,8 @@ class KFACOptimizer(torch.optim.Optimizer):
         params: Parameters or groups, as for any torch optimizer. By default, the model's.
         weight_decay: As in AdamW.
         update_freq: Steps between refreshes of the factors. By default it is chosen from the
-            layers' shapes and the rows of the first batch.
+            layers' shapes and the rows of the first batch, and large matrices with few rows take
+            AdamW's step.
         process_group: The ranks that train this model. By default DDP's, the mesh's, or all.
         betas: The decay of momentum, and of second moments.
         eps: For AdamW's steps.
@@ -97,7 +99,7 @@ class KFACOptimizer(torch.optim.Optimizer):
         self._rule = compiled(whitened_step) if options.compile else whitened_step
         self._progress = Progress.saved_in(self.state)
         self._form: Hashable = None
-        self._layout = Layout([], [], options.curvature, options.max_factor_dim)
+        self._layout = Layout([], [], {}, options.curvature, options.max_factor_dim)
         self._skipped: Tensor | int = 0
         self._diagnostics: dict[str, float] = {}
         self._follow_model()
@@ -145,30 +147,36 @@ class KFACOptimizer(torch.optim.Optimizer):
             if self._layout.is_bound(self.state):
                 self.state.update(self._layout.portable(self.state))
             self._skipped = 0
-            options, self._form = self._options, (len(self.param_groups), *form)
-            self._layout = Layout(
-                self._core.layers, self.param_groups, options.curvature, options.max_factor_dim
-            )
-            self._core.recorder.forget_misfits()
+            self._form = (len(self.param_groups), *form)
+            self._lay_out()
         return self._layout
 
-    def _bound_layout(self) -> Layout:
-        layout = self._follow_model()
-        if not layout.is_bound(self.state):
-            self._progress = Progress.saved_in(self.state)
-            layout.bind(self.state)
-            self._progress.save(self.state, layout.pieces)
-        return layout
+    def _lay_out(self) -> None:
+        options, layers = self._options, self._core.layers
+        self._layout = Layout(
+            layers, self.param_groups, self.state, options.curvature, options.max_factor_dim
+        )
+        self._core.recorder.forget_misfits()
+
+    def _bind(self) -> None:
+        """To the state as it now is, which says which matrices have few rows."""
+        self._lay_out()
+        self._layout.bind(self.state)
+        self._progress.save(self.state, self._layout.pieces)
+
+    def _period(self) -> int:
+        """Zero until the first batch has set it."""
+        return self._options.update_freq or self._progress.period
 
     def _is_due(self) -> bool:
-        period = self._options.update_freq or self._progress.period or 1
-        return self._options.curvature and effort.is_due(self._progress.step, period)
+        return self._options.curvature and effort.is_due(self._progress.step, self._period() or 1)
 
     def _prepare_step(self) -> None:
         core = self._core
         # The first batch also shows its rows and its precision.
         wanted = self._is_due() or not self._progress.period
-        own = {p for group in self.param_groups for p in group["params"]} if wanted else ()
+        own = {p for g in self.param_groups for p in g["params"]} if wanted else set()
+        own -= self._layout.few_rows
         core.capture.want([layer for layer in core.layers if layer.weight in own], are_all=True)
         self._restart_rows()
         core.timer.enabled = False
@@ -184,11 +192,17 @@ class KFACOptimizer(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         with torch.no_grad():
-            layout = self._bound_layout()
+            layout = self._follow_model()
+            if not (is_bound := layout.is_bound(self.state)):
+                self._progress = Progress.saved_in(self.state)
             # Looked up now, since a framework may make its process group after the optimizer.
             ranks = ranks_of(list(layout.group_of), self._process_group)
-            if self._progress.period or self._choose_effort(layout, ranks):
-                self._step(layout, ranks)
+            is_first = not self._progress.period
+            is_real = not is_first or self._choose_effort(layout, ranks)
+            if not is_bound or (is_first and not layout.is_bound(self.state)):
+                self._bind()
+            if is_real:
+                self._step(self._layout, ranks)
         self._prepare_step()
         return loss
 
@@ -196,20 +210,33 @@ class KFACOptimizer(torch.optim.Optimizer):
         """From the first batch. False for the empty step by which a framework builds a state."""
         self._check_parameters(layout)
         seen = [self._core.recorder.statistics[layer] for layer in layout.layers]
-        counts = [
-            sum(effort.model_flops(own.layer, own.rows_offered) for own in seen),
-            sum(own.packed is not None for own in seen),
-            sum(own.saw_bfloat16 for own in seen),
-        ]
+        counts = [sum(own.saw_bfloat16 for own in seen), *(own.rows_offered for own in seen)]
         if ranks.world_size > 1:
             counts = ranks.sum_numbers(to_device(counts, ranks.device, torch.float64)).tolist()
-        flops, with_rows, in_bfloat16 = counts
-        if layout.layers and not with_rows and not any(g["lr"] for g in self.param_groups):
+        rows = dict(zip(layout.layers, counts[1:]))
+        has_rows = any(rows.values())
+        if layout.layers and not has_rows and not any(g["lr"] for g in self.param_groups):
             return False
-        if with_rows or not layout.layers or self._progress.step >= STEPS_TO_WAIT_FOR_ROWS:
-            self._progress.period = effort.choose_period(layout.layers, flops)
-            self._progress.in_bfloat16 = bool(in_bfloat16)
+        if has_rows or not layout.layers or self._progress.step >= STEPS_TO_WAIT_FOR_ROWS:
+            left = self._leave_to_adam(rows)
+            kept = [layer for layer in layout.layers if layer.weight not in left]
+            self._progress.period = effort.choose_period(kept, rows)
+            self._progress.in_bfloat16 = bool(counts[0])
         return True
+
+    def _leave_to_adam(self, rows: dict[Layer, float]) -> set[Tensor]:
+        # A sharded state is loaded into a blank one, so its form must follow from shapes alone.
+        if self._options.update_freq or any(is_distributed(layer.weight) for layer in rows):
+            return set()
+        if weights := effort.with_few_rows(rows):
+            self.state.update({weight: {FEW_ROWS: True} for weight in weights})
+            share = sum(w.numel() for w in weights) / sum(p.numel() for p in self._layout.group_of)
+            warn(
+                f"with a batch this small, K-FAC would more than double the work on {share:.0%} of "
+                "the weights, so they take AdamW's step. To precondition them, use a larger "
+                "batch or more accumulation, or give update_freq"
+            )
+        return weights
 
     def _check_parameters(self, layout: Layout) -> None:
         """A framework may have wrapped the model, or replaced parameters, since we were made."""
@@ -226,7 +253,8 @@ class KFACOptimizer(torch.optim.Optimizer):
     def _step(self, layout: Layout, ranks: Ranks) -> None:
         progress = self._progress
         step = Step(self._core, layout, self.param_groups, self.state, ranks)
-        step.take(self._rule, refresh=self._is_due(), in_bfloat16=progress.in_bfloat16)
+        decay = effort.factor_decay(self._period()) if self._is_due() else None
+        step.take(self._rule, factor_decay=decay, in_bfloat16=progress.in_bfloat16)
         self._skipped = self._skipped + (~step.is_finite).long()
         self._diagnostics |= step.measures
         progress.step += 1
@@ -265,7 +293,9 @@ class KFACOptimizer(torch.optim.Optimizer):
             self.state.update(saved)
             self._progress = Progress.saved_in(self.state)
             if saved:
-                self._bound_layout()
+                self._bind()
+            else:
+                self._lay_out()
 
         with (
             self.register_load_state_dict_pre_hook(set_aside),
@@ -284,6 +314,8 @@ class KFACOptimizer(torch.optim.Optimizer):
         return dict(self._diagnostics)
 
     def _treatment(self, layer: Layer) -> Treatment:
+        if layer.weight in self._layout.few_rows:
+            return Treatment(False, "too few rows in a batch")
         if not self._options.curvature:
             return Treatment(True, "orthogonalised, with no factors")
         has_rows = layer not in self._core.coverage.found_by_use
@@ -296,7 +328,7 @@ class KFACOptimizer(torch.optim.Optimizer):
         """Each weight's treatment, the effort, and this rank's memory for all of the state."""
         layout, model = self._follow_model(), self._core.model
         rows = describe_layers(model, self._core.coverage, layout.group_of, self._treatment)
-        memory, period = layout.memory_bytes(), self._options.update_freq or self._progress.period
+        memory, period = layout.memory_bytes(), self._period()
         refreshing = f"every {period} steps" if period else "at a period that the first batch sets"
         return Report(
             layers=rows,

@@ -28,7 +28,7 @@ def test_state_over_adamws(make, limit):
     optimizer = KFACOptimizer(model)
     for parameter in model.parameters():
         parameter.grad = torch.empty_like(parameter) if parameter.requires_grad else None
-    optimizer._bound_layout()
+    optimizer._bind()
     held = sum(getattr(t, "nbytes", 0) for s in optimizer.state.values() for t in s.values())
     report = optimizer.report()
     assert held == pytest.approx(report.memory_bytes, rel=1e-4)
@@ -41,8 +41,9 @@ def test_the_optimizer_never_reads_from_the_device():
         optimizer = KFACOptimizer(model)
         for _ in range(4):
             optimizer.zero_grad()
-            model(torch.empty(1024, 8, 2048)).sum().backward()
+            model(torch.empty(1024, 32, 2048)).sum().backward()
             optimizer.step()
+    assert optimizer.report().covered_share > 0.99
     assert all(row.has_rows for row in optimizer.report().layers if row.preconditioned)
 
 

@@ -224,17 +224,6 @@ def test_diagnostics_measure_the_step_without_changing_it(expected):
     assert_same(train(model, optimizer, STEPS[1:]), expected)
 
 
-def test_fewer_rows_for_each_weight_mean_fewer_refreshes():
-    def effort(rows):
-        model = nn.Linear(512, 8)
-        optimizer = KFACOptimizer(model)
-        model(torch.randn(rows, 512)).sum().backward()
-        optimizer.step()
-        return optimizer.report().effort
-
-    assert "every 80 steps" in effort(4) and "every 20 steps" in effort(50_000)
-
-
 @pytest.mark.parametrize(
     "settings",
     [

@@ -34,7 +34,8 @@ def polar(matrix):
 class Dense:
     """The rule for one matrix, as the manual states it."""
 
-    def __init__(self, neuron_axis=1, blocks=(None, None)):
+    def __init__(self, neuron_axis=1, blocks=(None, None), decay=0.8):
+        self.decay = decay
         self.momentum = self.moments = self.steps = 0
         self.factors, self.neuron_axis, self.blocks = None, neuron_axis, blocks
 
@@ -43,7 +44,8 @@ class Dense:
         for rows, blocks in zip((inputs, output_grads), self.blocks):
             mask = torch.block_diag(*(torch.ones(n, n) for n in blocks or [rows.shape[1]]))
             fresh.append(rows.T @ rows * mask / rows.square().sum(0).mean())
-        self.factors = [0.8 * old + 0.2 * new for old, new in zip(self.factors or fresh, fresh)]
+        pairs = zip(self.factors or fresh, fresh)
+        self.factors = [self.decay * old + (1 - self.decay) * new for old, new in pairs]
 
     def step(self, weight, gradient):
         self.steps += 1
@@ -61,8 +63,8 @@ class Dense:
         return weight * (1 - LR * DECAY) - 0.2 * LR * update
 
 
-def follow(model, inputs_of, rows_of, as_matrix, dense, **settings):
-    optimizer = KFACOptimizer(model, LR, weight_decay=DECAY, update_freq=3, **settings)
+def follow(model, inputs_of, rows_of, as_matrix, dense, period=3, **settings):
+    optimizer = KFACOptimizer(model, LR, weight_decay=DECAY, update_freq=period, **settings)
     weight = next(model.parameters())
     for step in range(8):
         optimizer.zero_grad()
@@ -70,7 +72,7 @@ def follow(model, inputs_of, rows_of, as_matrix, dense, **settings):
         output.retain_grad()
         wavy(output).backward()
         gradient = as_matrix(weight.grad)
-        if step % 3 == 0 or step < 3:
+        if step in ((0, 1, 2, 3, 6) if period == 3 else (0, 1, 2, 4)):
             dense.refresh(*rows_of(x, output.grad, gradient))
         expected = dense.step(as_matrix(weight.detach()), gradient)
         optimizer.step()
@@ -89,13 +91,15 @@ def test_linear(limit, blocks):
     )
 
 
-def test_convolution():
+@pytest.mark.parametrize(("period", "decay"), [(3, 0.8), (20, 0.64)])
+def test_convolution(period, decay):
     follow(
         nn.Conv2d(2, 3, 3, 2, 1).double(),
         lambda: torch.randn(4, 2, 5, 5).double(),
         lambda x, g, _: (F.unfold(x, 3, 1, 1, 2).mT.flatten(0, 1), g.flatten(2).mT.flatten(0, 1)),
         lambda w: w.flatten(1),
-        Dense(),
+        Dense(decay=decay),
+        period,
     )
 
 

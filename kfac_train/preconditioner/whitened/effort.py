@@ -1,6 +1,10 @@
-"""How large the factors are and how often they are refreshed: from shapes, never from a clock."""
+"""How much work each matrix is worth: from shapes and rows, never from a clock."""
 
-from collections.abc import Sequence
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
 
 from kfac_train.preconditioner.curvature.polar import NEWTON_SCHULZ_STEPS
 from kfac_train.preconditioner.curvature.roots import rounds_for
@@ -8,13 +12,18 @@ from kfac_train.preconditioner.layers.layer import Layer
 from kfac_train.preconditioner.whitened.stack import DAMPINGS
 
 PERIODS = (10, 20, 40, 80)
-MAX_REFRESH_SHARE = 0.25
+FACTOR_DECAY = 0.8
+MAX_REFRESH_SHARE = 0.05
 # Factors and roots may take this many numbers for each weight. With momentum, that is at most
 # twice AdamW's state. A small model may take a fixed number instead.
 NUMBERS_PER_WEIGHT = 2.9
 NUMBERS_ALWAYS_ALLOWED = 1 << 23
+# A refresh may cost as much as this many of the matrices' steps.
+STEPS_PER_REFRESH = 100
+# Below this, a step's time is mostly overhead, and arithmetic says little about it.
+FLOPS_ALWAYS_ALLOWED = 3e10
 # How much wider than a matrix's other side a block may be, in the order tried.
-BLOCK_RATIOS = (float("inf"), 8, 4, 2, 1, 0.5)
+BLOCK_RATIOS = (float("inf"), 32, 8, 4, 2, 1, 0.5)
 
 
 def fit_sides(layers: Sequence[Layer], max_factor_dim: int) -> None:
@@ -25,7 +34,9 @@ def fit_sides(layers: Sequence[Layer], max_factor_dim: int) -> None:
             limits = (min(max_factor_dim, ratio * n) for n in (layer.outputs, layer.inputs))
             layer.fit_sides(*(max(1, int(limit)) for limit in limits))
         numbers = 2 * sum(side.numel for layer in layers for side in layer.sides)
-        if numbers <= max(NUMBERS_ALWAYS_ALLOWED, NUMBERS_PER_WEIGHT * weights):
+        refresh, step = sum(map(refresh_flops, layers)), sum(map(step_flops, layers))
+        fits_memory = numbers <= max(NUMBERS_ALWAYS_ALLOWED, NUMBERS_PER_WEIGHT * weights)
+        if fits_memory and refresh <= max(FLOPS_ALWAYS_ALLOWED, STEPS_PER_REFRESH * step):
             return
 
 
@@ -43,15 +54,44 @@ def refresh_flops(layer: Layer) -> int:
     )
 
 
-def model_flops(layer: Layer, rows: float) -> float:
-    """Of both passes. A lookup multiplies nothing."""
-    return 0 if layer.is_embedding else 6 * rows * layer.view_shape.numel()
+def passes_flops(layer: Layer, rows: float) -> float:
+    """Of the forward and the backward pass, were the layer a product."""
+    return 6 * rows * layer.view_shape.numel()
 
 
-def choose_period(layers: Sequence[Layer], passes_flops: float) -> int:
+def model_flops(rows: Mapping[Layer, float]) -> float:
+    """A lookup multiplies nothing."""
+    return sum(passes_flops(layer, n) for layer, n in rows.items() if not layer.is_embedding)
+
+
+def with_few_rows(rows: Mapping[Layer, float]) -> set[Tensor]:
+    """The weights whose step costs more than their passes, if the whole model's does.
+
+    Such a step more than doubles the time, which fewer steps do not win back.
+    """
+    seen = [count for count in rows.values() if count]
+    if not seen:
+        return set()
+    usual = statistics.median(seen)
+    rows = {layer: count or usual for layer, count in rows.items()}
+    if sum(map(step_flops, rows)) <= max(FLOPS_ALWAYS_ALLOWED, model_flops(rows)):
+        return set()
+    excess: dict[Tensor, float] = defaultdict(float)
+    for layer, count in rows.items():
+        excess[layer.weight] += step_flops(layer) - passes_flops(layer, count)
+    return {weight for weight, flops in excess.items() if flops > 0}
+
+
+def choose_period(layers: Sequence[Layer], rows: Mapping[Layer, float]) -> int:
     """The shortest at which refreshing is a small part of all the work."""
-    refresh, step = sum(map(refresh_flops, layers)), passes_flops + sum(map(step_flops, layers))
+    refresh = sum(map(refresh_flops, layers))
+    step = model_flops(rows) + sum(map(step_flops, layers))
     return next((p for p in PERIODS if refresh <= MAX_REFRESH_SHARE * p * step), PERIODS[-1])
+
+
+def factor_decay(period: int) -> float:
+    """The weight of the past in a refresh, so that a long period does not keep old batches."""
+    return float(FACTOR_DECAY ** max(1, period / PERIODS[0]))
 
 
 def is_due(step: int, period: int) -> bool:

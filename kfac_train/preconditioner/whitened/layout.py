@@ -13,6 +13,9 @@ from kfac_train.preconditioner.whitened import adam, effort
 from kfac_train.preconditioner.whitened.homes import Replicated, States, build_homes, state_key
 from kfac_train.preconditioner.whitened.stack import state_shapes
 
+# Marks the state of a matrix that takes AdamW's step because its first batch had few rows.
+FEW_ROWS = "few_rows"
+
 
 class Layout:
     """Worked out from shapes. It takes no memory until it is bound to a state."""
@@ -21,16 +24,20 @@ class Layout:
         self,
         layers: Sequence[Layer],
         groups: Sequence[dict[str, Any]],
+        states: States,
         curvature: bool,
         max_factor_dim: int,
     ) -> None:
         self.curvature = curvature
         self.group_of = {p: i for i, g in enumerate(groups) for p in g["params"] if p.requires_grad}
-        self.layers = [layer for layer in layers if layer.weight in self.group_of]
-        effort.fit_sides(self.layers, max_factor_dim)
-        self.pieces: dict[Tensor, list[Layer]] = defaultdict(list)
-        for layer in self.layers:
-            self.pieces[layer.weight].append(layer)
+        layers = [layer for layer in layers if layer.weight in self.group_of]
+        effort.fit_sides(layers, max_factor_dim)
+        self._all_pieces: dict[Tensor, list[Layer]] = defaultdict(list)
+        for layer in layers:
+            self._all_pieces[layer.weight].append(layer)
+        self.few_rows = {w for w in self._all_pieces if states.get(w, {}).get(FEW_ROWS)}
+        self.layers = [layer for layer in layers if layer.weight not in self.few_rows]
+        self.pieces = {w: own for w, own in self._all_pieces.items() if w not in self.few_rows}
         self.matrices: list[list[Tensor]] = [[] for _ in groups]
         self.vectors: list[list[Tensor]] = [[] for _ in groups]
         for parameter, index in self.group_of.items():
@@ -45,6 +52,8 @@ class Layout:
             home.adopt(states)
         for parameter in (p for vectors in self.vectors for p in vectors):
             adam.prepare_state(parameter, states[parameter])
+            if parameter in self.few_rows:
+                states[parameter][FEW_ROWS] = True
         self._witnesses = [
             next((p, key, t) for key, t in states[p].items() if isinstance(t, Tensor))
             for p in self.group_of
@@ -64,10 +73,10 @@ class Layout:
     def misfit(self, parameter: Tensor, state: dict[str, Any]) -> str | None:
         """Why a saved state cannot be this parameter's, if so."""
         wanted = {name: tuple(parameter.shape) for name in adam.MOMENTS}
-        if parameter in self.pieces:
+        if parameter in self._all_pieces and not state.get(FEW_ROWS):
             wanted = {
-                state_key("momentum", layer, self.pieces): state_shapes(layer, False)["momentum"]
-                for layer in self.pieces[parameter]
+                state_key("momentum", x, self._all_pieces): state_shapes(x, False)["momentum"]
+                for x in self._all_pieces[parameter]
             }
         for key, shape in wanted.items():
             if key not in state:

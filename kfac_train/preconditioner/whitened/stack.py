@@ -19,7 +19,6 @@ from kfac_train.preconditioner.stacks import gather, stacked_sums
 
 # Of A and of G, as multiples of the mean eigenvalue. G is the noisier, and helps less.
 DAMPINGS = (0.3, 1.0)
-FACTOR_DECAY = 0.8
 
 
 def state_shapes(layer: Layer, curvature: bool) -> dict[str, tuple[int, ...]]:
@@ -67,13 +66,13 @@ class MomentStack:
         return gather(views, self.dtype).reshape(self.tensors["momentum"].shape).contiguous()
 
     def refresh(
-        self, statistics: Sequence[Statistics], gradients: Tensor, is_finite: Tensor
+        self, statistics: Sequence[Statistics], gradients: Tensor, is_finite: Tensor, decay: float
     ) -> None:
         assert self.factors and self.roots
         inputs, outputs, _ = stacked_sums(statistics)
         active = are_active(gradients, is_finite)
         sums = Factors(inputs, outputs)
-        blend_factors(self.sides, self.factors, sums, gradients, active, FACTOR_DECAY)
+        blend_factors(self.sides, self.factors, sums, gradients, active, decay)
         for side, factor, root, damping in zip(self.sides, self.factors, self.roots, DAMPINGS):
             new = inverse_fourth_root(factor, damping, rounds_for(side.dim, damping, self.dtype))
             is_sound = new.sum((1, 2, 3), keepdim=True).isfinite()

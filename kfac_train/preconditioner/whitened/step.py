@@ -38,9 +38,12 @@ class Step:
         if any(map(is_distributed, layout.group_of)):  # Replicas see one gradient; shards do not.
             self.is_finite = ranks.sum_numbers((~self.is_finite).float()) == 0
 
-    def take(self, rule: Callable[..., Any], *, refresh: bool, in_bfloat16: bool) -> None:
+    def take(
+        self, rule: Callable[..., Any], *, factor_decay: float | None, in_bfloat16: bool
+    ) -> None:
+        """With a `factor_decay`, the factors are refreshed."""
         layout, device = self._layout, self._ranks.device
-        if refresh:
+        if factor_decay is not None:
             self._sum_statistics()
         for group, matrices, vectors in zip(self._groups, layout.matrices, layout.vectors):
             _decay([local(w) for w in matrices if w.grad is not None], group, self.is_finite)
@@ -51,7 +54,7 @@ class Step:
                 targets = home.targets(grads)
                 for stack in home.stacks:
                     if any(layer.weight in grads for layer in stack.layers):
-                        self._step_stack(stack, grads, targets, rule, refresh, in_bfloat16)
+                        self._step_stack(stack, grads, targets, rule, factor_decay, in_bfloat16)
                 home.deliver(targets)
         if self._timer.enabled:
             self.measures |= {f"seconds/{name}": s for name, s in self._timer.seconds.items()}
@@ -69,16 +72,17 @@ class Step:
         grads: Mapping[Tensor, Tensor],
         targets: Mapping[Tensor, Tensor],
         rule: Callable[..., Any],
-        refresh: bool,
+        factor_decay: float | None,
         in_bfloat16: bool,
     ) -> None:
         if (key := (stack.group_index, stack.device, stack.dtype)) not in self._constants:
             self._constants[key] = _constants(self._groups[stack.group_index], *key[1:])
         betas, scale = self._constants[key][:2], self._constants[key][2]
         gradients, is_finite = stack.read(stack.views(grads)), self.is_finite.to(stack.device)
-        if refresh:
+        if factor_decay is not None:
+            statistics = [self._statistics[layer] for layer in stack.layers]
             with self._timer.phase("decomposition"):
-                stack.refresh([self._statistics[x] for x in stack.layers], gradients, is_finite)
+                stack.refresh(statistics, gradients, is_finite, factor_decay)
         with self._timer.phase("preconditioning"):
             update = stack.advance(rule, gradients, betas, is_finite, in_bfloat16)
             torch._foreach_add_(*scaled_slots(stack.views(targets), update, scale))
