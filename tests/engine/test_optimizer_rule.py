@@ -138,8 +138,21 @@ def test_roots(size, rows, mean, damping):
     factor = x.T @ x / x.square().sum(0).mean()
     exact = power(factor + damping * torch.eye(size).double(), -1 / 4)
     for dtype, tolerance in ((torch.float64, 1e-7), (torch.float32, 1e-3)):
-        root = inverse_fourth_root(factor.to(dtype), damping, rounds_for(size, damping, dtype))
+        rounds = rounds_for(size, damping, dtype)
+        root = inverse_fourth_root(factor.to(dtype), damping, rounds, dtype)
         assert_close(root.double(), exact, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("size", [5, 27, 144, 300])
+@pytest.mark.parametrize(("rows", "noise"), [(1, 0), (3, 0), (400, 0.1), (400, 100)])
+def test_roots_in_bfloat16_are_near_in_every_direction(size, rows, noise):
+    # Rows with few distinct values are the worst case: their rounding errors line up.
+    x = (torch.randint(1, 4, (rows, size)) + noise * torch.randn(rows, size)).double()
+    factor = x.T @ x / x.square().sum(0).mean()
+    rounds, identity = rounds_for(size, 0.3, torch.float32), torch.eye(size).double()
+    root = inverse_fourth_root(factor.float(), 0.3, rounds, torch.bfloat16).double()
+    half = power(factor + 0.3 * identity, 1 / 8)
+    assert torch.linalg.matrix_norm(half @ root @ half - identity, 2) < 0.1
 
 
 def test_vectors_and_skipped_layers_take_adamws_step():

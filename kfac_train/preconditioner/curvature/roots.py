@@ -12,6 +12,8 @@ from torch import Tensor
 
 # Above 3.5, the largest eigenvalue would come so near zero that rounding could ruin it.
 _STRETCHES = [1 + 2.5 * 0.8**power for power in range(60)]
+# In this many last rounds, no eigenvalue is below 0.01.
+WELL_CONDITIONED_ROUNDS = 4
 
 
 def _after_round(eigenvalue: float) -> float:
@@ -33,8 +35,13 @@ def rounds_for(dim: int, damping: float, dtype: torch.dtype) -> tuple[float, ...
     return stretches(damping / (dim + damping), 3 * torch.finfo(dtype).eps ** 0.5)
 
 
-def inverse_fourth_root(factors: Tensor, damping: float, rounds: tuple[float, ...]) -> Tensor:
-    """(factors + damping)^(-1/4), for positive semi-definite matrices in the last two axes."""
+def inverse_fourth_root(
+    factors: Tensor, damping: float, rounds: tuple[float, ...], dtype: torch.dtype
+) -> Tensor:
+    """(factors + damping)^(-1/4), for positive semi-definite matrices in the last two axes.
+
+    Products are taken in `dtype` once rounding to it can no longer turn an eigenvalue negative.
+    """
     size = factors.shape[-1]
     if size == 1:
         return (factors + damping).pow(-0.25)
@@ -43,7 +50,9 @@ def inverse_fourth_root(factors: Tensor, damping: float, rounds: tuple[float, ..
     rest, root = torch.add(factors, identity, alpha=damping).div_(bound), None
     for number, stretch in enumerate(rounds, 1):
         change = torch.add(identity * (1.25 * stretch**0.25), rest, alpha=-(stretch**1.25) / 4)
-        root = change if root is None else root @ change
+        if number > len(rounds) - WELL_CONDITIONED_ROUNDS:
+            change, rest = change.to(dtype), rest.to(dtype)
+        root = change.to(dtype) if root is None else root @ change.to(dtype)
         if number < len(rounds):
             square = change @ change
             rest = square @ rest @ square

@@ -54,6 +54,11 @@ class MomentStack:
             return None
         return Factors(self.tensors[f"input_{what}"], self.tensors[f"output_{what}"])
 
+    def _product_dtype(self, in_bfloat16: bool) -> torch.dtype:
+        is_low = self.layers[0].weight.dtype == torch.bfloat16
+        is_low |= in_bfloat16 and self.dtype == torch.float32
+        return torch.bfloat16 if is_low else self.dtype
+
     def part(self, tensor: Tensor, position: int) -> Tensor:
         return tensor[position * self.groups : (position + 1) * self.groups]
 
@@ -66,7 +71,12 @@ class MomentStack:
         return gather(views, self.dtype).reshape(self.tensors["momentum"].shape).contiguous()
 
     def refresh(
-        self, statistics: Sequence[Statistics], gradients: Tensor, is_finite: Tensor, decay: float
+        self,
+        statistics: Sequence[Statistics],
+        gradients: Tensor,
+        is_finite: Tensor,
+        decay: float,
+        in_bfloat16: bool,
     ) -> None:
         assert self.factors and self.roots
         inputs, outputs, _ = stacked_sums(statistics)
@@ -74,7 +84,8 @@ class MomentStack:
         sums = Factors(inputs, outputs)
         blend_factors(self.sides, self.factors, sums, gradients, active, decay)
         for side, factor, root, damping in zip(self.sides, self.factors, self.roots, DAMPINGS):
-            new = inverse_fourth_root(factor, damping, rounds_for(side.dim, damping, self.dtype))
+            rounds = rounds_for(side.dim, damping, self.dtype)
+            new = inverse_fourth_root(factor, damping, rounds, self._product_dtype(in_bfloat16))
             is_sound = new.sum((1, 2, 3), keepdim=True).isfinite()
             torch.where(active[..., None] & is_sound, new, root, out=root)
 
@@ -87,9 +98,7 @@ class MomentStack:
         in_bfloat16: bool,
     ) -> Tensor:
         """The step's direction, as (layers, groups, outputs, inputs)."""
-        is_low = self.layers[0].weight.dtype == torch.bfloat16
-        is_low |= in_bfloat16 and self.dtype == torch.float32
-        dtype = torch.bfloat16 if is_low else self.dtype
+        dtype = self._product_dtype(in_bfloat16)
         active, rows = are_active(gradients, is_finite), self.tensors["row_moments"]
         ahead = advance_momentum(self.tensors["momentum"], gradients, active, betas[0])
         is_embedding = self.layers[0].is_embedding

@@ -82,7 +82,7 @@ class Step:
         if factor_decay is not None:
             statistics = [self._statistics[layer] for layer in stack.layers]
             with self._timer.phase("decomposition"):
-                stack.refresh(statistics, gradients, is_finite, factor_decay)
+                stack.refresh(statistics, gradients, is_finite, factor_decay, in_bfloat16)
         with self._timer.phase("preconditioning"):
             update = stack.advance(rule, gradients, betas, is_finite, in_bfloat16)
             torch._foreach_add_(*scaled_slots(stack.views(targets), update, scale))
