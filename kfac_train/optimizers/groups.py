@@ -44,7 +44,8 @@ def first_convolution(model: nn.Module) -> nn.Module | None:
 
 def _input_weights(model: nn.Module) -> set[Tensor]:
     """An embedding that is tied to the head is no input layer alone."""
-    first, inputs, others = first_convolution(model), set(), set()
+    first = first_convolution(model)
+    inputs, others = set[Tensor](), set[Tensor]()
     for module in model.modules():
         is_input = module is first or isinstance(module, nn.Embedding)
         (inputs if is_input else others).update(module.parameters(recurse=False))

@@ -9,21 +9,18 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from kfac_train.preconditioner.caller import warn
 from kfac_train.preconditioner.core import Core
-from kfac_train.preconditioner.curvature.batching import to_device
 from kfac_train.preconditioner.curvature.whitening import whitened_step
 from kfac_train.preconditioner.layers.layer import Layer
 from kfac_train.preconditioner.parallel.ranks import Ranks, group_of
 from kfac_train.preconditioner.parallel.shards import (
-    is_distributed,
     ranks_of,
     refuse_other_parallelism,
 )
 from kfac_train.preconditioner.report import Report, Treatment, describe_layers
 from kfac_train.preconditioner.settings import MAX_FACTOR_DIM, MAX_ROWS, Settings
 from kfac_train.preconditioner.stacks import compiled
-from kfac_train.preconditioner.whitened import effort
+from kfac_train.preconditioner.whitened import effort, first_batch
 from kfac_train.preconditioner.whitened.layout import FEW_ROWS, Layout
 from kfac_train.preconditioner.whitened.progress import Options, Progress
 from kfac_train.preconditioner.whitened.step import Step
@@ -208,47 +205,21 @@ class KFACOptimizer(torch.optim.Optimizer):
 
     def _choose_effort(self, layout: Layout, ranks: Ranks) -> bool:
         """From the first batch. False for the empty step by which a framework builds a state."""
-        self._check_parameters(layout)
-        seen = [self._core.recorder.statistics[layer] for layer in layout.layers]
-        counts = [sum(own.saw_bfloat16 for own in seen), *(own.rows_offered for own in seen)]
-        if ranks.world_size > 1:
-            counts = ranks.sum_numbers(to_device(counts, ranks.device, torch.float64)).tolist()
-        rows = dict(zip(layout.layers, counts[1:]))
-        has_rows = any(rows.values())
-        if layout.layers and not has_rows and not any(g["lr"] for g in self.param_groups):
-            return False
-        if has_rows or not layout.layers or self._progress.step >= STEPS_TO_WAIT_FOR_ROWS:
-            left = self._leave_to_adam(rows)
-            kept = [layer for layer in layout.layers if layer.weight not in left]
-            self._progress.period = effort.choose_period(kept, rows)
-            self._progress.in_bfloat16 = bool(counts[0])
+        first_batch.check_parameters(self._core.model, layout.group_of)
+        statistics = self._core.recorder.statistics
+        batch = first_batch.measure([statistics[layer] for layer in layout.layers], ranks)
+        if layout.layers and not any(batch.rows.values()):
+            if not any(group["lr"] for group in self.param_groups):
+                return False
+            if self._progress.step < STEPS_TO_WAIT_FOR_ROWS:
+                return True
+        chooses = self._options.update_freq is None
+        left = first_batch.leave_to_adam(batch, layout.group_of) if chooses else set()
+        self.state.update({weight: {FEW_ROWS: True} for weight in left})
+        kept = [layer for layer in layout.layers if layer.weight not in left]
+        self._progress.period = effort.choose_period(kept, batch.rows)
+        self._progress.in_bfloat16 = batch.in_bfloat16
         return True
-
-    def _leave_to_adam(self, rows: dict[Layer, float]) -> set[Tensor]:
-        # A sharded state is loaded into a blank one, so its form must follow from shapes alone.
-        if self._options.update_freq or any(is_distributed(layer.weight) for layer in rows):
-            return set()
-        if weights := effort.with_few_rows(rows):
-            self.state.update({weight: {FEW_ROWS: True} for weight in weights})
-            share = sum(w.numel() for w in weights) / sum(p.numel() for p in self._layout.group_of)
-            warn(
-                f"with a batch this small, K-FAC would more than double the work on {share:.0%} of "
-                "the weights, so they take AdamW's step. To precondition them, use a larger "
-                "batch or more accumulation, or give update_freq"
-            )
-        return weights
-
-    def _check_parameters(self, layout: Layout) -> None:
-        """A framework may have wrapped the model, or replaced parameters, since we were made."""
-        refuse_other_parallelism(self._core.model)
-        own = set(self._core.model.parameters())
-        trained = {p for p in own if p.grad is not None}
-        if own.isdisjoint(layout.group_of) or (trained and trained.isdisjoint(layout.group_of)):
-            warn(
-                "none of KFACOptimizer's parameters is one that the model trains: make the "
-                "optimizer after adding adapters or assigning new weights. Wrappers that flatten "
-                "parameters, such as DeepSpeed's, are not supported"
-            )
 
     def _step(self, layout: Layout, ranks: Ranks) -> None:
         progress = self._progress

@@ -21,7 +21,7 @@ FEW_ROWS = "they take AdamW's step"
 @pytest.fixture
 def no_allowance(monkeypatch):
     """So that a tiny model is judged as a large one would be."""
-    monkeypatch.setattr(effort, "FLOPS_ALWAYS_ALLOWED", 0)
+    monkeypatch.setattr(effort, "STEP_FLOPS_ALWAYS_ALLOWED", 0)
 
 
 def pooled_net():
@@ -58,7 +58,7 @@ def test_fewer_rows_for_each_weight_mean_fewer_refreshes():
 def test_a_large_model_takes_adams_step_only_on_a_small_batch_and_unasked():
     def covered(rows, **settings):
         with torch.device("meta"):
-            model = nn.Sequential(*(nn.Linear(768, 768) for _ in range(6)))
+            model = nn.Sequential(*(nn.Linear(768, 768) for _ in range(8)))
             return after_one_step(model, torch.empty(rows, 768), **settings).covered_share
 
     with pytest.warns(UserWarning, match=f"100% of the weights, so {FEW_ROWS}"):

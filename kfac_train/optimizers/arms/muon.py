@@ -17,9 +17,7 @@ def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
     by_pieces = options.muon_rule == "pieces"
     hidden = _hidden_matrices(model) - (_other_input_weights(model) if by_pieces else set())
     companion_rate = options.muon_companion_lr * (options.rate_scale or 1)
-    rest = {
-        parameter: companion_rate for parameter in model.parameters() if parameter not in hidden
-    }
+    rest: dict[Tensor, float] = {p: companion_rate for p in model.parameters() if p not in hidden}
     groups = parameter_groups(model, options, apart=rest)
     for group in groups:
         group["muon"] = group["params"][0] in hidden

@@ -18,10 +18,11 @@ MAX_REFRESH_SHARE = 0.05
 # twice AdamW's state. A small model may take a fixed number instead.
 NUMBERS_PER_WEIGHT = 2.9
 NUMBERS_ALWAYS_ALLOWED = 1 << 23
-# A refresh may cost as much as this many of the matrices' steps.
+# A refresh may cost as much as this many of the matrices' steps, or a fixed amount.
 STEPS_PER_REFRESH = 100
-# Below this, a step's time is mostly overhead, and arithmetic says little about it.
-FLOPS_ALWAYS_ALLOWED = 3e10
+REFRESH_FLOPS_ALWAYS_ALLOWED = 3e10
+# A model whose step is smaller keeps all its matrices, whatever the batch.
+STEP_FLOPS_ALWAYS_ALLOWED = 1e11
 # How much wider than a matrix's other side a block may be, in the order tried.
 BLOCK_RATIOS = (float("inf"), 32, 8, 4, 2, 1, 0.5)
 
@@ -36,7 +37,7 @@ def fit_sides(layers: Sequence[Layer], max_factor_dim: int) -> None:
         numbers = 2 * sum(side.numel for layer in layers for side in layer.sides)
         refresh, step = sum(map(refresh_flops, layers)), sum(map(step_flops, layers))
         fits_memory = numbers <= max(NUMBERS_ALWAYS_ALLOWED, NUMBERS_PER_WEIGHT * weights)
-        if fits_memory and refresh <= max(FLOPS_ALWAYS_ALLOWED, STEPS_PER_REFRESH * step):
+        if fits_memory and refresh <= max(REFRESH_FLOPS_ALWAYS_ALLOWED, STEPS_PER_REFRESH * step):
             return
 
 
@@ -74,7 +75,7 @@ def with_few_rows(rows: Mapping[Layer, float]) -> set[Tensor]:
         return set()
     usual = statistics.median(seen)
     rows = {layer: count or usual for layer, count in rows.items()}
-    if sum(map(step_flops, rows)) <= max(FLOPS_ALWAYS_ALLOWED, model_flops(rows)):
+    if sum(map(step_flops, rows)) <= max(STEP_FLOPS_ALWAYS_ALLOWED, model_flops(rows)):
         return set()
     excess: dict[Tensor, float] = defaultdict(float)
     for layer, count in rows.items():
