@@ -19,21 +19,36 @@ start_from() { # Reuse the runs of another experiment.
 cifar=(cifar --data-dir data/cifar10 --no-download)
 short_search=(--trials 12 --search-flags "--model resnet8 --max-steps 300")
 four_arms=(--arms kfac sgd adamw muon)
-race=(--precision bf16 --lr-schedule wsd --warmup-fraction 0.1 --baselines muon no-curvature
-    --budgets 0.7 0.85 --curve-points 1)
+race=(--precision bf16 --lr-schedule wsd --warmup-fraction 0.1 --cooldown-fraction 0.4
+    --input-lr-scale 3 --curve-points 1)
+llama=(lm --data data/python-source --model llama --layers 2 --width 96 --heads 3 --context 128
+    --max-steps 200 --val-tokens 65536 "${race[@]}" --search-holdout 0.01
+    --trials 8 --search-flags "--max-steps 100" --refine --seeds 3)
+fine_tuning=(--precision bf16 --momentum 0.9 --weight-decay 0.01 --arms kfac-optimizer adamw
+    --budgets 0.8 --curve-points 1)
+
+case $name in
+race-llama*) [ -d data/python-source ] || python benchmarks/make_code_corpus.py data/python-source ;;
+esac
 
 case $name in
 race-llama)
-    [ -d data/python-source ] || python benchmarks/make_code_corpus.py data/python-source
-    compare lm --data data/python-source --model llama --layers 2 --width 96 --heads 3 \
-        --context 128 --batch-size 64 --max-steps 200 --val-tokens 65536 "${race[@]}" \
-        --arms kfac-optimizer muon no-curvature soap adamw --seeds 2 \
-        --trials 8 --search-flags "--max-steps 100" --search-holdout 0.01 --timing-steps 40
+    compare "${llama[@]}" --batch-size 64 --arms kfac-optimizer no-curvature muon soap adamw \
+        --baselines no-curvature muon soap adamw --budgets 0.5 0.7 0.85 --timing-steps 180
+    ;;
+race-llama-batch-*)
+    compare "${llama[@]}" --batch-size "${name##*-}" --arms kfac-optimizer no-curvature muon \
+        --baselines no-curvature muon --budgets 0.7 0.85 1.15 --timing-steps 180
     ;;
 race-resnet8)
     compare "${cifar[@]}" --model resnet8 --batch-size 512 --epochs 4 "${race[@]}" \
-        --arms kfac-optimizer muon no-curvature \
-        --trials 8 --search-flags "--max-steps 130" --timing-steps 40
+        --arms kfac-optimizer no-curvature muon --baselines no-curvature --budgets 0.7 0.85 \
+        --trials 8 --search-flags "--max-steps 130" --refine --seeds 3 --timing-steps 330
+    ;;
+race-resnet20)
+    # Each arm has the settings that it found on ResNet-8.
+    compare "${cifar[@]}" --model resnet20 --max-steps 1560 --precision bf16 --curve-points 1 \
+        --arms kfac-optimizer --timing-steps 400
     ;;
 cifar-resnet8)
     compare "${cifar[@]}" --model resnet8 --max-steps 600 "${four_arms[@]}" \
@@ -92,13 +107,22 @@ lm-wikitext)
     compare lm --data data/wikitext-2-small --tokenizer word --criterion adaptive_loss \
         "${four_arms[@]}" --max-steps 150 --curve-points 1 --timing-steps 30
     ;;
-fine-tuning)
+fine-tuning-resnet18)
     [ -d data/small-folder ] || python benchmarks/make_image_folder.py data/cifar10 data/small-folder
-    arms=()
-    for rate in 1e-3 3e-3 1e-2; do arms+=(--arm "adamw $rate: --optimizer adamw --base-lr $rate"); done
     compare imagenet --train-dir data/small-folder/train --val-dir data/small-folder/val \
         --weights timm/resnet18.a1_in1k --image-size 64 --augmentation flip --epochs 3 --workers 0 \
-        --arms kfac "${arms[@]}" --curve-points 1 --timing-steps 20
+        "${fine_tuning[@]}" --trials 5 --search-holdout 0.25 --seeds 3 --timing-steps 60
+    ;;
+fine-tuning-lora)
+    PYTHONPATH=benchmarks${PYTHONPATH:+:$PYTHONPATH} compare lm --data data/tinyshakespeare/input.txt \
+        --model lora_model:distilgpt2 --tokenizer distilbert/distilgpt2 --context 64 --batch-size 8 \
+        --max-steps 40 --val-tokens 8192 \
+        "${fine_tuning[@]}" --trials 5 --search-holdout 0.02 --seeds 2 --timing-steps 40
+    ;;
+fine-tuning-dpo)
+    # Every matrix takes AdamW's step here, so a search would choose the same for both.
+    compare preference --data data/preferences/politeness.json --model distilbert/distilgpt2 \
+        --max-steps 24 "${fine_tuning[@]}" --budgets 1 --timing-steps 24
     ;;
 *)
     echo "no experiment is named $name" >&2

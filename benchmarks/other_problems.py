@@ -12,7 +12,7 @@ from untuned_nets import cnn, mlp
 
 from kfac_train.data import digits
 from kfac_train.data.examples import Request
-from kfac_train.data.tensor_images import TensorImages
+from kfac_train.data.tensor_images import LabelledImages, TensorImages
 
 
 class Problem(NamedTuple):
@@ -57,11 +57,15 @@ def mixture(vocabulary: int) -> nn.Module:
     return MixtralForCausalLM(MixtralConfig(vocab_size=vocabulary, **shape, **heads))
 
 
-def image_problem(make_model: Callable[[], nn.Module]) -> Problem:
-    """Digits, shifted at random by a pixel."""
+def image_problem(make_model: Callable[[], nn.Module], for_tuning: bool = False) -> Problem:
+    """Digits, shifted at random by a pixel. For tuning, training images stand in for the test's."""
+    splits = list(digits.load_digits())
+    if for_tuning:
+        parts = slice(digits.TEST_IMAGES, None), slice(digits.TEST_IMAGES)
+        splits = [LabelledImages(*(x[part] for x in splits[0])) for part in parts]
     train, test = (
         TensorImages(split, digits.NORMALISATION, torch.device("cpu"), max_shift=1)
-        for split in digits.load_digits()
+        for split in splits
     )
     held_out = test.load(Request(list(range(len(test))), seed=0))
 

@@ -106,7 +106,7 @@ def computed() -> str:
     layers = KFACOptimizer(model)._layout.layers
     weights = sum(parameter.numel() for parameter in model.parameters())
     statistics = sum(side.numel for layer in layers for side in layer.sides)
-    passes = sum(effort.model_flops(layer, 8192) for layer in layers)
+    passes = effort.model_flops(dict.fromkeys(layers, 8192))
     rows = []
     for ranks in (8, 64, 512):
         totals = [Counter[str]() for _ in range(ranks)]
