@@ -34,6 +34,8 @@ def is_factory(optimizer: Any) -> bool:
 
 def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
     name = options.optimizer
+    if options.input_lr_scale != 1:
+        raise UsageError(f"--input-lr-scale cannot reach {name}, which makes its own groups")
     factory = getattr(name, "function", None) or import_object(name, "--optimizer")
     keywords = {"lr": options.peak_rate, "weight_decay": options.weight_decay}
     wanted = "is called as factory(model, lr=..., weight_decay=...)"

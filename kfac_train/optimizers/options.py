@@ -33,6 +33,9 @@ class OptimizerOptions:
     beta2: float = option(0.99, "the second beta, also in Muon's companion", FRACTION)
     weight_decay: float = option(5e-4, "L2 for sgd; decoupled for the others", NON_NEGATIVE)
     decay_all: bool = option(False, "decay biases and norm scales too", on_resume="refuse")
+    adam_for_few_rows: bool = option(
+        False, "let kfac give AdamW's step to large matrices, if the batch is too small for its own"
+    )
     muon_companion_lr: float = option(
         3e-3, "AdamW's rate for the first and last layers and vectors under muon", NON_NEGATIVE
     )

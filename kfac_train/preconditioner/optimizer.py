@@ -43,8 +43,9 @@ class KFACOptimizer(torch.optim.Optimizer):
         params: Parameters or groups, as for any torch optimizer. By default, the model's.
         weight_decay: As in AdamW.
         update_freq: Steps between refreshes of the factors. By default it is chosen from the
-            layers' shapes and the rows of the first batch, and large matrices with few rows take
-            AdamW's step.
+            layers' shapes and the rows of the first batch.
+        adam_for_few_rows: Whether that choice may leave a large model's matrices to AdamW, where
+            the batch is too small to be worth their step.
         process_group: The ranks that train this model. By default DDP's, the mesh's, or all.
         betas: The decay of momentum, and of second moments.
         eps: For AdamW's steps.
@@ -64,6 +65,7 @@ class KFACOptimizer(torch.optim.Optimizer):
         params: ParamsT | None = None,
         weight_decay: float = 0.01,
         update_freq: int | None = None,
+        adam_for_few_rows: bool = True,
         process_group: Any = None,
         betas: tuple[float, float] = (0.9, 0.99),
         eps: float = 1e-8,
@@ -86,8 +88,10 @@ class KFACOptimizer(torch.optim.Optimizer):
         super().__init__(model.parameters() if params is None else params, defaults)
         skipped = [skip_layers] if isinstance(skip_layers, str) else list(skip_layers or ())
         self._process_group = group_of(model) if process_group is None else process_group
+        may_leave = adam_for_few_rows and curvature and update_freq is None
         self._attach(
-            model, Options(update_freq, curvature, max_rows, max_factor_dim, skipped, compile)
+            model,
+            Options(update_freq, curvature, max_rows, max_factor_dim, skipped, compile, may_leave),
         )
 
     def _attach(self, model: nn.Module, options: Options) -> None:
@@ -171,7 +175,7 @@ class KFACOptimizer(torch.optim.Optimizer):
     def _prepare_step(self) -> None:
         core = self._core
         # The first batch also shows its rows and its precision.
-        wanted = self._is_due() or not self._progress.period
+        wanted = (self._is_due() or not self._progress.period) and self._layout.layers
         own = {p for g in self.param_groups for p in g["params"]} if wanted else set()
         own -= self._layout.few_rows
         core.capture.want([layer for layer in core.layers if layer.weight in own], are_all=True)
@@ -213,8 +217,8 @@ class KFACOptimizer(torch.optim.Optimizer):
                 return False
             if self._progress.step < STEPS_TO_WAIT_FOR_ROWS:
                 return True
-        chooses = self._options.update_freq is None
-        left = first_batch.leave_to_adam(batch, layout.group_of) if chooses else set()
+        may_leave = self._options.adam_for_few_rows
+        left = first_batch.leave_to_adam(batch, layout.group_of) if may_leave else set()
         self.state.update({weight: {FEW_ROWS: True} for weight in left})
         kept = [layer for layer in layout.layers if layer.weight not in left]
         self._progress.period = effort.choose_period(kept, batch.rows)
@@ -228,7 +232,7 @@ class KFACOptimizer(torch.optim.Optimizer):
         step.take(self._rule, factor_decay=decay, in_bfloat16=progress.in_bfloat16)
         self._skipped = self._skipped + (~step.is_finite).long()
         self._diagnostics |= step.measures
-        progress.step += 1
+        progress.step += bool(layout.layers)  # Only matrices' states hold the count.
         progress.save(self.state, layout.pieces)
 
     def state_dict(self) -> dict[str, Any]:
@@ -263,6 +267,11 @@ class KFACOptimizer(torch.optim.Optimizer):
         def put_back(optimizer: Any) -> None:
             self.state.update(saved)
             self._progress = Progress.saved_in(self.state)
+            marked = [weight for weight, state in saved.items() if state.get(FEW_ROWS)]
+            if marked and not self._options.adam_for_few_rows:
+                # They are whitened from now on, and need the first steps' dense refreshes.
+                self.state.update({weight: {} for weight in marked})
+                self._progress = Progress()
             if saved:
                 self._bind()
             else:
@@ -301,6 +310,7 @@ class KFACOptimizer(torch.optim.Optimizer):
         rows = describe_layers(model, self._core.coverage, layout.group_of, self._treatment)
         memory, period = layout.memory_bytes(), self._period()
         refreshing = f"every {period} steps" if period else "at a period that the first batch sets"
+        has_factors = layout.curvature and layout.layers
         return Report(
             layers=rows,
             covered_weights=sum(row.weights for row in rows if row.preconditioned),
@@ -312,7 +322,7 @@ class KFACOptimizer(torch.optim.Optimizer):
             solver_failures=0,
             left_to="AdamW",
             skipped_steps=0 if getattr(self._skipped, "is_meta", False) else int(self._skipped),
-            effort=f"Factors are refreshed {refreshing}" if layout.curvature else "No curvature",
+            effort=f"Factors are refreshed {refreshing}" if has_factors else "No curvature",
         )
 
     def close(self) -> None:

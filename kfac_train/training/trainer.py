@@ -51,6 +51,15 @@ def _part(options_class: type, values: Mapping[str, Any]) -> Any:
     return options_class(**{name: value for name, value in values.items() if name in names})
 
 
+class _AfterFirstStep(Callback):
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._pending = [action]
+
+    def on_step_end(self, trainer: "Trainer") -> None:
+        if self._pending:
+            self._pending.pop()()
+
+
 class Trainer:
     """Trains a model, with K-FAC under SGD unless told otherwise, alone or under torchrun.
 
@@ -225,11 +234,18 @@ class Trainer:
             f"Training for {plan.total_steps:,} steps of {plan.examples_per_step:,} examples on "
             f"{distributed.world_size()} x {self.device.type}, in {self.log_dir}"
         )
-        self._say(curvature.report().summary() if curvature else "K-FAC is off")
         self._records = FolderRecords(self.log_dir, self.step, plan.total_steps, run.settings)
         cleanup.callback(self._records.close)
-        if curvature:
-            self.log_text("kfac_report", str(curvature.report()))
+        if not curvature:
+            self._say("K-FAC is off")
+        elif run.options.adam_for_few_rows:  # The first batch decides what is covered.
+            self._callbacks.append(_AfterFirstStep(lambda: self._announce(curvature.report())))
+        else:
+            self._announce(curvature.report())
+
+    def _announce(self, report: Any) -> None:
+        self._say(report.summary())
+        self.log_text("kfac_report", str(report))
 
     def _summarise(self, run: Run, keeper: Keeper, first_step: int) -> dict[str, Any]:
         path, data = keeper.checkpoints.path_for(self.step), run.task.val_data

@@ -5,10 +5,11 @@ import io
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from oracles import assert_same, wavy
 from peft import LoraConfig, get_peft_model
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, GPT2Config
 
@@ -64,6 +65,7 @@ def test_a_large_model_takes_adams_step_only_on_a_small_batch_and_unasked():
     with pytest.warns(UserWarning, match=f"100% of the weights, so {FEW_ROWS}"):
         assert covered(512) == 0
     assert covered(8192) > 0.99 and covered(512, update_freq=10) > 0.99
+    assert covered(512, adam_for_few_rows=False) > 0.99 and covered(512, curvature=False) > 0.99
 
 
 def test_matrices_with_few_rows_take_adamws_step(no_allowance):
@@ -99,7 +101,7 @@ def test_the_choice_survives_a_resume_and_a_copy(
     def new():
         optimizer = KFACOptimizer(model := pooled_net(), 0.01, skip_layers=skip_layers)
         if after_empty_step:
-            get_optimizer_state_dict(model, optimizer)
+            get_state_dict(model, optimizer)
         return model, optimizer
 
     model, optimizer = new()
@@ -124,6 +126,47 @@ def test_a_state_with_whitened_matrices_keeps_them(no_allowance):
     after.load_state_dict(before.state_dict())
     train(other, after, range(2, 4))
     assert after.report().covered_share == before.report().covered_share > 0.9
+
+
+@pytest.mark.filterwarnings(f"ignore:.*{FEW_ROWS}")
+def test_a_resumed_run_can_take_its_matrices_back(no_allowance):
+    before = KFACOptimizer(model := pooled_net(), 0.01)
+    train(model, before, range(6))
+    after = KFACOptimizer(model, 0.01, adam_for_few_rows=False)
+    after.load_state_dict(before.state_dict())
+    train(model, after, [6])
+    assert after.report().covered_share > 0.9 and after.state[model[3].weight]["input_factor"].any()
+
+
+@pytest.mark.filterwarnings(f"ignore:.*{FEW_ROWS}")
+@pytest.mark.parametrize("thawed_at", [3, 5])
+def test_a_thaw_after_a_resume_with_no_matrix_left(no_allowance, thawed_at):
+    def run(resume):
+        (model := pooled_net())[0].requires_grad_(False)
+        train(model, optimizer := KFACOptimizer(model, 0.01), range(3))
+        assert optimizer.report().effort == "No curvature"
+        if resume:
+            state, optimizer = optimizer.state_dict(), KFACOptimizer(model, 0.01)
+            optimizer.load_state_dict(state)
+        train(model, optimizer, range(3, thawed_at))
+        model.requires_grad_()
+        return train(model, optimizer, range(thawed_at, 16))
+
+    assert_same(run(True), run(False))
+
+
+@pytest.mark.filterwarnings(f"ignore:.*{FEW_ROWS}", "ignore:torch.distributed is")
+def test_a_distributed_checkpoint_loads_after_one_step(no_allowance):
+    def state_of(parts):
+        return dict(zip(("model", "optimizer"), get_state_dict(*parts)))
+
+    saving, loading = ((m, KFACOptimizer(m, 0.01)) for m in (pooled_net(), pooled_net()))
+    train(*saving, range(3))
+    dcp.save(state_of(saving), checkpoint_id="saved")
+    train(*loading, [9])
+    dcp.load(state := state_of(loading), checkpoint_id="saved")
+    set_state_dict(*loading, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    assert_same(train(*loading, range(3, 10)), train(*saving, range(3, 10)))
 
 
 def test_lora_stays_covered_with_small_blocks():

@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from torch.utils.data import TensorDataset
 from toys import SignalAt, bigram, counting_sgd, fit, points, records
 
 from kfac_train import Callback, KFACOptimizer, cifar, lm
+from kfac_train.preconditioner.whitened import effort
 from kfac_train.runtime.errors import DivergedError, UsageError
 from kfac_train.training.options import TrainingOptions
 from kfac_train.training.plan import Plan
@@ -61,6 +63,19 @@ def test_input_layers_take_a_multiple_of_their_rate(optimizer):
 
     plain, scaled = rates(1), rates(4)
     assert scaled == plain | {name: 4 * plain[name] for name in ("0.weight", "2.weight")}
+
+
+def test_a_factory_refuses_an_input_scale():
+    with pytest.raises(UsageError, match="makes its own groups"):
+        fit(optimizer=counting_sgd, input_lr_scale=3)
+
+
+def test_the_trainer_says_what_is_covered_once_the_first_batch_has_decided(monkeypatch, capsys):
+    monkeypatch.setattr(effort, "STEP_FLOPS_ALWAYS_ALLOWED", 0)
+    with pytest.warns(UserWarning, match="--no-adam-for-few-rows"):
+        summary = fit(optimizer="kfac", adam_for_few_rows=True, batch_size=2, quiet=False)
+    assert summary["covered_share"] == 0
+    assert re.findall("covers (.*?) of", capsys.readouterr().out) == ["0.0%"]
 
 
 def test_a_run_stored_without_an_input_scale_keeps_one_rate():

@@ -20,6 +20,7 @@ def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
             params=groups,
             betas=(float(options.momentum), float(options.beta2)),
             update_freq=options.kfac_update_freq or None,
+            adam_for_few_rows=options.adam_for_few_rows,
             curvature=options.uses_curvature,
             max_rows=options.kfac_max_rows or None,
             max_factor_dim=options.kfac_max_factor_dim,
@@ -37,12 +38,23 @@ ARM = Arm(
     uses_curvature=True,
     build=build,
     # Those for "cifar" and "lm" are searched. The rest are AdamW's, or three times its rate.
+    # Matrices are left to AdamW only in fine-tuning, where the rates suit it.
     defaults={
         "cifar": {"base_lr": 0.042, "momentum": 0.81, "weight_decay": 0.039, "input_lr_scale": 3.0},
         "imagenet": {"base_lr": 3e-3, "momentum": 0.9, "weight_decay": 0.05},
-        "image-fine-tuning": {"base_lr": 3e-3, "momentum": 0.9, "weight_decay": 0.01},
+        "image-fine-tuning": {
+            "base_lr": 3e-3,
+            "momentum": 0.9,
+            "weight_decay": 0.01,
+            "adam_for_few_rows": True,
+        },
         "lm": {"base_lr": 0.037, "momentum": 0.88, "weight_decay": 0.024, "input_lr_scale": 3.0},
-        "text-fine-tuning": {"base_lr": 3e-4, "momentum": 0.9, "weight_decay": 0.0},
+        "text-fine-tuning": {
+            "base_lr": 3e-4,
+            "momentum": 0.9,
+            "weight_decay": 0.0,
+            "adam_for_few_rows": True,
+        },
     },
     search={
         "cifar": {"base_lr": (0.007, 0.25), "momentum": (0.3, 0.95), "weight_decay": (0.003, 0.5)},

@@ -38,8 +38,8 @@ def leave_to_adam(batch: Batch, parameters: Collection[Tensor]) -> set[Tensor]:
         share = sum(w.numel() for w in weights) / sum(p.numel() for p in parameters)
         warn(
             f"with a batch this small, K-FAC would more than double the work on {share:.0%} of "
-            "the weights, so they take AdamW's step. To precondition them, use a larger batch or "
-            "more accumulation, or give update_freq (--kfac-update-freq)"
+            "the weights, so they take AdamW's step. To precondition them, start with a larger "
+            "batch, or give adam_for_few_rows=False (--no-adam-for-few-rows)"
         )
     return weights
 

@@ -16,6 +16,8 @@ class Options(NamedTuple):
     max_factor_dim: int
     skip_layers: list[str]
     compile: bool
+    # False also where a period is given, or there is no curvature to save on.
+    adam_for_few_rows: bool = False
 
 
 @dataclass
