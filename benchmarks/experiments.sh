@@ -34,11 +34,11 @@ esac
 case $name in
 race-llama)
     compare "${llama[@]}" --batch-size 64 --arms kfac-optimizer no-curvature muon soap adamw \
-        --baselines no-curvature muon soap adamw --budgets 0.5 0.7 0.85 --timing-steps 180
+        --baselines no-curvature muon soap adamw --budgets 0.55 0.85 --timing-steps 180
     ;;
 race-llama-batch-*)
-    compare "${llama[@]}" --batch-size "${name##*-}" --arms kfac-optimizer no-curvature muon \
-        --baselines no-curvature muon --budgets 0.7 0.85 1.15 --timing-steps 180
+    compare "${llama[@]}" --batch-size "${name##*-}" --arms kfac-optimizer no-curvature \
+        --budgets 0.7 0.85 1.15 --timing-steps 0
     ;;
 race-resnet8)
     compare "${cifar[@]}" --model resnet8 --batch-size 512 --epochs 4 "${race[@]}" \
@@ -46,9 +46,9 @@ race-resnet8)
         --trials 8 --search-flags "--max-steps 130" --refine --seeds 3 --timing-steps 330
     ;;
 race-resnet20)
-    # Each arm has the settings that it found on ResNet-8.
+    # At the recipe's defaults, against the 84.1% that SGD reaches in cifar-resnet20.
     compare "${cifar[@]}" --model resnet20 --max-steps 1560 --precision bf16 --curve-points 1 \
-        --arms kfac-optimizer --timing-steps 400
+        --arms kfac-optimizer --timing-steps 0
     ;;
 cifar-resnet8)
     compare "${cifar[@]}" --model resnet8 --max-steps 600 "${four_arms[@]}" \
@@ -116,8 +116,8 @@ fine-tuning-resnet18)
 fine-tuning-lora)
     PYTHONPATH=benchmarks${PYTHONPATH:+:$PYTHONPATH} compare lm --data data/tinyshakespeare/input.txt \
         --model lora_model:distilgpt2 --tokenizer distilbert/distilgpt2 --context 64 --batch-size 8 \
-        --max-steps 40 --val-tokens 8192 \
-        "${fine_tuning[@]}" --trials 5 --search-holdout 0.02 --seeds 2 --timing-steps 40
+        --max-steps 30 --val-tokens 4096 \
+        "${fine_tuning[@]}" --trials 5 --search-holdout 0.01 --seeds 2 --timing-steps 30
     ;;
 fine-tuning-dpo)
     # Every matrix takes AdamW's step here, so a search would choose the same for both.

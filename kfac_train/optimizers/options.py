@@ -27,6 +27,7 @@ class OptimizerOptions:
         "multiplies the rate of untied embeddings and of a first convolution",
         POSITIVE,
         on_resume="refuse",
+        released=1.0,
     )
     momentum: float = option(0.9, "momentum, or the first beta", FRACTION)
     nesterov: bool = option(True, "Nesterov's form of momentum, for sgd and muon")

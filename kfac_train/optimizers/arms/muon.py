@@ -72,6 +72,7 @@ ARM = Arm(
             "momentum": 0.86,
             "weight_decay": 0.0086,
             "muon_companion_lr": 0.084,
+            "input_lr_scale": 3.0,
         },
         "cifar-small": {"base_lr": 0.18},
         "imagenet": {
@@ -91,6 +92,7 @@ ARM = Arm(
             "momentum": 0.89,
             "weight_decay": 0.021,
             "muon_companion_lr": 0.014,
+            "input_lr_scale": 3.0,
         },
         # Not measured.
         "text-fine-tuning": {
