@@ -37,12 +37,12 @@ race-llama)
         --baselines no-curvature muon soap adamw --budgets 0.55 0.85 --timing-steps 180
     ;;
 race-llama-batch-*)
-    compare "${llama[@]}" --batch-size "${name##*-}" --arms kfac-optimizer no-curvature \
-        --budgets 0.7 0.85 1.15 --timing-steps 0
+    compare "${llama[@]}" --batch-size "${name##*-}" --arms kfac-optimizer no-curvature muon \
+        --baselines no-curvature muon --budgets 0.55 0.7 0.85 1.15 --timing-steps 0
     ;;
 race-resnet8)
     compare "${cifar[@]}" --model resnet8 --batch-size 512 --epochs 4 "${race[@]}" \
-        --arms kfac-optimizer no-curvature muon --baselines no-curvature --budgets 0.7 0.85 \
+        --arms kfac-optimizer no-curvature muon --baselines no-curvature muon --budgets 0.7 0.85 \
         --trials 8 --search-flags "--max-steps 130" --refine --seeds 3 --timing-steps 330
     ;;
 race-resnet20)

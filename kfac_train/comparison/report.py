@@ -157,7 +157,7 @@ def _settings(outcome: Outcome, arm: Arm) -> str:
             for trial in arm.trials
         ]
         if arm.ranges:
-            rows.insert(0, ["range", *("{} to {}".format(*arm.ranges[n]) for n in names), ""])
+            rows.insert(0, ["range", *("{:g} to {:g}".format(*arm.ranges[n]) for n in names), ""])
         parts.append(table(["", *flags, outcome.metric], rows))
     return "\n\n".join(parts)
 

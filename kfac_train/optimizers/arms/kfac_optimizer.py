@@ -37,18 +37,18 @@ ARM = Arm(
     optimizer="kfac",
     uses_curvature=True,
     build=build,
-    # Those for "cifar" and "lm" are searched. The rest are AdamW's, or three times its rate.
+    # All are searched but "imagenet", at three times AdamW's rate, and "text-fine-tuning", at its.
     # Matrices are left to AdamW only in fine-tuning, where the rates suit it.
     defaults={
         "cifar": {"base_lr": 0.042, "momentum": 0.81, "weight_decay": 0.039, "input_lr_scale": 3.0},
         "imagenet": {"base_lr": 3e-3, "momentum": 0.9, "weight_decay": 0.05},
         "image-fine-tuning": {
-            "base_lr": 3e-3,
+            "base_lr": 8.3e-3,
             "momentum": 0.9,
             "weight_decay": 0.01,
             "adam_for_few_rows": True,
         },
-        "lm": {"base_lr": 0.037, "momentum": 0.88, "weight_decay": 0.024, "input_lr_scale": 3.0},
+        "lm": {"base_lr": 0.034, "momentum": 0.87, "weight_decay": 0.0075, "input_lr_scale": 3.0},
         "text-fine-tuning": {
             "base_lr": 3e-4,
             "momentum": 0.9,
@@ -58,6 +58,11 @@ ARM = Arm(
     },
     search={
         "cifar": {"base_lr": (0.007, 0.25), "momentum": (0.3, 0.95), "weight_decay": (0.003, 0.5)},
+        "image-fine-tuning": {
+            "base_lr": (3e-4, 0.03),
+            "momentum": (0.5, 0.96),
+            "weight_decay": (1e-3, 0.3),
+        },
         "lm": {"base_lr": (0.007, 0.2), "momentum": (0.5, 0.97), "weight_decay": (0.002, 0.3)},
     },
     shards=True,
