@@ -25,7 +25,7 @@ llama=(lm --data data/python-source --model llama --layers 2 --width 96 --heads 
     --max-steps 200 --val-tokens 65536 "${race[@]}" --search-holdout 0.01
     --trials 8 --search-flags "--max-steps 100" --refine --seeds 3)
 fine_tuning=(--precision bf16 --momentum 0.9 --weight-decay 0.01 --arms kfac-optimizer adamw
-    --budgets 0.8 --curve-points 1)
+    --curve-points 1)
 
 case $name in
 race-llama*) [ -d data/python-source ] || python benchmarks/make_code_corpus.py data/python-source ;;
@@ -111,18 +111,18 @@ fine-tuning-resnet18)
     [ -d data/small-folder ] || python benchmarks/make_image_folder.py data/cifar10 data/small-folder
     compare imagenet --train-dir data/small-folder/train --val-dir data/small-folder/val \
         --weights timm/resnet18.a1_in1k --image-size 64 --augmentation flip --epochs 3 --workers 0 \
-        "${fine_tuning[@]}" --trials 5 --search-holdout 0.25 --seeds 3 --timing-steps 60
+        "${fine_tuning[@]}" --trials 5 --search-holdout 0.25 --seeds 3 --budgets 0.5 0.8 --timing-steps 60
     ;;
 fine-tuning-lora)
     PYTHONPATH=benchmarks${PYTHONPATH:+:$PYTHONPATH} compare lm --data data/tinyshakespeare/input.txt \
         --model lora_model:distilgpt2 --tokenizer distilbert/distilgpt2 --context 64 --batch-size 8 \
         --max-steps 30 --val-tokens 4096 \
-        "${fine_tuning[@]}" --trials 5 --search-holdout 0.01 --seeds 2 --timing-steps 30
+        "${fine_tuning[@]}" --trials 5 --search-holdout 0.01 --seeds 2 --budgets 0.8 1.2 --timing-steps 30
     ;;
 fine-tuning-dpo)
     # Every matrix takes AdamW's step here, so a search would choose the same for both.
     compare preference --data data/preferences/politeness.json --model distilbert/distilgpt2 \
-        --max-steps 24 "${fine_tuning[@]}" --budgets 1 --timing-steps 24
+        --max-steps 24 "${fine_tuning[@]}" --timing-steps 24
     ;;
 *)
     echo "no experiment is named $name" >&2
