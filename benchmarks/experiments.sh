@@ -21,9 +21,10 @@ short_search=(--trials 12 --search-flags "--model resnet8 --max-steps 300")
 four_arms=(--arms kfac sgd adamw muon)
 race=(--precision bf16 --lr-schedule wsd --warmup-fraction 0.1 --cooldown-fraction 0.4
     --input-lr-scale 3 --curve-points 1)
+resnet8=("${cifar[@]}" --model resnet8 --batch-size 512 --epochs 4 "${race[@]}" --seeds 3)
 llama=(lm --data data/python-source --model llama --layers 2 --width 96 --heads 3 --context 128
-    --max-steps 200 --val-tokens 65536 "${race[@]}" --search-holdout 0.01
-    --trials 8 --search-flags "--max-steps 100" --refine --seeds 3)
+    --max-steps 200 --val-tokens 65536 "${race[@]}" --seeds 3)
+llama_search=(--search-holdout 0.01 --trials 8 --search-flags "--max-steps 100" --refine)
 fine_tuning=(--precision bf16 --momentum 0.9 --weight-decay 0.01 --arms kfac-optimizer adamw
     --curve-points 1)
 
@@ -33,17 +34,29 @@ esac
 
 case $name in
 race-llama)
-    compare "${llama[@]}" --batch-size 64 --arms kfac-optimizer no-curvature muon soap adamw \
+    compare "${llama[@]}" "${llama_search[@]}" --batch-size 64 \
+        --arms kfac-optimizer no-curvature muon soap adamw \
         --baselines no-curvature muon soap adamw --budgets 0.55 0.85 --timing-steps 180
     ;;
+race-llama-same-settings)
+    # Whether the lead is only the luck of a thin search: both arms take what ours chose.
+    start_from race-llama
+    compare "${llama[@]}" --batch-size 64 --arms kfac-optimizer no-curvature --budgets 0.55 0.85 \
+        --base-lr 0.034 --momentum 0.87 --weight-decay 0.0075 --timing-steps 180
+    ;;
 race-llama-batch-*)
-    compare "${llama[@]}" --batch-size "${name##*-}" --arms kfac-optimizer no-curvature muon \
-        --baselines no-curvature muon --budgets 0.55 0.7 0.85 1.15 --timing-steps 0
+    compare "${llama[@]}" "${llama_search[@]}" --batch-size "${name##*-}" \
+        --arms kfac-optimizer no-curvature muon \
+        --baselines no-curvature muon --budgets 0.55 0.7 0.85 1.15 --timing-steps 180
     ;;
 race-resnet8)
-    compare "${cifar[@]}" --model resnet8 --batch-size 512 --epochs 4 "${race[@]}" \
-        --arms kfac-optimizer no-curvature muon --baselines no-curvature muon --budgets 0.7 0.85 \
-        --trials 8 --search-flags "--max-steps 130" --refine --seeds 3 --timing-steps 330
+    compare "${resnet8[@]}" --arms kfac-optimizer no-curvature muon --baselines no-curvature muon \
+        --budgets 0.7 0.85 --trials 8 --search-flags "--max-steps 130" --refine --timing-steps 330
+    ;;
+race-resnet8-same-settings)
+    start_from race-resnet8
+    compare "${resnet8[@]}" --arms kfac-optimizer no-curvature --budgets 0.7 0.85 \
+        --base-lr 0.084 --momentum 0.81 --weight-decay 0.013 --timing-steps 330
     ;;
 race-resnet20)
     # At the recipe's defaults, against the 84.1% that SGD reaches in cifar-resnet20.
