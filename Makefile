@@ -9,7 +9,7 @@ demo: $(VENV)/.installed
 	$(BIN)/python -m kfac_train.compare lm --data data/python-source --model llama --layers 2 \
 		--width 96 --heads 3 --context 128 --max-steps 200 --val-tokens 65536 \
 		--arms kfac-optimizer muon adamw --baselines adamw --budgets 0.3 0.45 0.65 \
-		--curve-points 2 --timing-steps 20
+		--curve-points 2 --timing-steps 100
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
