@@ -58,6 +58,7 @@ ARM = Arm(
     },
     search={
         "cifar": {"base_lr": (0.007, 0.25), "momentum": (0.3, 0.95), "weight_decay": (0.003, 0.5)},
+        # AdamW's ranges. Derived ones would centre on our searched rate, which is a head start.
         "image-fine-tuning": {
             "base_lr": (3e-4, 0.03),
             "momentum": (0.5, 0.96),
