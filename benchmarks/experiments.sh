@@ -25,8 +25,7 @@ resnet8=("${cifar[@]}" --model resnet8 --batch-size 512 --epochs 4 "${race[@]}" 
 llama=(lm --data data/python-source --model llama --layers 2 --width 96 --heads 3 --context 128
     --max-steps 200 --val-tokens 65536 "${race[@]}" --seeds 3)
 llama_search=(--search-holdout 0.01 --trials 8 --search-flags "--max-steps 100" --refine)
-fine_tuning=(--precision bf16 --momentum 0.9 --weight-decay 0.01 --arms kfac-optimizer adamw
-    --curve-points 1)
+fine_tuning=(--momentum 0.9 --weight-decay 0.01 --arms kfac-optimizer adamw --curve-points 1)
 
 case $name in
 race-llama*) [ -d data/python-source ] || python benchmarks/make_code_corpus.py data/python-source ;;
@@ -124,18 +123,18 @@ fine-tuning-resnet18)
     [ -d data/small-folder ] || python benchmarks/make_image_folder.py data/cifar10 data/small-folder
     compare imagenet --train-dir data/small-folder/train --val-dir data/small-folder/val \
         --weights timm/resnet18.a1_in1k --image-size 64 --augmentation flip --epochs 3 --workers 0 \
-        "${fine_tuning[@]}" --trials 5 --search-holdout 0.25 --seeds 3 --budgets 0.5 0.8 --timing-steps 60
+        "${fine_tuning[@]}" --trials 10 --search-holdout 0.25 --seeds 3 --budgets 0.5 0.8 --timing-steps 60
     ;;
 fine-tuning-lora)
     PYTHONPATH=benchmarks${PYTHONPATH:+:$PYTHONPATH} compare lm --data data/tinyshakespeare/input.txt \
         --model lora_model:distilgpt2 --tokenizer distilbert/distilgpt2 --context 64 --batch-size 8 \
         --max-steps 30 --val-tokens 4096 \
-        "${fine_tuning[@]}" --trials 5 --search-holdout 0.01 --seeds 2 --budgets 0.8 1.2 --timing-steps 30
+        "${fine_tuning[@]}" --trials 8 --search-holdout 0.01 --seeds 3 --budgets 0.6 0.8 1.2 --timing-steps 30
     ;;
 fine-tuning-dpo)
     # Every matrix takes AdamW's step here, so a search would choose the same for both.
     compare preference --data data/preferences/politeness.json --model distilbert/distilgpt2 \
-        --max-steps 24 "${fine_tuning[@]}" --timing-steps 24
+        --max-steps 24 --precision bf16 "${fine_tuning[@]}" --timing-steps 24
     ;;
 *)
     echo "no experiment is named $name" >&2

@@ -82,15 +82,17 @@ def arrival(outcome: Outcome, arm: Arm, baseline: str, target: float) -> Arrival
 def time_verdict(ours: Arrival, theirs: Arrival) -> str:
     """One plain sentence on two arms' seconds to the same target."""
     we, they = ours.arm.name, theirs.arm.name
-    if not ours.reached:
-        if theirs.reached:
-            return f"{we} loses to {they}: it misses the target within its budgets, on some seed."
+    seeds = len(ours.steps)
+    if not ours.reached and not theirs.reached:
         return f"Neither {we} nor {they} reaches the target on every seed."
-    if not theirs.reached:
-        seeds = len(theirs.steps)
+    if ours.misses == seeds:
+        return f"{we} loses to {they}: it misses the target within its budgets, on every seed."
+    if ours.misses or theirs.misses:
+        # The target is a mean, so an arm that is as good as the baseline misses on some seeds.
+        steady, other = sorted((ours, theirs), key=lambda arrival: arrival.misses)
         return (
-            f"{we} reaches the target on every seed, and {they} on {seeds - theirs.misses} of "
-            f"{seeds} within its budgets."
+            f"{steady.arm.name} reaches the target on every seed, and {other.arm.name} on "
+            f"{seeds - other.misses} of {seeds} within its budgets."
         )
     if ours.upper_bound and theirs.upper_bound:
         return f"{we} and {they} both reach it at their shortest budget: try shorter --budgets."
@@ -99,7 +101,12 @@ def time_verdict(ours: Arrival, theirs: Arrival) -> str:
     figure = f"{bound}{ratio:.2f} of {they}'s seconds"
     if (ours.upper_bound and ratio >= 1) or (theirs.upper_bound and ratio <= 1):
         return f"Undecided: {we} takes {figure}. Try shorter --budgets."
-    if len(ours.steps) == 1:
+    if not ours.arm.seconds_per_step:
+        return (
+            f"Undecided: {we} takes {figure} by the runs' own clocks, which count other load on "
+            "the machine. Give --timing-steps above 0."
+        )
+    if seeds == 1:
         side = "ahead" if ratio < 1 else "behind"
         return f"{we} is {side}, with {figure}. That is one seed, so the noise is unknown."
     if max(ours.seconds) * TIMING_NOISE < min(theirs.seconds):

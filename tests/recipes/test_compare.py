@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 import html
 import re
 import shlex
@@ -54,7 +55,7 @@ def test_steps_to_target(scores, expected):
         (1.2, 0.9, "inside the noise"),
         (1.35, 0.9, "inside the noise"),  # The same, on the losing side.
         (2.0, 0.9, "kfac loses, with 1.64"),
-        (1.0, 0.79, "kfac loses to sgd"),
+        (1.0, 0.79, "sgd reaches the target on every seed, and kfac on 1 of 2"),
     ],
 )
 def test_the_verdict_is_plain(pace, final, words):
@@ -69,6 +70,20 @@ def findings(ours, theirs, pace=1):
         Arm("sgd", False, 200, runs=theirs, seconds_per_step=1),
     ]
     return report.findings(Outcome("", "", "", "accuracy", True, ["sgd"], arms))
+
+
+def test_missing_the_target_on_every_seed_is_a_loss():
+    worse = [run for seed in (1, 2) for run in runs({100: 0.5, 200: 0.7}, seed)]
+    better = [run for seed in (1, 2) for run in runs({100: 0.6, 200: 0.8}, seed)]
+    assert "kfac loses to sgd" in findings(worse, better)
+
+
+def test_the_runs_own_clocks_give_no_verdict():
+    idle = [Run(steps, seed, steps / 250, steps, []) for steps in (100, 200) for seed in (1, 2)]
+    loaded = [dataclasses.replace(run, train_seconds=2 * run.steps) for run in idle]
+    arms = [Arm("kfac", True, 200, runs=idle), Arm("sgd", False, 200, runs=loaded)]
+    said = report.findings(Outcome("", "", "", "accuracy", True, ["sgd"], arms))
+    assert "Undecided: kfac takes 0.50 of sgd's seconds by the runs' own clocks" in said
 
 
 def test_a_baseline_that_levels_off_is_credited_like_any_arm():
