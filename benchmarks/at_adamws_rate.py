@@ -6,7 +6,6 @@ weight decay, and figures are means over seeds. The text is any file, read as by
 
 import argparse
 import functools
-import math
 import statistics
 from pathlib import Path
 
@@ -25,16 +24,11 @@ def held_out_loss(problem: Problem, arm: str, rate: float, steps: int, seed: int
     optimizer: torch.optim.Optimizer = torch.optim.AdamW(model.parameters(), rate, fused=True)
     if arm != "AdamW":
         optimizer = KFACOptimizer(model, rate)
-    scheduler = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / (0.1 * steps), (steps - step) / (0.9 * steps))
-    )
-    for _ in range(steps):
-        optimizer.zero_grad()
-        problem.batch_loss(model).backward()
-        optimizer.step()
-        scheduler.step()
-    with torch.no_grad():
-        return problem.held_out_loss(model.eval()).nan_to_num(math.inf, math.inf).item()
+
+    def schedule(step: int) -> float:
+        return min((step + 1) / (0.1 * steps), (steps - step) / (0.9 * steps))
+
+    return problem.loss_after(model, optimizer, schedule, steps)
 
 
 def measure(problem: Problem, seeds: int) -> list[object]:

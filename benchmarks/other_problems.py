@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.optim import Optimizer
 from untuned_nets import cnn, mlp
 
 from kfac_train.data import digits
@@ -20,6 +21,19 @@ class Problem(NamedTuple):
     batch_loss: Callable[[nn.Module], Tensor]
     held_out_loss: Callable[[nn.Module], Tensor]
     steps: int
+
+    def loss_after(
+        self, model: nn.Module, optimizer: Optimizer, schedule: Callable[[int], float], steps: int
+    ) -> float:
+        """The held-out loss after training, or infinity if that diverged."""
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)
+        for _ in range(steps):
+            optimizer.zero_grad()
+            self.batch_loss(model).backward()
+            optimizer.step()
+            scheduler.step()
+        with torch.no_grad():
+            return self.held_out_loss(model.eval()).nan_to_num(math.inf, math.inf).item()
 
 
 class ViT(nn.Module):

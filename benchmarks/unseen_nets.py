@@ -6,7 +6,6 @@ it and are scored on the test set. Every length is a run of its own with a full 
 
 import argparse
 import itertools
-import math
 import statistics
 from typing import Any
 
@@ -35,16 +34,11 @@ def held_out_loss(problem: Problem, arm: str, rates: Rates, steps: int, seed: in
     model = problem.make_model()
     flags: dict[str, Any] = {"lr": rates[0], "muon_companion_lr": rates[1], "weight_decay": 0.01}
     optimizer = ARMS[arm].build(model, UpdateOptions(**ARMS[arm].flags | flags))
-    scheduler = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / (0.1 * steps), 1, (steps - step) / (0.4 * steps))
-    )
-    for _ in range(steps):
-        optimizer.zero_grad()
-        problem.batch_loss(model).backward()
-        optimizer.step()
-        scheduler.step()
-    with torch.no_grad():
-        return problem.held_out_loss(model.eval()).nan_to_num(math.inf, math.inf).item()
+
+    def schedule(step: int) -> float:
+        return min((step + 1) / (0.1 * steps), 1, (steps - step) / (0.4 * steps))
+
+    return problem.loss_after(model, optimizer, schedule, steps)
 
 
 def best_rates(problem: Problem, arm: str) -> Rates:
