@@ -43,7 +43,7 @@ ARM = Arm(
         "cifar": {"base_lr": 0.042, "momentum": 0.81, "weight_decay": 0.039, "input_lr_scale": 3.0},
         "imagenet": {"base_lr": 3e-3, "momentum": 0.9, "weight_decay": 0.05},
         "image-fine-tuning": {
-            "base_lr": 8.3e-3,
+            "base_lr": 3.8e-3,
             "momentum": 0.9,
             "weight_decay": 0.01,
             "adam_for_few_rows": True,
