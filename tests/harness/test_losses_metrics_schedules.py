@@ -19,7 +19,6 @@ from kfac_train import (
     create_lr_schedule,
 )
 from kfac_train.optimizers import muon
-from kfac_train.preconditioner.curvature import polar
 from kfac_train.training.options import TrainingOptions
 from kfac_train.training.plan import Plan
 from kfac_train.training.schedule import rate_schedule
@@ -107,7 +106,7 @@ def test_the_registry():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_muon_follows_torchs_muon_and_adamw(monkeypatch, dtype):
-    monkeypatch.setattr(polar, "fastest_dtype", lambda device: dtype)
+    monkeypatch.setattr(muon, "fastest_dtype", lambda device: dtype)
     ours = [nn.Parameter(torch.zeros(shape)) for shape in ((8, 2, 3, 3), (12, 4), (5,))]
     theirs = [nn.Parameter(torch.zeros(shape)) for shape in ((8, 18), (12, 4), (5,))]
     groups = [{"params": ours[:2], "muon": True, "weight_decay": 0.1}, {"params": ours[2:]}]
