@@ -15,12 +15,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from kfac_train.comparison.report import table
 from kfac_train.comparison.timing import describe_machine, time_interleaved
+from kfac_train.curvature.layers.discovery import discover
+from kfac_train.curvature.ranks import packed_numel
+from kfac_train.curvature.stacks import group_alike
 from kfac_train.preconditioner import settings
-from kfac_train.preconditioner.inverse.stack import FactorStack
-from kfac_train.preconditioner.layers.discovery import discover
-from kfac_train.preconditioner.parallel.placement import Placement, share_out
-from kfac_train.preconditioner.parallel.ranks import packed_numel
-from kfac_train.preconditioner.stacks import group_alike
+from kfac_train.preconditioner.placement import Placement, share_out
+from kfac_train.preconditioner.stack import FactorStack
 from kfac_train.runtime import console, distributed
 from kfac_train.runtime.allocator import keep_freed_memory
 

@@ -18,10 +18,10 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from kfac_train import KFACOptimizer
 from kfac_train.comparison.report import table
 from kfac_train.comparison.timing import describe_machine, time_interleaved
-from kfac_train.preconditioner.parallel.placement import share_out
-from kfac_train.preconditioner.parallel.shards import local
-from kfac_train.preconditioner.whitened import effort
-from kfac_train.preconditioner.whitened.homes import state_numel
+from kfac_train.optimizer import effort
+from kfac_train.optimizer.homes import state_numel
+from kfac_train.optimizer.shards import local
+from kfac_train.preconditioner.placement import share_out
 from kfac_train.runtime import console, distributed
 from kfac_train.runtime.allocator import keep_freed_memory
 

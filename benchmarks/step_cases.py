@@ -8,9 +8,9 @@ import torchvision
 from torch import Tensor, nn
 
 from kfac_train import KFAC
+from kfac_train.arms.options import UpdateOptions
+from kfac_train.arms.registry import ARMS
 from kfac_train.models.resnet import CifarResNet
-from kfac_train.optimizers.options import UpdateOptions
-from kfac_train.optimizers.registry import ARMS
 
 PERIOD = 10
 # Past K-FAC's dense start, and a multiple of its period.

@@ -28,7 +28,7 @@ def profile(step: Step) -> list[str]:
     """Milliseconds per step, over one period. A card is waited for after each phase."""
     seconds: Counter[str] = Counter()
     measured: Any = step.preconditioner or step.optimizer
-    timer = measured._core.timer if hasattr(measured, "_core") else None
+    timer = measured._observer.timer if hasattr(measured, "_observer") else None
     for _ in range(PERIOD):
         if timer:
             timer.start(with_layers=False)

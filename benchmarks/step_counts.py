@@ -15,9 +15,9 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from kfac_train import KFAC, KFACOptimizer
 from kfac_train.comparison.report import table
+from kfac_train.curvature import stacks
 from kfac_train.models.resnet import CifarResNet
-from kfac_train.preconditioner import stacks
-from kfac_train.preconditioner.curvature import solver
+from kfac_train.preconditioner import solver
 
 PLAIN_STEP, REFRESH_STEP = 3, 4
 

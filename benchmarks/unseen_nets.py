@@ -13,11 +13,11 @@ import torch
 from other_problems import Problem, ViT, image_problem
 from untuned_nets import cnn, mlp
 
+from kfac_train.arms.options import UpdateOptions
+from kfac_train.arms.registry import ARMS
 from kfac_train.comparison.outcome import Run
 from kfac_train.comparison.report import table
 from kfac_train.comparison.targets import steps_to_target
-from kfac_train.optimizers.options import UpdateOptions
-from kfac_train.optimizers.registry import ARMS
 
 STEPS = 200
 SHARES = (0.5, 0.7, 0.85, 1.0)

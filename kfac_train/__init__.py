@@ -11,7 +11,8 @@ if TYPE_CHECKING:
         LabelSmoothLoss,
         LossTerm,
     )
-    from kfac_train.preconditioner import KFAC, KFACOptimizer, LayerKind, register_layer_kind
+    from kfac_train.optimizer import KFACOptimizer
+    from kfac_train.preconditioner import KFAC, LayerKind, register_layer_kind
     from kfac_train.runtime.metrics import Metric, MetricBag, accuracy
     from kfac_train.training import (
         Callback,
@@ -47,7 +48,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Lightest package first, so that importing KFAC loads nothing but torch.
     if name in __all__:
-        for package in ("preconditioner", "runtime.metrics", "criteria", "training"):
+        for package in ("optimizer", "preconditioner", "runtime.metrics", "criteria", "training"):
             module = import_module(f"{__name__}.{package}")
             if hasattr(module, name):
                 return getattr(module, name)

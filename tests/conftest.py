@@ -29,4 +29,4 @@ def seeded_and_in_a_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def as_on_a_card(monkeypatch):
     """Invert factors in the way that makes no host wait."""
-    monkeypatch.setattr("kfac_train.preconditioner.curvature.solver.is_on_host", lambda t: False)
+    monkeypatch.setattr("kfac_train.preconditioner.solver.is_on_host", lambda t: False)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kfac_train.optimizers.registry import ARMS
+from kfac_train.arms.registry import ARMS
 from kfac_train.runtime.errors import UsageError
 from kfac_train.runtime.options import NON_NEGATIVE, OPEN_FRACTION, POSITIVE, check_options, option
 

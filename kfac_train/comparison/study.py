@@ -8,6 +8,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from kfac_train.arms.factory import is_factory
+from kfac_train.arms.kfac_options import asks_for_curvature, flags_of_the_preconditioner_alone
+from kfac_train.arms.registry import ARMS, select_arm
 from kfac_train.comparison import search, targets
 from kfac_train.comparison.ledger import Ledger, began_under_release, job_key
 from kfac_train.comparison.options import CompareOptions
@@ -15,9 +18,6 @@ from kfac_train.comparison.outcome import Arm, Outcome, Trial
 from kfac_train.comparison.timing import describe_machine, time_jobs
 from kfac_train.criteria import CriterionsFactory
 from kfac_train.data.examples import Examples, hold_out
-from kfac_train.optimizers.factory import is_factory
-from kfac_train.optimizers.kfac_options import asks_for_curvature, flags_of_the_preconditioner_alone
-from kfac_train.optimizers.registry import ARMS, select_arm
 from kfac_train.recipes.recipe import SGD_SETTINGS, Recipe
 from kfac_train.runtime import console, distributed
 from kfac_train.runtime.errors import UsageError

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 
 from torch import Tensor, nn
 
-from kfac_train.preconditioner.wrappers import unwrap
+from kfac_train.curvature.wrappers import unwrap
 from kfac_train.runtime.errors import UsageError
 from kfac_train.runtime.metrics import Number
 from kfac_train.runtime.options import check_options, flag, import_object

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from kfac_train.preconditioner.capture.taps import Listener, tap
+from kfac_train.curvature.capture.taps import Listener, tap
+from kfac_train.curvature.wrappers import plain_name, unwrap
 from kfac_train.preconditioner.settings import Settings
-from kfac_train.preconditioner.wrappers import plain_name, unwrap
 from kfac_train.runtime.errors import UsageError
 
 HOME_PAGE = "https://github.com/gpauloski/kfac-pytorch"

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kfac_train.preconditioner.wrappers import unwrap
+from kfac_train.curvature.wrappers import unwrap
 from kfac_train.runtime.scores import IGNORE_INDEX, Scores, target_scores
 
 

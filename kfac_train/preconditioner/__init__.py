@@ -1,7 +1,6 @@
-"""The K-FAC engine. It imports torch alone."""
+"""`KFAC`, the preconditioner that steps before an optimizer. It imports torch alone."""
 
+from kfac_train.curvature.layers.kinds import LayerKind, register_layer_kind
 from kfac_train.preconditioner.kfac import KFAC
-from kfac_train.preconditioner.layers.kinds import LayerKind, register_layer_kind
-from kfac_train.preconditioner.optimizer import KFACOptimizer
 
-__all__ = ["KFAC", "KFACOptimizer", "LayerKind", "register_layer_kind"]
+__all__ = ["KFAC", "LayerKind", "register_layer_kind"]

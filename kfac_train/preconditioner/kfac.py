@@ -8,24 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kfac_train.curvature.caller import warn
+from kfac_train.curvature.layers.discovery import RECURRENT
+from kfac_train.curvature.layers.layer import Layer
+from kfac_train.curvature.observer import Observer
+from kfac_train.curvature.ranks import Ranks, group_of
+from kfac_train.curvature.report import Report, Treatment, describe_layers
+from kfac_train.curvature.stacks import compiled
+from kfac_train.curvature.wrappers import is_sharded
 from kfac_train.preconditioner import settings as defaults
-from kfac_train.preconditioner.caller import warn
-from kfac_train.preconditioner.core import Core
-from kfac_train.preconditioner.curvature.solver import precondition
-from kfac_train.preconditioner.inverse.advice import (
+from kfac_train.preconditioner.advice import (
     DERIVATIVES,
     LoopWatch,
     warn_of_coverage,
     warn_of_memory,
 )
-from kfac_train.preconditioner.inverse.intake import Batch, Intake
-from kfac_train.preconditioner.inverse.rewrite import Rewriter
-from kfac_train.preconditioner.inverse.state import State
-from kfac_train.preconditioner.layers.discovery import RECURRENT
-from kfac_train.preconditioner.layers.layer import Layer
-from kfac_train.preconditioner.parallel.exchange import Exchange
-from kfac_train.preconditioner.parallel.ranks import Ranks, group_of
-from kfac_train.preconditioner.report import Report, Treatment, describe_layers
+from kfac_train.preconditioner.exchange import Exchange
+from kfac_train.preconditioner.intake import Batch, Intake
+from kfac_train.preconditioner.rewrite import Rewriter
 from kfac_train.preconditioner.settings import (
     Frequency,
     Method,
@@ -34,8 +34,8 @@ from kfac_train.preconditioner.settings import (
     StepControl,
     Strategy,
 )
-from kfac_train.preconditioner.stacks import compiled
-from kfac_train.preconditioner.wrappers import is_sharded
+from kfac_train.preconditioner.solver import precondition
+from kfac_train.preconditioner.state import State
 
 NEVER_CALLED = "has a gradient, but its forward was never seen"
 
@@ -125,17 +125,19 @@ class KFAC:
                 "KFAC does not support FSDP-sharded or tensor-parallel models: use "
                 "DistributedDataParallel, or KFACOptimizer with fully_shard"
             )
-        self._core = Core(model, skip_layers, max_rows, join_bias=True, grad_scaler=grad_scaler)
+        self._observer = Observer(
+            model, skip_layers, max_rows, join_bias=True, grad_scaler=grad_scaler
+        )
         self._optimizer = optimizer
         try:
             self._check_model()
         except ValueError:
-            self._core.close()
+            self._observer.close()
             raise
         group = group_of(model) if process_group is None else process_group
-        self._ranks = Ranks(group, self._core.layers[0].weight.device)
+        self._ranks = Ranks(group, self._observer.layers[0].weight.device)
         self._exchange = Exchange(self._ranks, self._settings)
-        self._state = State(self._core, self._exchange, self._settings)
+        self._state = State(self._observer, self._exchange, self._settings)
         self._multiply = compiled(precondition) if compile else precondition
         self._watch = LoopWatch(optimizer, [])
         weakref.finalize(self, self._watch.close)
@@ -147,14 +149,14 @@ class KFAC:
         warn_of_memory(self.report())
 
     def _check_model(self) -> None:
-        coverage, rates = self._core.coverage, self._rates()
+        coverage, rates = self._observer.coverage, self._rates()
         if all(coverage.reasons.get(layer.kind.module) == RECURRENT for layer in coverage.layers):
             reasons = sorted({why for m, why in coverage.reasons.items() if m._parameters})
             raise ValueError(
                 "the model has no supported layer for K-FAC to precondition (linear, convolution, "
                 f"embedding or attention). Found: {'; '.join(reasons) or 'no parameters'}"
             )
-        if not any(parameter in rates for parameter in self._core.model.parameters()):
+        if not any(parameter in rates for parameter in self._observer.model.parameters()):
             raise ValueError("the optimizer holds none of this model's parameters")
 
     @property
@@ -175,21 +177,21 @@ class KFAC:
             `False` after a non-finite batch. The gradients are then `None`, and nothing else
             has changed.
         """
-        if not self._core.is_attached:
+        if not self._observer.is_attached:
             raise RuntimeError("this KFAC has been closed")
         if not (num_terms is None or isinstance(num_terms, Tensor) or 0 <= num_terms < math.inf):
             raise ValueError(f"num_terms must not be negative, but is {num_terms}")
         rates = self._rates()
         self._follow_model(rates)
         with torch.autocast(self._ranks.device.type, enabled=False):
-            intake = Intake(self._core, self._exchange, self._settings, self._state)
+            intake = Intake(self._observer, self._exchange, self._settings, self._state)
             batch = intake.take_in(num_terms, rates)
             self._watch.before_step(batch.has_gradients)
             if batch.is_finite:
                 self._warn_of_unseen(batch.moving)
                 self._rewrite(batch, rates)
             else:
-                for parameter in (*rates, *self._core.model.parameters()):
+                for parameter in (*rates, *self._observer.model.parameters()):
                     parameter.grad = None
         self._watch.after_step()
         self._prepare_step()
@@ -200,25 +202,25 @@ class KFAC:
         return {p: group.get("lr", 1.0) for group in groups for p in group["params"]}
 
     def _follow_model(self, rates: dict[Tensor, Any]) -> None:
-        is_new = self._core.follow_model(rates)
-        layout = self._core.placement(), len(rates)
+        is_new = self._observer.follow_model(rates)
+        layout = self._observer.placement(), len(rates)
         if is_new or layout != self._layout:
             self._layout = layout
-            self._ranks.device = self._core.layers[0].weight.device
+            self._ranks.device = self._observer.layers[0].weight.device
             self._state.restack(rates)
             self._watch.weights = [layer.weight for layer in self._state.layers]
 
     def _prepare_step(self) -> None:
-        state, core = self._state, self._core
+        state, observer = self._state, self._observer
         due = self._settings.is_due("factor_update_freq", state.steps)
         # A frozen layer is wanted too, in case it is thawed before the next backward pass.
-        wanted = [layer for layer in core.layers if due or not state.has_factors(layer)]
-        core.capture.want(wanted, are_all=due, by_use=state.finds_by_use)
-        core.recorder.restart(state.steps, self._ranks.rank)
-        core.timer.enabled = False
+        wanted = [layer for layer in observer.layers if due or not state.has_factors(layer)]
+        observer.capture.want(wanted, are_all=due, by_use=state.finds_by_use)
+        observer.recorder.restart(state.steps, self._ranks.rank)
+        observer.timer.enabled = False
 
     def _rewrite(self, batch: Batch, rates: dict[Tensor, Any]) -> None:
-        state, timer = self._state, self._core.timer
+        state, timer = self._state, self._observer.timer
         for layer in batch.with_gradient:
             if layer.weight.grad is None:  # Only another rank ran it, and there is no DDP.
                 layer.weight.grad = torch.zeros_like(layer.weight)
@@ -242,13 +244,13 @@ class KFAC:
             self._diagnostics["solver/failures"] = state.solver_failures
         if state.steps == 0:
             warn_of_coverage(self.report())
-            if self._core.recorder.saw_derivatives:
+            if self._observer.recorder.saw_derivatives:
                 warn(DERIVATIVES)
         state.steps += 1
 
     def _warn_of_unseen(self, nonzero: set[Tensor]) -> None:
         """An idle layer can have a gradient of zeros, which is no cause for a warning."""
-        state, by_use = self._state, self._core.coverage.found_by_use
+        state, by_use = self._state, self._observer.coverage.found_by_use
         unseen = [x for x in state.layers if x.weight in nonzero and not state.has_factors(x)]
         if new := [layer for layer in unseen if layer not in self._unseen and layer not in by_use]:
             self._unseen.update(new)
@@ -257,7 +259,7 @@ class KFAC:
 
     def request_diagnostics(self) -> None:
         """Measure the coming step. Call it before the backward pass; it changes no result."""
-        self._core.timer.start()
+        self._observer.timer.start()
         self._diagnostics = {}
 
     def diagnostics(self) -> dict[str, float]:
@@ -265,7 +267,7 @@ class KFAC:
         return dict(self._diagnostics)
 
     def _treatment(self, layer: Layer) -> Treatment:
-        coverage = self._core.coverage
+        coverage = self._observer.coverage
         if not self._state.has_factors(layer):
             if layer in coverage.found_by_use:
                 reason = coverage.reasons.get(layer.kind.module, "not its module's weight")
@@ -276,8 +278,8 @@ class KFAC:
 
     def report(self) -> Report:
         """Each layer's treatment, or the reason it is left to the optimizer, and memory."""
-        rates, model, state = self._rates(), self._core.model, self._state
-        rows = describe_layers(model, self._core.coverage, rates, self._treatment)
+        rates, model, state = self._rates(), self._observer.model, self._state
+        rows = describe_layers(model, self._observer.coverage, rates, self._treatment)
         covered = {layer for layer in state.layers if self._treatment(layer).preconditioned}
         factor_bytes, decomposition_bytes = state.memory_bytes(covered)
         return Report(
@@ -304,5 +306,5 @@ class KFAC:
 
     def close(self) -> None:
         """Detach from the model and the optimizer."""
-        self._core.close()
+        self._observer.close()
         self._watch.close()

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Literal, get_args
 
+from kfac_train.curvature.factors import MAX_FACTOR_DIM, MAX_ROWS
+
 Schedule = float | Callable[[int], float]
 Frequency = int | Callable[[int], int]
 Method = Literal["inverse", "eigen"]
@@ -17,8 +19,6 @@ STEPS_PER_RISE = 25
 RELATIVE_DAMPING = 0.5
 FACTOR_DECAY = 0.8
 KL_CLIP = 0.001
-MAX_ROWS = 1024
-MAX_FACTOR_DIM = 1024
 STEP_SIZES = {"fixed": 0.08, "graft": 1.0}
 
 _Rule = tuple[Callable[[float], bool], str]

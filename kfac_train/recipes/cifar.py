@@ -8,12 +8,12 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from kfac_train.arms.arm import TaskKind
 from kfac_train.data import digits
 from kfac_train.data.cifar import CIFARS, load_cifar
 from kfac_train.data.examples import Request
 from kfac_train.data.tensor_images import TensorImages
 from kfac_train.models.factories import build_small_classifier, fit_to_images
-from kfac_train.optimizers.arm import TaskKind
 from kfac_train.recipes.recipe import Recipe, RecipeOptions, Task
 from kfac_train.runtime.options import NON_NEGATIVE, option
 

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from kfac_train.curvature.wrappers import unwrap
 from kfac_train.data.text.tokenizers import Tokenizer, restore_tokenizer
 from kfac_train.models.factories import call_factory
 from kfac_train.models.heads import OwnModel
 from kfac_train.models.huggingface import HuggingFaceModel, describe, is_stock_model, rebuild
 from kfac_train.models.llama import Llama
 from kfac_train.models.transformer import Transformer
-from kfac_train.preconditioner.wrappers import unwrap
 from kfac_train.runtime.errors import UsageError
 from kfac_train.training.callbacks import Callback
 from kfac_train.training.checkpoints.file import load_weights

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from kfac_train.arms.arm import TaskKind
 from kfac_train.data.text.corpus import Corpus, Windows, is_tokenised, load_corpus
 from kfac_train.data.text.shards import Splits
 from kfac_train.data.text.tables import TABLE_SUFFIXES
@@ -16,7 +17,6 @@ from kfac_train.data.text.text_files import format_suffix
 from kfac_train.data.text.tokenizers import OWN_KINDS, HuggingFaceTokenizer, Tokenizer, TokenNumbers
 from kfac_train.models.factories import call_factory
 from kfac_train.models.heads import AdaptiveHead, cutoffs_from_counts
-from kfac_train.optimizers.arm import TaskKind
 from kfac_train.recipes.language_state import OWN_MODELS, LanguageState, is_checkpoint
 from kfac_train.recipes.recipe import Recipe, Task
 from kfac_train.recipes.text import TextOptions, excerpt, load_pretrained, name_files

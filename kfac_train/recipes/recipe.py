@@ -7,9 +7,9 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from kfac_train.arms.arm import TaskKind
+from kfac_train.arms.registry import ARMS, select_arm
 from kfac_train.criteria import CriterionConfig, CriterionsFactory
-from kfac_train.optimizers.arm import TaskKind
-from kfac_train.optimizers.registry import ARMS, select_arm
 from kfac_train.recipes import command_line, kfac_pytorch_flags
 from kfac_train.recipes.config_file import read_config
 from kfac_train.runtime.allocator import keep_freed_memory

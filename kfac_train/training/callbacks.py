@@ -8,7 +8,7 @@ from typing import Any, Protocol, cast
 import torch
 from torch import Tensor, nn
 
-from kfac_train.preconditioner.wrappers import unwrap
+from kfac_train.curvature.wrappers import unwrap
 from kfac_train.runtime.errors import UsageError
 from kfac_train.training.checkpoints.file import load_weights, model_weights
 from kfac_train.training.meta_init import weights_on_meta

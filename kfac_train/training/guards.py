@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from kfac_train.curvature.batching import are_finite
 from kfac_train.data.examples import STOP_SIGNALS
-from kfac_train.preconditioner.curvature.batching import are_finite
 from kfac_train.runtime import distributed
 from kfac_train.runtime.shards import is_sharded, local_part
 

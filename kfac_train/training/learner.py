@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 from kfac_train.criteria import CriterionConfig, CriterionsFactory, LossTerm
+from kfac_train.curvature.wrappers import unwrap
 from kfac_train.data.examples import derive_seed
-from kfac_train.preconditioner.wrappers import unwrap
 from kfac_train.runtime import distributed
 from kfac_train.runtime.errors import UsageError
 from kfac_train.runtime.shards import local_part

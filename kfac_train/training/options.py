@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-from kfac_train.optimizers.arm import Arm
-from kfac_train.optimizers.factory import NamedFactory
-from kfac_train.optimizers.kfac_options import (
+from kfac_train.arms.arm import Arm
+from kfac_train.arms.factory import NamedFactory
+from kfac_train.arms.kfac_options import (
     check_kfac_options,
     flags_of_the_preconditioner_alone,
     implied_values,
 )
-from kfac_train.optimizers.options import UpdateOptions
-from kfac_train.optimizers.registry import OPTIMIZERS, select_arm
+from kfac_train.arms.options import UpdateOptions
+from kfac_train.arms.registry import OPTIMIZERS, select_arm
 from kfac_train.runtime import distributed
 from kfac_train.runtime.errors import UsageError
 from kfac_train.runtime.options import FRACTION, NON_NEGATIVE, POSITIVE, check_options, flag, option

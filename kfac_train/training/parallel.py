@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from kfac_train.preconditioner.wrappers import class_names
+from kfac_train.curvature.wrappers import class_names
 from kfac_train.runtime import distributed
 from kfac_train.runtime.errors import UsageError
 from kfac_train.runtime.shards import is_sharded, split_like

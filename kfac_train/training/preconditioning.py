@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from kfac_train.arms.kfac_options import engine_keywords, in_flag_terms
 from kfac_train.kfac_pytorch.adapter import KFACPytorch
-from kfac_train.optimizers.kfac_options import engine_keywords, in_flag_terms
 from kfac_train.preconditioner import KFAC
 from kfac_train.preconditioner.settings import Settings
 from kfac_train.runtime.errors import UsageError

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 
-from kfac_train.optimizers.options import OptimizerOptions
+from kfac_train.arms.options import OptimizerOptions
 from kfac_train.training.plan import Plan
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from kfac_train.preconditioner import KFACOptimizer
+from kfac_train.optimizer import KFACOptimizer
 from kfac_train.training.guards import all_finite
 
 

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from torch.utils.data import IterableDataset
 
+from kfac_train.arms.factory import NamedFactory
 from kfac_train.criteria import CriterionConfig
 from kfac_train.data.examples import DatasetExamples, Examples, derive_seed, hold_out
-from kfac_train.optimizers.factory import NamedFactory
 from kfac_train.runtime import console, distributed
 from kfac_train.runtime.errors import UsageError
 from kfac_train.runtime.files import to_json, write_json

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, GPT2Config
 
 from kfac_train import KFACOptimizer
-from kfac_train.preconditioner.whitened import effort
+from kfac_train.optimizer import effort
 
 FEW_ROWS = "they take AdamW's step"
 

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from kfac_train import KFACOptimizer
-from kfac_train.preconditioner.curvature.roots import inverse_fourth_root, rounds_for
+from kfac_train.optimizer.roots import inverse_fourth_root, rounds_for
 
 LR, DECAY = 0.1, 0.3
 

@@ -9,9 +9,9 @@ from oracles import attach, grads, repeating_model, wavy
 from torch import nn
 from torch.testing import assert_close
 
-from kfac_train.preconditioner import stacks
-from kfac_train.preconditioner.curvature import solver
-from kfac_train.preconditioner.curvature.batching import are_finite
+from kfac_train.curvature import stacks
+from kfac_train.curvature.batching import are_finite
+from kfac_train.preconditioner import solver
 
 
 @pytest.mark.parametrize("method", ["inverse", "eigen"])

@@ -18,7 +18,7 @@ from kfac_train import (
     accuracy,
     create_lr_schedule,
 )
-from kfac_train.optimizers import muon
+from kfac_train.arms import muon
 from kfac_train.training.options import TrainingOptions
 from kfac_train.training.plan import Plan
 from kfac_train.training.schedule import rate_schedule

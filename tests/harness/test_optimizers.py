@@ -17,7 +17,7 @@ from torch.utils.data import TensorDataset
 from toys import SignalAt, bigram, counting_sgd, fit, points, records
 
 from kfac_train import Callback, KFACOptimizer, cifar, lm
-from kfac_train.preconditioner.whitened import effort
+from kfac_train.optimizer import effort
 from kfac_train.runtime.errors import DivergedError, UsageError
 from kfac_train.training.options import TrainingOptions
 from kfac_train.training.plan import Plan

@@ -6,11 +6,11 @@ from oracles import attach
 from processes import torchrun
 from toys import fit
 
+from kfac_train.curvature.stacks import group_alike
 from kfac_train.models.resnet import CifarResNet
-from kfac_train.preconditioner.inverse.stack import FactorStack
-from kfac_train.preconditioner.parallel.placement import Placement, share_out
+from kfac_train.preconditioner.placement import Placement, share_out
 from kfac_train.preconditioner.settings import Settings
-from kfac_train.preconditioner.stacks import group_alike
+from kfac_train.preconditioner.stack import FactorStack
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
@@ -33,7 +33,7 @@ def test_every_rank_has_a_neighbour_in_every_team(ranks, fraction):
 
 
 def test_mem_opt_shares_out_the_memory():
-    layers = attach(CifarResNet(20))._core.layers
+    layers = attach(CifarResNet(20))._observer.layers
     stacks = [FactorStack(alike, "inverse") for alike in group_alike(layers, parts=4)]
     held = [0] * 4
     for stack, owner in zip(stacks, share_out([stack.solve_cost for stack in stacks], 4)):

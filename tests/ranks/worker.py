@@ -16,7 +16,7 @@ from toys import fit, mlp, points
 
 from kfac_train import KFAC, Metric, MetricBag, load_checkpoint, save_checkpoint
 from kfac_train.models.transformer import Transformer
-from kfac_train.preconditioner.parallel.exchange import _timeout_of
+from kfac_train.preconditioner.exchange import _timeout_of
 
 SETTINGS = {"max_rows": None, "update_freq": 4, "factor_update_freq": 2, "max_factor_dim": 6}
 VARIANTS = [

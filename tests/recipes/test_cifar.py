@@ -24,13 +24,13 @@ import torchvision
 from PIL import Image
 from processes import DIGITS, ROOT, free_port, python, start
 
+from kfac_train.arms.registry import ARMS
 from kfac_train.cifar import RECIPE
 from kfac_train.data.cifar import CIFARS, load_cifar
 from kfac_train.data.download import download
 from kfac_train.data.examples import Request
 from kfac_train.data.tensor_images import LabelledImages, Normalisation, TensorImages
 from kfac_train.models.resnet import CifarResNet
-from kfac_train.optimizers.registry import ARMS
 from kfac_train.runtime.errors import UsageError
 
 PIXELS = np.random.default_rng(0).integers(256, size=(12, 32, 32, 3), dtype=np.uint8)

@@ -12,11 +12,11 @@ from processes import ROOT, final_weights
 from torch.testing import assert_close
 
 from kfac_train import lm
+from kfac_train.arms import kfac_options
+from kfac_train.arms.registry import ARMS
 from kfac_train.compare import compare
+from kfac_train.curvature.capture import statistics
 from kfac_train.export import export
-from kfac_train.optimizers import kfac_options
-from kfac_train.optimizers.registry import ARMS
-from kfac_train.preconditioner.capture import statistics
 from kfac_train.sample import sample
 
 STORED = ROOT / "tests/fixtures/format-1/recipes"

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from kfac_train.preconditioner.wrappers import plain_name, unwrap
+from kfac_train.curvature.wrappers import plain_name, unwrap
 from kfac_train.runtime.errors import DamagedCheckpointError, UsageError, first_line
 from kfac_train.runtime.files import atomic_write
 from kfac_train.runtime.shards import split_like

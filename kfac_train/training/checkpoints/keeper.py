@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from kfac_train.curvature.wrappers import unwrap
 from kfac_train.kfac_pytorch.checkpoints import TheirRun, is_theirs
-from kfac_train.preconditioner.wrappers import unwrap
 from kfac_train.runtime import console, distributed
 from kfac_train.runtime.errors import DivergedError, UsageError
 from kfac_train.runtime.files import write_json

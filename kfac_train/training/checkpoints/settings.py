@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from kfac_train.optimizers.kfac_options import KFACOptions, asks_for_curvature
-from kfac_train.optimizers.options import OptimizerOptions
-from kfac_train.optimizers.registry import select_arm
+from kfac_train.arms.kfac_options import KFACOptions, asks_for_curvature
+from kfac_train.arms.options import OptimizerOptions
+from kfac_train.arms.registry import select_arm
 from kfac_train.runtime import console
 from kfac_train.runtime.errors import UsageError
 from kfac_train.runtime.options import flag, released_values

@@ -1,0 +1,118 @@
+"""Muon for hidden weights, and AdamW for the rest."""
+
+import re
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from kfac_train.arms.arm import Arm
+from kfac_train.arms.groups import first_convolution, parameter_groups
+from kfac_train.arms.muon_optimizer import Cut, Muon
+from kfac_train.arms.options import UpdateOptions
+from kfac_train.curvature.layers.fused import output_pieces
+from kfac_train.curvature.wrappers import class_names
+
+
+def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
+    by_pieces = options.muon_rule == "pieces"
+    hidden = _hidden_matrices(model) - (_other_input_weights(model) if by_pieces else set())
+    companion_rate = options.muon_companion_lr * (options.rate_scale or 1)
+    rest: dict[Tensor, float] = {p: companion_rate for p in model.parameters() if p not in hidden}
+    groups = parameter_groups(model, options, apart=rest)
+    for group in groups:
+        group["muon"] = group["params"][0] in hidden
+    return Muon(
+        groups,
+        lr=options.peak_rate,
+        momentum=float(options.momentum),
+        nesterov=options.nesterov and options.momentum > 0,
+        betas=(0.9, options.beta2),
+        cuts=_cuts(model) if by_pieces else {},
+        compile=options.compile,
+    )
+
+
+def _hidden_matrices(model: nn.Module) -> set[Tensor]:
+    """What Muon's authors mean it for: all matrices but embeddings and the output layer."""
+    modules = list(model.modules())
+    outer: list[nn.Module] = [m for m in modules if isinstance(m, nn.Linear)][-1:]  # type: ignore[assignment]
+    outer += [m for m in modules if isinstance(m, nn.Embedding | nn.AdaptiveLogSoftmaxWithLoss)]
+    excluded = {parameter for module in outer for parameter in module.parameters()}
+    return {p for p in model.parameters() if p.ndim > 1 and p not in excluded}
+
+
+def _other_input_weights(model: nn.Module) -> set[Tensor]:
+    """The first convolution, and embeddings that are bare parameters, as a ViT's positions are."""
+    first = first_convolution(model)
+    return {
+        weight
+        for module in model.modules()
+        for name, weight in module.named_parameters(recurse=False)
+        if re.search("embed|token|^pos", name) or module is first
+    }
+
+
+def _cuts(model: nn.Module) -> dict[Tensor, Cut]:
+    # Hugging Face's Conv1D is a linear layer that stores (inputs, outputs).
+    transposed = {m.weight for m in model.modules() if "Conv1D" in class_names(m)}
+    fused = output_pieces(model)
+    return {p: Cut(tuple(fused.get(p, ())), p in transposed) for p in model.parameters()}
+
+
+ARM = Arm(
+    name="muon",
+    optimizer="muon",
+    build=build,
+    trainer_lr=0.1,
+    shards=True,
+    defaults={
+        "cifar": {
+            "base_lr": 0.09,
+            "momentum": 0.86,
+            "weight_decay": 0.0086,
+            "muon_companion_lr": 0.084,
+            "input_lr_scale": 3.0,
+        },
+        "cifar-small": {"base_lr": 0.18},
+        "imagenet": {
+            "base_lr": 0.01,
+            "momentum": 0.9,
+            "weight_decay": 0.01,
+            "muon_companion_lr": 1e-3,
+        },
+        "image-fine-tuning": {
+            "base_lr": 0.03,
+            "momentum": 0.9,
+            "weight_decay": 0.0,
+            "muon_companion_lr": 3e-3,
+        },
+        "lm": {
+            "base_lr": 0.043,
+            "momentum": 0.89,
+            "weight_decay": 0.021,
+            "muon_companion_lr": 0.014,
+            "input_lr_scale": 3.0,
+        },
+        # Not measured.
+        "text-fine-tuning": {
+            "base_lr": 3e-4,
+            "momentum": 0.9,
+            "weight_decay": 0.0,
+            "muon_companion_lr": 5e-5,
+        },
+    },
+    search={
+        "cifar": {
+            "base_lr": (0.015, 0.5),
+            "momentum": (0.3, 0.95),
+            "weight_decay": (0.002, 0.3),
+            "muon_companion_lr": (0.003, 0.3),
+        },
+        "lm": {
+            "base_lr": (0.006, 0.15),
+            "momentum": (0.5, 0.97),
+            "weight_decay": (0.002, 0.3),
+            "muon_companion_lr": (0.002, 0.06),
+        },
+    },
+)

@@ -1,0 +1,52 @@
+"""SGD with momentum."""
+
+import torch
+from torch import nn
+from torch.optim import SGD, Optimizer
+
+from kfac_train.arms.arm import Arm
+from kfac_train.arms.groups import parameter_groups, suits_fused_kernels
+from kfac_train.arms.options import UpdateOptions
+
+
+def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
+    momentum = float(options.momentum)
+    groups = parameter_groups(model, options)
+    # The fused kernel takes no sparse gradients.
+    fused = not any(getattr(module, "sparse", False) is True for module in model.modules())
+    fused &= all(suits_fused_kernels(p) for group in groups for p in group["params"])
+    nesterov = options.nesterov and momentum > 0
+    optimizer = SGD(groups, options.peak_rate, momentum, nesterov=nesterov, fused=fused)
+    if fused and momentum:
+        optimizer.register_step_pre_hook(_start_momentum_at_zero)
+    return optimizer
+
+
+def _start_momentum_at_zero(optimizer: Optimizer, *_: object) -> None:
+    """The fused kernel would leave it unwritten if a weight's first step were skipped or late."""
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            if weight.grad is not None and optimizer.state[weight].get("momentum_buffer") is None:
+                optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+
+
+ARM = Arm(
+    name="sgd",
+    optimizer="sgd",
+    build=build,
+    trainer_lr=0.1,
+    scales_default_rate=True,
+    defaults={
+        "cifar": {"base_lr": 0.23, "momentum": 0.89, "weight_decay": 5e-4},
+        "cifar-small": {"weight_decay": 1e-4},
+        "imagenet": {"base_lr": 0.025, "momentum": 0.9, "weight_decay": 5e-4},
+        "image-fine-tuning": {"base_lr": 0.1, "momentum": 0.9, "weight_decay": 1e-4},
+        "lm": {"base_lr": 0.5, "momentum": 0.86, "weight_decay": 1e-5},
+        "text-fine-tuning": {"base_lr": 0.03, "momentum": 0.9, "weight_decay": 0.0},
+    },
+    search={
+        "cifar": {"base_lr": (0.04, 2), "momentum": (0.5, 0.97), "weight_decay": (1e-4, 1e-2)},
+        "lm": {"base_lr": (0.1, 3), "momentum": (0.5, 0.97), "weight_decay": (1e-5, 3e-3)},
+    },
+    decay_range=(1e-6, 3e-3),
+)

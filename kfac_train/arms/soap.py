@@ -1,0 +1,44 @@
+"""SOAP (Vyas et al., arXiv 2409.11321), from the optional `pytorch_optimizer` package."""
+
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from kfac_train.arms import adamw
+from kfac_train.arms.arm import Arm
+from kfac_train.arms.groups import parameter_groups
+from kfac_train.arms.options import UpdateOptions
+from kfac_train.preconditioner.settings import rising_period
+from kfac_train.runtime.errors import UsageError
+
+
+def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
+    try:
+        from pytorch_optimizer import SOAP
+    except ImportError:
+        raise UsageError(
+            '--optimizer soap needs pytorch_optimizer: run `pip install ".[soap]"` in the '
+            "kfac_train checkout"
+        ) from None
+    betas = float(options.momentum), float(options.beta2)
+    optimizer = SOAP(parameter_groups(model, options), options.peak_rate, betas)
+    optimizer.register_step_pre_hook(_start_densely)
+    return optimizer
+
+
+def _start_densely(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    """As K-FAC does. At its fixed period of 10, SOAP is no better than AdamW in a short run."""
+    period = rising_period(optimizer.param_groups[0].get("step", 0))
+    for state in optimizer.state.values():
+        state["precondition_frequency"] = period
+
+
+ARM = Arm(
+    name="soap",
+    optimizer="soap",
+    build=build,
+    defaults=adamw.ARM.defaults,
+    search={**adamw.ARM.search, "lm": {**adamw.ARM.search["lm"], "base_lr": (0.003, 0.08)}},
+    compared_by_default=False,
+)

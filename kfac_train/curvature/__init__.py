@@ -1,0 +1,1 @@
+"""What `KFAC` and `KFACOptimizer` share: layers, capture, factors and ranks."""

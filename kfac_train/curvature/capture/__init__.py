@@ -1,0 +1,1 @@
+"""Hooks that gather the inputs and output gradients of layers during the backward pass."""

@@ -1,0 +1,180 @@
+"""Reading torch's functions as uses of a matrix: linear maps, convolutions and lookups."""
+
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from kfac_train.curvature.layers.kinds import Convolution
+
+
+class LinearMap(NamedTuple):
+    """`weight` is (groups, outputs, inputs). `inputs` and arranged outputs are (..., features).
+
+    With several groups, they are (..., groups, features).
+    """
+
+    weight: Tensor
+    inputs: Tensor
+    arrange_output: Callable[[Tensor], Tensor]
+
+
+class RaggedMap(NamedTuple):
+    """Rows sorted by group, as for experts. `ends` tells, on the device, where each group's end."""
+
+    weight: Tensor
+    inputs: Tensor
+    ends: Tensor
+
+
+class Filtering(NamedTuple):
+    weight: Tensor
+    inputs: Tensor
+    kind: Convolution
+
+
+class Lookup(NamedTuple):
+    weight: Tensor
+    tokens: Tensor
+    padding_idx: int | None
+
+
+Use = LinearMap | RaggedMap | Filtering | Lookup
+# Whether an operand is worth describing: most are activations.
+IsWeight = Callable[[Any], bool]
+
+
+def _unchanged(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def _linear(is_weight: IsWeight, input: Any, weight: Any, *_: Any, **__: Any) -> Iterator[Use]:
+    if is_weight(weight) and weight.ndim == 2:
+        yield LinearMap(weight[None], input, _unchanged)
+
+
+def _product(is_weight: IsWeight, *operands: Any, **named: Any) -> Iterator[Use]:
+    """matmul and its relatives, in which the last two tensors are multiplied."""
+    tensors = [value for value in (*operands, *named.values()) if isinstance(value, Tensor)]
+    if len(tensors) < 2:
+        return
+    left, right = tensors[-2:]
+    if is_weight(right) and right.ndim >= 2:
+        yield from _map_of(right.mT, left, _unchanged)
+    if is_weight(left) and left.ndim >= 2:
+        flip = _unchanged if right.ndim == 1 else lambda tensor: tensor.mT
+        yield from _map_of(left, flip(right), flip)
+
+
+def _map_of(weight: Tensor, inputs: Tensor, arrange: Callable[[Tensor], Tensor]) -> Iterator[Use]:
+    axes = [axis for axis in range(-weight.ndim, -2) if weight.shape[axis] > 1]
+    if not axes and inputs.ndim >= weight.ndim - 1:
+        yield LinearMap(weight.view(1, *weight.shape[-2:]), inputs, arrange)
+    elif len(axes) == 1 and inputs.ndim >= weight.ndim:
+        [axis] = axes
+        stack = weight.view(-1, *weight.shape[-2:])
+        yield LinearMap(stack, inputs.movedim(axis, -2), lambda y: arrange(y).movedim(axis, -2))
+
+
+def _grouped_product(
+    is_weight: IsWeight, input: Any, mat2: Any, offs: Any = None, **_: Any
+) -> Iterator[Use]:
+    if offs is not None and input.ndim == 2 and mat2.ndim == 3 and is_weight(mat2):
+        yield RaggedMap(mat2.mT, input, offs)
+
+
+def _einsum(is_weight: IsWeight, equation: Any, *operands: Any) -> Iterator[Use]:
+    operands = (
+        tuple(operands[0])
+        if len(operands) == 1 and type(operands[0]) in (list, tuple)
+        else operands
+    )
+    if not isinstance(equation, str) or "->" not in equation or len(operands) != 2:
+        return
+    terms, output = equation.replace(" ", "").replace("...", ".").split("->")
+    pairs = list(zip(terms.split(","), operands))
+    for (own, weight), (other, inputs) in (pairs, pairs[::-1]):
+        summed = [axis for axis in own if axis in other and axis not in output]
+        made = [axis for axis in own if axis in output and axis not in other]
+        shared = [axis for axis in own if axis in other and axis in output]
+        if not is_weight(weight) or "." in own or len(summed) != 1 or len(made) != 1:
+            continue
+        rest = [axis for axis in output if axis not in own]
+        if len(own) != 2 + len(shared) or len(shared) > 1 or set(other) - set(own) != set(rest):
+            continue
+
+        def spelt(source: str, *parts: list[str]) -> Callable[[Tensor], Tensor]:
+            spelling = f"{source}->{''.join(sum(parts, []))}".replace(".", "...")
+            return lambda tensor: torch.einsum(spelling, tensor)
+
+        matrix = spelt(own, shared, made, summed)(weight)
+        yield LinearMap(
+            matrix if shared else matrix[None],
+            spelt(other, rest, shared, summed)(inputs),
+            spelt(output, rest, shared, made),
+        )
+
+
+def _convolution(transposed: bool) -> Callable[..., Iterator[Use]]:
+    order = ["output_padding", "groups", "dilation"] if transposed else ["dilation", "groups"]
+    order = ["input", "weight", "bias", "stride", "padding", *order]
+
+    def read(is_weight: IsWeight, *positional: Any, **named: Any) -> Iterator[Use]:
+        given = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
+        given |= dict(zip(order, positional)) | named
+        weight: Any = given["weight"]
+        if not is_weight(weight):
+            return
+
+        def each_axis(value: Any) -> Any:
+            values = tuple(value) if isinstance(value, tuple | list) else (value,)
+            return value if isinstance(value, str) else values * ((weight.ndim - 2) // len(values))
+
+        geometry = SimpleNamespace(
+            weight=weight,
+            kernel_size=weight.shape[2:],
+            groups=given["groups"],
+            transposed=transposed,
+            padding_mode="zeros",
+            **{name: each_axis(given[name]) for name in ("stride", "padding", "dilation")},
+        )
+        yield Filtering(weight, given["input"], Convolution(geometry))  # type: ignore[arg-type]
+
+    return read
+
+
+def _embedding(
+    is_weight: IsWeight, input: Any, weight: Any, padding_idx: Any = None, *_: Any, **__: Any
+) -> Iterator[Use]:
+    if is_weight(weight) and weight.ndim == 2:
+        yield Lookup(weight, input, None if padding_idx is None else padding_idx % len(weight))
+
+
+def _indexing(is_weight: IsWeight, weight: Any, index: Any) -> Iterator[Use]:
+    is_tokens = isinstance(index, Tensor) and index.ndim and index.dtype in (torch.int, torch.long)
+    if is_tokens and is_weight(weight) and weight.ndim == 2:
+        yield Lookup(weight, index % len(weight), None)
+
+
+def _index_select(is_weight: IsWeight, input: Any, dim: Any, index: Any) -> Iterator[Use]:
+    if dim == 0:
+        yield from _indexing(is_weight, input, index)
+
+
+_PRODUCTS = ("matmul", "mm", "bmm", "addmm", "baddbmm")
+READERS: dict[Any, Callable[..., Iterator[Use]]] = {
+    F.linear: _linear,
+    **{getattr(owner, name): _product for owner in (torch, Tensor) for name in _PRODUCTS},
+    Tensor.__matmul__: _product,
+    torch._grouped_mm: _grouped_product,
+    torch.einsum: _einsum,
+    **{getattr(torch, f"conv{rank}d"): _convolution(False) for rank in (1, 2, 3)},
+    **{getattr(torch, f"conv_transpose{rank}d"): _convolution(True) for rank in (1, 2, 3)},
+    F.embedding: _embedding,
+    Tensor.__getitem__: _indexing,
+    torch.index_select: _index_select,
+    Tensor.index_select: _index_select,
+}

@@ -1,0 +1,154 @@
+"""Summing a layer's rows into factor statistics during the backward pass."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from kfac_train.curvature.layers.layer import Layer
+
+# A gradient this many roundings below its neighbours' is zero but for rounding.
+ROUNDINGS = 100
+MIN_GROUP_ROWS = 128
+
+
+class RowSampler:
+    """Picks rows with generators of its own, seeded by the step, so it has no state to save."""
+
+    def __init__(self, max_rows: int | None) -> None:
+        self.max_rows = max_rows
+        self._seed = 0
+        self._generators: dict[torch.device, torch.Generator] = {}
+
+    def reseed(self, step: int, rank: int) -> None:
+        self._seed = step * 65_537 + rank
+        self._generators.clear()
+
+    def pick(self, total: int, device: torch.device) -> Tensor:
+        """One row from each of `max_rows` equal stretches, which spreads them over the examples."""
+        if self.max_rows is None or total <= self.max_rows:
+            return torch.arange(total, device=device)
+        if device not in self._generators and device.type != "meta":
+            self._generators[device] = torch.Generator(device).manual_seed(self._seed)
+        offsets = torch.randint(
+            total, (self.max_rows,), generator=self._generators.get(device), device=device
+        )
+        return (torch.arange(self.max_rows, device=device) * total + offsets) // self.max_rows
+
+    def pick_in_groups(self, ends: Tensor, total: int) -> tuple[Tensor, Tensor]:
+        """Evenly spaced rows of each group, and how many each stands for: none, past its end.
+
+        The groups' sizes stay on the device, so all get room for a few times the mean size.
+        """
+        room = total
+        if self.max_rows is not None:
+            room = min(total, self.max_rows, max(MIN_GROUP_ROWS, 2 * total // len(ends)))
+        ends = ends.long()[:, None]
+        sizes = ends.diff(dim=0, prepend=ends.new_zeros(1, 1))
+        places = torch.arange(room, device=ends.device)
+        index = (ends - sizes + places * sizes.clamp_min(room) // room).clamp_max(total - 1)
+        return index, ((places < sizes) * (sizes / room).clamp_min(1))[:, :, None]
+
+
+class Place(NamedTuple):
+    """Where in a layer one call's matrix lies."""
+
+    groups: slice = slice(None)
+    # The call multiplies by the transpose, so its inputs belong to the layer's output side.
+    transposed: bool = False
+
+
+def have_gradient(rows: Tensor) -> Tensor:
+    """For (groups, rows, features): false for padding, and for what the loss does not reach."""
+    dtype = torch.promote_types(rows.dtype, torch.float32)
+    norms = torch.linalg.vector_norm(rows, dim=2, dtype=dtype)
+    return ~(norms <= norms.mean(1, keepdim=True) * (ROUNDINGS * torch.finfo(dtype).eps))
+
+
+def packed_sizes(layer: Layer) -> list[int]:
+    """Of the sums of inputs, the sums of gradients, and the rows, which share one tensor."""
+    return [layer.input_side.numel, layer.output_side.numel, layer.groups]
+
+
+class Statistics:
+    """Σ a aᵀ and Σ g gᵀ of one layer since the last step, with each group's number of rows."""
+
+    def __init__(self, layer: Layer) -> None:
+        self.layer = layer
+        self.clear()
+
+    def clear(self) -> None:
+        self.packed: Tensor | None = None
+        self.source = 0  # Of the rows held: a lower number is a better source.
+        self.backward_pass = -1
+        self.rows_offered = 0.0  # With padding, so known without asking the device.
+        self.examples = 0
+        self.batches: dict[int, Tensor] = {}
+        self.saw_bfloat16 = False
+
+    def accepts(self, source: int) -> bool:
+        """Rows of a better source replace those held, and those of a worse one are refused."""
+        if self.packed is not None and source > self.source:
+            return False
+        if source != self.source:
+            self.clear()
+        self.source = source
+        return True
+
+    def packed_or_zeros(self, device: torch.device) -> Tensor:
+        if self.packed is None:
+            layer = self.layer
+            self.packed = torch.zeros(sum(packed_sizes(layer)), dtype=layer.dtype, device=device)
+        return self.packed
+
+    def _sums(self, device: torch.device) -> list[Tensor]:
+        layer = self.layer
+        shapes = [layer.input_side.shape, layer.output_side.shape, (layer.groups,)]
+        parts = self.packed_or_zeros(device).split(packed_sizes(layer))
+        return [part.view(shape) for part, shape in zip(parts, shapes)]
+
+    def add_rows(
+        self, inputs: Tensor, gradients: Tensor, weight: float, in_sequence: bool, place: Place
+    ) -> None:
+        """Rows shaped (groups, rows, features), each of which stands for `weight` rows."""
+        layer = self.layer
+        *sums, count = (part[place.groups] for part in self._sums(gradients.device))
+        inputs, gradients = inputs.to(layer.dtype), gradients.to(layer.dtype)
+        if layer.bias is not None and not place.transposed:
+            inputs = F.pad(inputs, (0, 1), value=1.0)
+        elif layer.bias is not None:
+            gradients = F.pad(gradients, (0, 1))
+        if in_sequence:
+            kept = have_gradient(gradients)
+            inputs = inputs * kept[:, :, None]
+            count.add_(kept.sum(1), alpha=weight)
+        else:
+            count.add_(weight * inputs.shape[1])
+        rows = (gradients, inputs) if place.transposed else (inputs, gradients)
+        for side, side_sums, side_rows in zip(layer.sides, sums, rows):
+            side.add_outer_products(side_sums, side_rows, weight)
+
+    def add_lookup(
+        self,
+        tokens: Tensor,
+        gradients: Tensor,
+        index: Tensor,
+        padding_idx: int | None,
+        transposed: bool,
+    ) -> None:
+        """Flat tokens, with all their gradient rows. Those at `index` are summed."""
+        layer = self.layer
+        *sums, count = self._sums(gradients.device)
+        token_side, width_side = layer.sides[transposed], layer.sides[not transposed]
+        token_sums, width_sums = sums[transposed], sums[not transposed]
+        kept = have_gradient(gradients[None])[0].to(layer.dtype)
+        count.add_(kept.sum())
+        rows = gradients.index_select(0, index).to(layer.dtype)
+        if padding_idx is not None:
+            is_token = tokens != padding_idx
+            kept, rows = kept * is_token, rows * is_token[index, None]
+        counts = kept.new_zeros(token_side.dim).index_add_(0, tokens, kept)
+        token_side.add_to_diagonal(token_sums, counts)
+        rows = F.pad(rows, (0, width_side.dim - rows.shape[1]))  # A tied head may have a bias.
+        width_side.add_outer_products(width_sums, rows[None], len(tokens) / len(index))

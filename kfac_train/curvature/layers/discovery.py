@@ -1,0 +1,209 @@
+"""Walking a model to find its matrices, and the way to each one's rows."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from torch import Tensor, nn
+
+from kfac_train.curvature.caller import warn
+from kfac_train.curvature.layers import kinds
+from kfac_train.curvature.layers.attention import PROJECTIONS, InProjection, has_stock_forward
+from kfac_train.curvature.layers.fused import piece_sizes
+from kfac_train.curvature.layers.kinds import BareWeight, Embedding, LayerKind, find_kind
+from kfac_train.curvature.layers.layer import Layer
+from kfac_train.curvature.wrappers import class_names, plain_name
+
+RECURRENT = "recurrent layer"
+
+
+@dataclass
+class Coverage:
+    """A model's layers, and where their rows come from."""
+
+    layers: list[Layer] = field(default_factory=list)
+    # Modules whose input and output are the rows, each with its weight's pieces.
+    called: dict[nn.Module, list[Layer]] = field(default_factory=dict)
+    # Query, key, value and output projection, each if it is covered.
+    attentions: dict[nn.MultiheadAttention, list[Layer | None]] = field(default_factory=dict)
+    # Layers that no module speaks for. They have rows if a function is seen to use them.
+    found_by_use: set[Layer] = field(default_factory=set)
+    # Why a module's call does not give rows.
+    reasons: dict[nn.Module, str] = field(default_factory=dict)
+    skipped: set[nn.Module] = field(default_factory=set)
+
+
+def discover(
+    model: nn.Module, skip_layers: Iterable[str], *, join_bias: bool, split_fused: bool
+) -> Coverage:
+    """Every matrix of an unwrapped model. It depends on shapes and classes, never on a pass."""
+    if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
+        raise ValueError("the model has lazy layers: run one forward pass before attaching K-FAC")
+    return _Walk(model, skip_layers, join_bias, split_fused).coverage
+
+
+class _Walk:
+    def __init__(
+        self, model: nn.Module, skip_layers: Iterable[str], join_bias: bool, split_fused: bool
+    ) -> None:
+        self.names = {module: plain_name(name) for name, module in model.named_modules()}
+        self.join_bias, self.split_fused = join_bias, split_fused
+        reasons = _skipped(self.names, skip_layers)
+        self.coverage = Coverage(reasons=reasons, skipped=set(reasons))
+        self.owners: dict[Tensor, list[Layer]] = {}
+        self.out_projections: dict[nn.Module, nn.MultiheadAttention] = {}
+        # Embeddings come last, so that a tied head, whose gradient is dense, owns the weight.
+        modules = [module for module in self.names if module not in self.coverage.skipped]
+        modules.sort(key=lambda module: isinstance(module, nn.Embedding))
+        for module in modules:
+            if reason := _obstacle(module):
+                reasons[module] = reason
+            elif isinstance(module, nn.MultiheadAttention):
+                self._add_attention(module)
+            else:
+                self._add_called(module)
+        for module in modules:
+            self._add_remaining(module)
+
+    def _add(self, name: str, kind: LayerKind, weight_name: str | None = None) -> list[Layer]:
+        if kind.bias is not None and not (self.join_bias and self._bias_can_join(kind)):
+            kind.bias = None
+        layers = [whole := Layer(name, kind)]
+        if self.split_fused and weight_name and not whole.is_embedding:
+            sizes = piece_sizes(weight_name, kind.module, whole.outputs, whole.inputs)
+            if len(sizes) > 1:
+                ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+                layers = [Layer(f"{name}[{i}]", kind, slice(*pair)) for i, pair in enumerate(ends)]
+        self.coverage.layers += layers
+        return layers
+
+    def _own(self, layers: list[Layer]) -> None:
+        self.owners.update(dict.fromkeys(layers[0].parameters, layers))
+
+    def _bias_can_join(self, kind: LayerKind) -> bool:
+        if not isinstance(kind.bias, nn.Parameter) or kind.bias in self.owners:
+            return False
+        return kind.bias.requires_grad or not kind.weight.requires_grad
+
+    def _add_attention(self, module: nn.MultiheadAttention) -> None:
+        projections = [InProjection(module, position) for position in range(len(PROJECTIONS))]
+        slots: list[Layer | None] = [None] * (len(PROJECTIONS) + 1)
+        self.coverage.attentions[module] = slots
+        self.out_projections[module.out_proj] = module
+        if not any(kind.weight in self.owners for kind in projections):
+            slots[:-1] = self._add_projections(module, projections)
+
+    def _add_projections(self, module: nn.Module, projections: list[InProjection]) -> list[Layer]:
+        names = [f"{self.names[module]}.{projection}".lstrip(".") for projection in PROJECTIONS]
+        layers = [self._add(name, kind)[0] for name, kind in zip(names, projections)]
+        for layer in layers:
+            self._own([layer])
+        return layers
+
+    def _add_called(self, module: nn.Module) -> None:
+        found = find_kind(module)
+        assert found is not None
+        name, kind = self.names[module], found[1](module)
+        layers = self.owners.get(kind.weight)
+        if layers is None:
+            layers = self._add(name, kind, f"{name}.weight")
+            self._own(layers)
+        elif not _can_pool(kind, layers[0].kind):
+            self.coverage.reasons[module] = f"its weight is preconditioned as {layers[0].name!r}"
+            return
+        if module in self.out_projections:
+            self.coverage.attentions[self.out_projections[module]][-1] = layers[0]
+        else:
+            self.coverage.called[module] = layers
+
+    def _add_remaining(self, module: nn.Module) -> None:
+        prefix = self.names[module]
+        for name, kind in _matrices(module):
+            if kind.weight not in self.owners:
+                name = f"{prefix}.{name}".lstrip(".")
+                layers = self._add(name.removesuffix(".weight"), kind, name)
+                self._own(layers)
+                self.coverage.found_by_use.update(layers)
+
+
+def _matrices(module: nn.Module) -> Iterator[tuple[str, LayerKind]]:
+    """The module's own matrices by name, and those that its weight is computed from."""
+    found = find_kind(module)
+    parameters = dict(module.named_parameters(recurse=False))
+    if found and "weight" in (parametrisations := getattr(module, "parametrizations", ())):
+        originals = parametrisations["weight"].named_parameters(recurse=False)  # type: ignore[call-overload]
+        parameters |= {f"weight_{name}": parameter for name, parameter in originals}
+    for name, weight in parameters.items():
+        is_weight = bool(found) and name.split("_")[0] == "weight" and _fits(module, weight)
+        if not weight.is_floating_point() or weight.numel() == 0:
+            continue
+        if sum(size > 1 for size in weight.shape) < 2 and not (is_weight and name == "weight"):
+            continue
+        kind: LayerKind = BareWeight(module, weight)
+        if found and is_weight and found[1].__module__ == kinds.__name__:
+            # Not through its constructor: reading a parametrised weight can have side effects.
+            kind.__class__ = found[1]
+        yield name, kind
+
+
+def _fits(module: nn.Module, weight: Tensor) -> bool:
+    """Whether it has the shape that its module's kind expects of a weight."""
+    if isinstance(module, nn.modules.conv._ConvNd):
+        return weight.shape[2:] == tuple(module.kernel_size) and len(weight) % module.groups == 0
+    return weight.ndim == 2
+
+
+def _skipped(modules: dict[nn.Module, str], patterns: Iterable[str]) -> dict[nn.Module, str]:
+    """The modules that match a pattern by name or class name, with all that is inside them."""
+    reasons = {}
+    for pattern in patterns:
+        try:
+            search = re.compile(pattern).search
+        except re.error as error:
+            raise ValueError(f"skip_layers {pattern!r} is no regular expression: {error}") from None
+        matches = [m for m, name in modules.items() if search(name) or search(type(m).__name__)]
+        if not matches:
+            warn(f"skip_layers pattern {pattern!r} matches no layer")
+        for match in matches:
+            reasons.update(dict.fromkeys(match.modules(), f"matches skip_layers {pattern!r}"))
+    return reasons
+
+
+def _obstacle(module: nn.Module) -> str | None:
+    """Why this module's input and output are not the rows of its own weight, if so."""
+    if isinstance(module, nn.MultiheadAttention):
+        if not has_stock_forward(module):
+            return "attention with a forward of its own"
+        weights = [InProjection(module, position).weight for position in range(len(PROJECTIONS))]
+    elif found := find_kind(module):
+        base, kind = found
+        if type(module).forward is not base.forward:
+            return f"overrides the forward of {base.__name__}"
+        # A parametrisation can have side effects when its weight is read.
+        if hasattr(module, "parametrizations"):
+            return "re-parametrised weight"
+        weights = [kind(module).weight]
+    elif isinstance(module, nn.RNNBase | nn.RNNCellBase):
+        return RECURRENT
+    elif any("Norm" in name for name in class_names(module)):
+        return "normalisation layer"
+    elif "ParametrizationList" in class_names(module):
+        return "re-parametrised weight"
+    else:
+        return f"no layer kind for {type(module).__name__}"
+    for weight in weights:
+        if not isinstance(weight, nn.Parameter):
+            return "re-parametrised weight"
+        if not weight.is_floating_point() or weight.numel() == 0:
+            return "empty, complex or quantised weight"
+    return None
+
+
+def _can_pool(kind: LayerKind, owner: LayerKind) -> bool:
+    """Whether a second module on the same weight is just a second call of the first."""
+    if type(kind) is not type(owner):
+        return False
+    if isinstance(kind, Embedding):
+        return bool(kind.module.padding_idx == owner.module.padding_idx)
+    return bool(kind.module.extra_repr() == owner.module.extra_repr())

@@ -1,0 +1,128 @@
+"""Layer kinds: how each sort of module reduces to a weight matrix and rows."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from kfac_train.curvature.layers.patches import gather_patches, gather_positions
+
+
+class LayerKind:
+    """Describes a module that computes `output row = matrix @ input row (+ bias)`.
+
+    As it stands it describes `nn.Linear`. Override what differs, and announce the subclass with
+    `register_layer_kind`. With several groups, each row holds the groups' features one after
+    the other.
+    """
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self.weight: Tensor = module.weight
+        self.bias: Tensor | None = getattr(module, "bias", None)
+
+    def weight_view(self, weight: Tensor) -> Tensor:
+        """A view of the weight, or of its gradient, shaped (groups, outputs, *inputs)."""
+        return weight[None]
+
+    def bias_view(self, bias: Tensor) -> Tensor:
+        """A view of the part of the bias, or of its gradient, that belongs to this matrix."""
+        return bias
+
+    def count_rows(self, output_grad: Tensor) -> int:
+        """How many times one call applied the matrix."""
+        return output_grad.shape[:-1].numel()
+
+    def input_rows(self, inputs: Tensor, output_grad: Tensor, index: Tensor) -> Tensor:
+        """The input rows with these numbers, shaped (rows, features)."""
+        if inputs.layout != torch.strided:
+            return inputs.to_sparse_coo().index_select(0, index).to_dense()
+        return inputs.reshape(-1, inputs.shape[-1]).index_select(0, index)
+
+    def output_rows(self, inputs: Tensor, output_grad: Tensor, index: Tensor) -> Tensor:
+        """The gradients at the output rows with these numbers, shaped (rows, features)."""
+        return output_grad.reshape(-1, output_grad.shape[-1]).index_select(0, index)
+
+
+class TransposedLinear(LayerKind):
+    """A linear layer that stores its weight as (inputs, outputs), like Hugging Face's Conv1D."""
+
+    def weight_view(self, weight: Tensor) -> Tensor:
+        return weight.T[None]
+
+
+class Embedding(TransposedLinear):
+    """A linear layer on one-hot rows, whose input factor is therefore exactly diagonal."""
+
+
+class Convolution(LayerKind):
+    """Any stock convolution. A row is a patch, with channels innermost as in `channels_last`."""
+
+    def weight_view(self, weight: Tensor) -> Tensor:
+        input_channels = 1 if self.module.transposed else 2
+        return weight.unflatten(0, (self.module.groups, -1)).movedim(input_channels, -1)
+
+    def _batched(self, tensor: Tensor) -> Tensor:
+        return tensor if tensor.ndim == self.weight.ndim else tensor[None]
+
+    def count_rows(self, output_grad: Tensor) -> int:
+        return output_grad.numel() // self._batched(output_grad).shape[1]
+
+    def input_rows(self, inputs: Tensor, output_grad: Tensor, index: Tensor) -> Tensor:
+        output_size = self._batched(output_grad).shape[2:]
+        patches = gather_patches(self.module, self._batched(inputs), output_size, index)
+        return patches.unflatten(2, (self.module.groups, -1)).transpose(1, 2).flatten(1)
+
+    def output_rows(self, inputs: Tensor, output_grad: Tensor, index: Tensor) -> Tensor:
+        return gather_positions(self._batched(output_grad), index)
+
+
+class BareWeight(LayerKind):
+    """A parameter of no known module: a matrix, a stack of them (as of experts), or a filter."""
+
+    def __init__(self, module: nn.Module, weight: Tensor) -> None:
+        self.module, self.weight, self.bias = module, weight, None
+
+    def weight_view(self, weight: Tensor) -> Tensor:
+        if weight.ndim > 3 and len(weight) > 1:
+            return weight[None].movedim(2, -1)
+        weight = weight.squeeze() if weight.ndim > 3 else weight
+        return weight if weight.ndim == 3 else weight[None]
+
+
+# Keyed by import path where a class belongs to a package that the engine must not import.
+_KINDS: dict[type | str, type[LayerKind]] = {
+    nn.Linear: LayerKind,
+    nn.Embedding: Embedding,
+    nn.Conv1d: Convolution,
+    nn.Conv2d: Convolution,
+    nn.Conv3d: Convolution,
+    nn.ConvTranspose1d: Convolution,
+    nn.ConvTranspose2d: Convolution,
+    nn.ConvTranspose3d: Convolution,
+    "transformers.pytorch_utils.Conv1D": TransposedLinear,
+}
+
+_Kind = TypeVar("_Kind", bound=type[LayerKind])
+
+
+def register_layer_kind(module_class: type[nn.Module]) -> Callable[[_Kind], _Kind]:
+    """Class decorator: whatever is attached from now on treats `module_class` as this kind."""
+
+    def register(kind: _Kind) -> _Kind:
+        if not (isinstance(kind, type) and issubclass(kind, LayerKind)):
+            raise TypeError(f"register_layer_kind needs a subclass of LayerKind, not {kind!r}")
+        _KINDS[module_class] = kind
+        return kind
+
+    return register
+
+
+def find_kind(module: nn.Module) -> tuple[Any, type[LayerKind]] | None:
+    """The nearest registered base class of a module, and its kind."""
+    for base in type(module).__mro__:
+        kind = _KINDS.get(base) or _KINDS.get(f"{base.__module__}.{base.__name__}")
+        if kind is not None:
+            return base, kind
+    return None

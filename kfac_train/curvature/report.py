@@ -1,0 +1,115 @@
+"""What K-FAC does with each part of a model, and the memory that takes."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from kfac_train.curvature.layers.attention import InProjection
+from kfac_train.curvature.layers.discovery import Coverage
+from kfac_train.curvature.layers.layer import Layer
+from kfac_train.curvature.wrappers import plain_name
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    name: str
+    class_name: str
+    weights: int
+    preconditioned: bool
+    treatment: str  # The factors' structure, or the reason it is left to the optimizer.
+    has_rows: bool = False  # Its factors are of its inputs and its outputs' gradients.
+
+
+@dataclass(frozen=True)
+class Report:
+    """Print it for a table. Memory is this rank's, worked out from shapes before it is taken."""
+
+    layers: list[LayerReport]
+    covered_weights: int
+    trainable_weights: int
+    factor_bytes: int
+    decomposition_bytes: int
+    solver_retries: int
+    solver_failures: int
+    # `KFACOptimizer` keeps momentum and Adam's moments too, and takes the other steps itself.
+    moment_bytes: int = 0
+    left_to: str = "the optimizer"
+    effort: str = ""
+    skipped_steps: int = 0  # For a non-finite gradient, since the optimizer was made.
+
+    @property
+    def covered_share(self) -> float:
+        return self.covered_weights / max(1, self.trainable_weights)
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.factor_bytes + self.decomposition_bytes + self.moment_bytes
+
+    def summary(self) -> str:
+        return (
+            f"K-FAC covers {self.covered_share:.1%} of {self.trainable_weights:,} trainable "
+            f"weights, with {self.memory_bytes / 1e6:,.1f} MB of memory"
+        )
+
+    def __str__(self) -> str:
+        names = max((len(layer.name) for layer in self.layers), default=0)
+        classes = max((len(layer.class_name) for layer in self.layers), default=0)
+        lines = [
+            f"{layer.name:{names}}  {layer.class_name:{classes}}  {layer.weights:>11,}  "
+            f"{'K-FAC' if layer.preconditioned else f'left to {self.left_to}'}: {layer.treatment}"
+            for layer in self.layers
+        ]
+        solver = f"Solver: {self.solver_retries} retries, {self.solver_failures} failures"
+        skipped = [f"Skipped {self.skipped_steps} non-finite batches"] * bool(self.skipped_steps)
+        return "\n".join([*lines, self.summary(), self.effort or solver, *skipped])
+
+
+class Treatment(NamedTuple):
+    preconditioned: bool
+    text: str
+    has_rows: bool = False
+
+
+def describe_layers(
+    model: nn.Module,
+    coverage: Coverage,
+    optimized: Collection[Tensor],
+    treatment_of: Callable[[Layer], Treatment],
+) -> list[LayerReport]:
+    """A row for each module's parameters that are treated alike. Each parameter counts once."""
+    layer_of = {p: layer for layer in reversed(coverage.layers) for p in layer.parameters}
+    listed: set[Tensor] = set()
+    rows = []
+    for name, module in model.named_modules():
+        weights: dict[Treatment, int] = defaultdict(int)
+        for parameter in module.parameters(recurse=False):
+            layer = layer_of.get(parameter)
+            if not parameter.requires_grad:
+                treatment = Treatment(False, "frozen")
+            elif parameter not in optimized:
+                treatment = Treatment(False, "not in the optimizer")
+            elif layer is None or not (layer.weight.requires_grad and layer.weight in optimized):
+                reason = coverage.reasons.get(module, "not part of a covered matrix")
+                treatment = Treatment(False, reason)
+            else:
+                treatment = treatment_of(layer)
+                if treatment.preconditioned:
+                    treatment = treatment._replace(text=_role(layer, module) + treatment.text)
+            weights[treatment] += 0 if parameter in listed else parameter.numel()
+            listed.add(parameter)
+        rows += [
+            LayerReport(plain_name(name), type(module).__name__, count, *treatment)
+            for treatment, count in weights.items()
+        ]
+    return rows
+
+
+def _role(layer: Layer, module: nn.Module) -> str:
+    if module not in layer.kind.module.modules():
+        return f"shared with {layer.name}; "
+    if isinstance(layer.kind, InProjection):
+        return "query, key and value apart; "
+    return "piece by piece; " if layer.piece else ""

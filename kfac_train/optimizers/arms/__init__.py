@@ -1,1 +1,0 @@
-"""One module for each arm. The registry finds its `ARM`."""

@@ -1,1 +1,0 @@
-"""Pure maths on stacks of matrices."""

@@ -1,1 +1,0 @@
-"""Who owns a stack, and how values travel between ranks."""

@@ -1,0 +1,133 @@
+"""All that `KFAC` keeps between steps, and its saved form, which is by layer."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+from torch import Tensor
+
+from kfac_train.curvature.layers.layer import Layer
+from kfac_train.curvature.observer import Observer
+from kfac_train.curvature.stacks import group_alike
+from kfac_train.preconditioner.exchange import Exchange
+from kfac_train.preconditioner.placement import share_out
+from kfac_train.preconditioner.refresh import Refresh
+from kfac_train.preconditioner.settings import Settings
+from kfac_train.preconditioner.solver import decomposition_shapes
+from kfac_train.preconditioner.stack import EMPTY_STATE, FactorStack, History
+
+LayerStates = dict[str, dict[str, Any]]
+
+
+def _fits(state: dict[str, Any], layer: Layer) -> bool:
+    return all(f.shape == side.shape for f, side in zip(state["factors"] or (), layer.sides))
+
+
+class State:
+    def __init__(self, observer: Observer, exchange: Exchange, settings: Settings) -> None:
+        self._observer, self._exchange, self._settings = observer, exchange, settings
+        self.steps = self.solver_retries = self.solver_failures = 0
+        self.in_bfloat16 = False
+        # A run that began before weights were found by their use goes on as it began.
+        self.finds_by_use = True
+        self.stacks: list[FactorStack] = []
+        self._histories: dict[Layer, History] = {}
+
+    @property
+    def layers(self) -> list[Layer]:
+        """Those that are trained, or were."""
+        return list(self._histories)
+
+    def has_factors(self, layer: Layer) -> bool:
+        return layer in self._histories and self._histories[layer].has_factors
+
+    def count_solves(self, refresh: Refresh) -> None:
+        self.solver_retries += refresh.retries
+        self.solver_failures += refresh.failures
+
+    def _layer_states(self) -> LayerStates:
+        return {
+            layer.name: stack.layer_state(position)
+            for stack in self.stacks
+            for position, layer in enumerate(stack.layers)
+        }
+
+    def _fit_sides(self) -> None:
+        for layer in self._observer.layers:
+            layer.fit_sides(self._settings.max_factor_dim, self._settings.max_factor_dim)
+
+    def restack(self, optimized: Collection[Tensor]) -> None:
+        """After the model has changed. A layer whose shape has changed starts anew."""
+        self._fit_sides()
+        self._stack(self._layer_states(), optimized, self.steps)
+
+    def _stack(self, saved: LayerStates, optimized: Collection[Tensor], steps: int) -> None:
+        states = {}
+        for layer in self._observer.layers:
+            state = saved.get(layer.name, EMPTY_STATE)
+            state = state if _fits(state, layer) else EMPTY_STATE
+            if state["factors"] or (layer.weight.requires_grad and layer.weight in optimized):
+                states[layer] = state
+        by_use, exchange = self._observer.coverage.found_by_use, self._exchange
+        # Weights that may never give rows stay apart, so that they cost the rest nothing.
+        groups = group_alike(states, by_use.__contains__, exchange.placement.team_count)
+        stacks = [FactorStack(layers, self._settings.method) for layers in groups]
+        owners = share_out([stack.solve_cost for stack in stacks], exchange.ranks.world_size)
+        for stack, owner in zip(stacks, owners):
+            stack.solver_rank = owner
+            stack.restore([states[layer] for layer in stack.layers])
+            if exchange.holds(owner):
+                stack.restore_decomposition(self._settings.damping_at(steps))
+        histories = {x: h for stack in stacks for x, h in zip(stack.layers, stack.histories)}
+        self.stacks, self._histories = stacks, {layer: histories[layer] for layer in states}
+
+    def memory_bytes(self, layers: Collection[Layer]) -> tuple[int, int]:
+        """Of these layers' factors, and of the decompositions that this rank holds."""
+        settings, factors, decompositions = self._settings, 0, 0
+        for stack in self.stacks:
+            itemsize = stack.dtype.itemsize * sum(layer in layers for layer in stack.layers)
+            factors += itemsize * sum(side.numel for side in stack.sides)
+            if self._exchange.holds(stack.solver_rank):
+                shapes = decomposition_shapes(stack.sides, settings.method)
+                decompositions += itemsize * sum(map(math.prod, shapes))
+        # Between decompositions, the factors last decomposed are kept beside the running ones.
+        copies = 1 if settings.factor_update_freq == settings.update_freq else 2
+        return copies * factors, decompositions
+
+    def save(self) -> dict[str, Any]:
+        held, by_use = self._layer_states(), self._observer.coverage.found_by_use
+        return {
+            "steps": self.steps,
+            "solver_retries": self.solver_retries,
+            "solver_failures": self.solver_failures,
+            "in_bfloat16": self.in_bfloat16,
+            "finds_by_use": self.finds_by_use,
+            "layers": {
+                layer.name: held.get(layer.name, dict(EMPTY_STATE))
+                for layer in self._observer.layers
+                if layer not in by_use or self.has_factors(layer)
+            },
+        }
+
+    def load(self, state: dict[str, Any], optimized: Collection[Tensor]) -> None:
+        """Nothing changes if it does not fit."""
+        saved, by_use = state["layers"], self._observer.coverage.found_by_use
+        layers = [x for x in self._observer.layers if x not in by_use or x.name in saved]
+        if differing := set(saved) ^ {layer.name for layer in layers}:
+            raise ValueError(
+                f"the saved K-FAC state and this model differ in layers {sorted(differing)}: "
+                "the model or skip_layers differs"
+            )
+        for layer in layers:
+            if not _fits(saved[layer.name], layer):
+                found = [tuple(factor.shape) for factor in saved[layer.name]["factors"]]
+                raise ValueError(
+                    f"layer {layer.name!r} has a saved factor of shape {found} but needs "
+                    f"{[side.shape for side in layer.sides]}: the model or max_factor_dim differs"
+                )
+        self._stack(saved, optimized, state["steps"])
+        self.steps = state["steps"]
+        self.solver_retries = state["solver_retries"]
+        self.solver_failures = state["solver_failures"]
+        self.in_bfloat16 = state.get("in_bfloat16", False)
+        self.finds_by_use = state.get("finds_by_use", False)
