@@ -1,8 +1,8 @@
 """`python -m kfac_train.compare`."""
 
 from kfac_train.comparison.command import compare
-from kfac_train.recipes.command_line import run_command
 from kfac_train.runtime.allocator import keep_freed_memory
+from kfac_train.settings.command_line import run_command
 
 if __name__ == "__main__":
     keep_freed_memory()

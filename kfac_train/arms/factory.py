@@ -12,7 +12,7 @@ from kfac_train.arms.arm import Arm
 from kfac_train.arms.options import UpdateOptions
 from kfac_train.curvature.wrappers import unwrap
 from kfac_train.runtime.errors import UsageError
-from kfac_train.runtime.options import import_object
+from kfac_train.settings.options import import_object
 
 
 class NamedFactory(str):

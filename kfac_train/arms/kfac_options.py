@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from kfac_train.preconditioner import settings as engine
 from kfac_train.runtime.errors import UsageError
-from kfac_train.runtime.options import NON_NEGATIVE, POSITIVE, flag, option
+from kfac_train.settings.options import NON_NEGATIVE, POSITIVE, flag, option
 
 # The recipes' rates go with these. `KFAC`'s own are more cautious, to suit a rate chosen for SGD.
 RELATIVE_DAMPING = 0.3

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from kfac_train.arms.kfac_options import KFACOptions, KFACScheduleOptions
-from kfac_train.runtime.options import FRACTION, NON_NEGATIVE, POSITIVE, option
+from kfac_train.settings.options import FRACTION, NON_NEGATIVE, POSITIVE, option
 
 
 @dataclass(kw_only=True)

@@ -10,10 +10,10 @@ from kfac_train.comparison.options import CompareOptions
 from kfac_train.comparison.outcome import Outcome
 from kfac_train.comparison.report import publish
 from kfac_train.comparison.study import Study
-from kfac_train.recipes import command_line
 from kfac_train.runtime import distributed
 from kfac_train.runtime.errors import UsageError
-from kfac_train.runtime.options import released_values
+from kfac_train.settings import command_line
+from kfac_train.settings.options import released_values
 from kfac_train.training.checkpoints.run_folder import default_folder
 
 RECIPES = ("cifar", "imagenet", "lm", "preference")

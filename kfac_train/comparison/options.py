@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from kfac_train.arms.registry import ARMS
 from kfac_train.runtime.errors import UsageError
-from kfac_train.runtime.options import NON_NEGATIVE, OPEN_FRACTION, POSITIVE, check_options, option
+from kfac_train.settings.options import NON_NEGATIVE, OPEN_FRACTION, POSITIVE, check_options, option
 
 
 @dataclass(kw_only=True)

@@ -12,10 +12,10 @@ from kfac_train.comparison import targets
 from kfac_train.comparison.outcome import Arm, Outcome
 from kfac_train.comparison.plain_text import for_markdown, for_spreadsheet, one_line
 from kfac_train.comparison.plots import draw_budgets, draw_curves
-from kfac_train.recipes import command_line
 from kfac_train.runtime import console
 from kfac_train.runtime.files import write_text
-from kfac_train.runtime.options import flag
+from kfac_train.settings import command_line
+from kfac_train.settings.options import flag
 from kfac_train.training.checkpoints.run_folder import writing_to
 
 

@@ -21,7 +21,7 @@ from kfac_train.data.examples import Examples, hold_out
 from kfac_train.recipes.recipe import SGD_SETTINGS, Recipe
 from kfac_train.runtime import console, distributed
 from kfac_train.runtime.errors import UsageError
-from kfac_train.runtime.options import flag, released_values
+from kfac_train.settings.options import flag, released_values
 from kfac_train.training.plan import Plan
 
 Values = dict[str, Any]

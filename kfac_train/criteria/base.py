@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from kfac_train.curvature.wrappers import unwrap
 from kfac_train.runtime.errors import UsageError
 from kfac_train.runtime.metrics import Number
-from kfac_train.runtime.options import check_options, flag, import_object
+from kfac_train.settings.options import check_options, flag, import_object
 
 
 @dataclass

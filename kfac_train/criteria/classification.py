@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from kfac_train.criteria.base import Criterion, CriterionsFactory, LossTerm
-from kfac_train.runtime.options import FRACTION, option
 from kfac_train.runtime.scores import IGNORE_INDEX, smoothed_loss, target_scores
+from kfac_train.settings.options import FRACTION, option
 
 
 class LabelSmoothLoss(nn.Module):

@@ -10,8 +10,8 @@ from torch import Tensor
 from kfac_train.criteria.base import Criterion, CriterionsFactory, LossTerm
 from kfac_train.criteria.classification import SmoothingOptions
 from kfac_train.models.language import score_tokens
-from kfac_train.runtime.options import option
 from kfac_train.runtime.scores import IGNORE_INDEX, smoothed_loss
+from kfac_train.settings.options import option
 
 
 @dataclass(frozen=True)

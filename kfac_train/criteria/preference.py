@@ -12,8 +12,8 @@ from torch.nn import functional as F
 from kfac_train.criteria.base import Criterion, CriterionConfig, CriterionsFactory, LossTerm
 from kfac_train.models.language import score_tokens
 from kfac_train.runtime.errors import UsageError
-from kfac_train.runtime.options import NON_NEGATIVE, POSITIVE, option
 from kfac_train.runtime.scores import IGNORE_INDEX
+from kfac_train.settings.options import NON_NEGATIVE, POSITIVE, option
 
 
 class Answers(NamedTuple):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from kfac_train.models.resnet import DEPTHS, CifarResNet
 from kfac_train.runtime.errors import UsageError, first_line
-from kfac_train.runtime.options import import_object
+from kfac_train.settings.options import import_object
 
 
 def call_factory(path: str, **offered: Any) -> nn.Module:

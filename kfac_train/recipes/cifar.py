@@ -15,7 +15,7 @@ from kfac_train.data.examples import Request
 from kfac_train.data.tensor_images import TensorImages
 from kfac_train.models.factories import build_small_classifier, fit_to_images
 from kfac_train.recipes.recipe import Recipe, RecipeOptions, Task
-from kfac_train.runtime.options import NON_NEGATIVE, option
+from kfac_train.settings.options import NON_NEGATIVE, option
 
 
 @dataclass(kw_only=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kfac_train.runtime.errors import UsageError, first_line
-from kfac_train.runtime.options import flag
+from kfac_train.settings.options import flag
 from kfac_train.training.checkpoints.settings import COUNTS, is_released, upgraded
 
 # A run's config.json starts a new run with the same settings, and not that run again.

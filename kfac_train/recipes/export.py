@@ -9,11 +9,11 @@ from torch import nn
 from kfac_train.models.heads import FullHead
 from kfac_train.models.huggingface import HuggingFaceModel
 from kfac_train.models.llama import Llama
-from kfac_train.recipes import command_line
 from kfac_train.recipes.language_state import open_language_model
 from kfac_train.runtime import console
 from kfac_train.runtime.errors import UsageError, first_line
 from kfac_train.runtime.files import PARTIAL_PREFIX, atomic_folder
+from kfac_train.settings import command_line
 
 
 def _for_transformers(model: nn.Module) -> Any:

@@ -16,7 +16,7 @@ from kfac_train.models.factories import fit_to_images
 from kfac_train.recipes.recipe import Recipe, RecipeOptions, Task
 from kfac_train.runtime import console
 from kfac_train.runtime.errors import UsageError
-from kfac_train.runtime.options import NON_NEGATIVE, OPEN_FRACTION, POSITIVE, option
+from kfac_train.settings.options import NON_NEGATIVE, OPEN_FRACTION, POSITIVE, option
 from kfac_train.training import Callback, Trainer
 from kfac_train.training.checkpoints.file import load_weights
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from kfac_train.kfac_pytorch.checkpoints import FILE_PATTERN, latest_file
-from kfac_train.recipes import command_line
 from kfac_train.runtime import console
 from kfac_train.runtime.errors import UsageError
-from kfac_train.runtime.options import flag
+from kfac_train.settings import command_line
+from kfac_train.settings.options import flag
 
 
 class Alias(NamedTuple):

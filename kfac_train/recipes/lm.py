@@ -22,7 +22,7 @@ from kfac_train.recipes.recipe import Recipe, Task
 from kfac_train.recipes.text import TextOptions, excerpt, load_pretrained, name_files
 from kfac_train.runtime import console
 from kfac_train.runtime.errors import UsageError
-from kfac_train.runtime.options import FRACTION, NON_NEGATIVE, POSITIVE, option
+from kfac_train.settings.options import FRACTION, NON_NEGATIVE, POSITIVE, option
 
 OWN_MODEL = "transformer"
 OWN_CONTEXT = 64

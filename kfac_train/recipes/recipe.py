@@ -10,11 +10,12 @@ import torch
 from kfac_train.arms.arm import TaskKind
 from kfac_train.arms.registry import ARMS, select_arm
 from kfac_train.criteria import CriterionConfig, CriterionsFactory
-from kfac_train.recipes import command_line, kfac_pytorch_flags
+from kfac_train.recipes import kfac_pytorch_flags
 from kfac_train.recipes.config_file import read_config
 from kfac_train.runtime.allocator import keep_freed_memory
 from kfac_train.runtime.errors import UsageError
-from kfac_train.runtime.options import OptionType, flag, option, option_types
+from kfac_train.settings import command_line
+from kfac_train.settings.options import OptionType, flag, option, option_types
 from kfac_train.training import Callback, Trainer
 from kfac_train.training.checkpoints import settings as stored_settings
 from kfac_train.training.options import TrainingOptions
@@ -73,7 +74,7 @@ class Recipe(Generic[_Options]):
         parser.add_argument(
             "--config", metavar="FILE", help="TOML, or a run's config.json; flags override it"
         )
-        command_line.add_options(parser, self.options, self._describe_default)
+        command_line.add_options(parser, self.options, self._describe_default, TrainingOptions)
         group = parser.add_argument_group("options of the criteria: " + ", ".join(self.criteria))
         users: dict[str, dict[str, tuple[OptionType, dataclasses.Field[Any]]]] = {}
         for name, registered in self.criteria.items():

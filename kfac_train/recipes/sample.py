@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 
 from kfac_train.models.language import next_log_probs
-from kfac_train.recipes import command_line
 from kfac_train.recipes.language_state import SavedModel, open_language_model
 from kfac_train.runtime import console, distributed
-from kfac_train.runtime.options import NON_NEGATIVE, POSITIVE, check_options, option
+from kfac_train.settings import command_line
+from kfac_train.settings.options import NON_NEGATIVE, POSITIVE, check_options, option
 
 
 @dataclass(kw_only=True)

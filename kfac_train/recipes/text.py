@@ -12,7 +12,7 @@ from kfac_train.recipes.language_state import SavedModel, is_checkpoint, open_la
 from kfac_train.recipes.recipe import RecipeOptions
 from kfac_train.runtime import console
 from kfac_train.runtime.errors import UsageError
-from kfac_train.runtime.options import OPEN_FRACTION, POSITIVE, option
+from kfac_train.settings.options import OPEN_FRACTION, POSITIVE, option
 
 PRETRAINED_CONTEXT = 256
 

@@ -17,7 +17,14 @@ from kfac_train.arms.options import UpdateOptions
 from kfac_train.arms.registry import OPTIMIZERS, select_arm
 from kfac_train.runtime import distributed
 from kfac_train.runtime.errors import UsageError
-from kfac_train.runtime.options import FRACTION, NON_NEGATIVE, POSITIVE, check_options, flag, option
+from kfac_train.settings.options import (
+    FRACTION,
+    NON_NEGATIVE,
+    POSITIVE,
+    check_options,
+    flag,
+    option,
+)
 
 
 @dataclass(kw_only=True)

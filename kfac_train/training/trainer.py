@@ -16,7 +16,7 @@ from kfac_train.data.examples import DatasetExamples, Examples, derive_seed, hol
 from kfac_train.runtime import console, distributed
 from kfac_train.runtime.errors import UsageError
 from kfac_train.runtime.files import to_json, write_json
-from kfac_train.runtime.options import check_options, flag
+from kfac_train.settings.options import check_options, flag
 from kfac_train.training import fingerprints
 from kfac_train.training.callbacks import Callback, ModelCallback
 from kfac_train.training.checkpoints.keeper import Keeper

@@ -152,7 +152,7 @@ def test_a_runs_config_repeats_it_through_the_console_script(monkeypatch):
     command = "kfac-train cifar --config first/config.json --log-dir again"
     monkeypatch.setattr(sys, "argv", command.split())
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr("kfac_train.recipes.command_line.run_command", lambda f: f(sys.argv[1:]))
+    monkeypatch.setattr("kfac_train.settings.command_line.run_command", lambda f: f(sys.argv[1:]))
     monkeypatch.setattr("kfac_train.recipes.recipe.keep_freed_memory", lambda: None)
     monkeypatch.delitem(sys.modules, "kfac_train.cifar")
     main()

@@ -9,7 +9,7 @@ from kfac_train.arms.options import OptimizerOptions
 from kfac_train.arms.registry import select_arm
 from kfac_train.runtime import console
 from kfac_train.runtime.errors import UsageError
-from kfac_train.runtime.options import flag, released_values
+from kfac_train.settings.options import flag, released_values
 from kfac_train.training.options import TrainingOptions
 
 Values = dict[str, Any]

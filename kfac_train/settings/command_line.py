@@ -12,8 +12,7 @@ from typing import Any, NoReturn
 
 from kfac_train.runtime import console
 from kfac_train.runtime.errors import DivergedError, UsageError
-from kfac_train.runtime.options import OptionType, flag, option_types
-from kfac_train.training.options import TrainingOptions
+from kfac_train.settings.options import OptionType, flag, option_types
 
 
 class Parser(argparse.ArgumentParser):
@@ -63,13 +62,14 @@ def add_options(
     parser: argparse.ArgumentParser,
     options_class: type,
     describe_default: Callable[[dataclasses.Field[Any]], str] = plain_default,
+    shared_class: type = object,
 ) -> None:
     """A group of flags for each class that declares fields, titled by its docstring."""
     fields = {field.name: field for field in dataclasses.fields(options_class)}
     kinds = option_types(options_class)
     bases = [base for base in options_class.__mro__ if getattr(base, "__annotations__", None)]
     # A recipe's own flags come first; the shared groups are inherited in reverse.
-    shared = [base for base in reversed(bases) if base in TrainingOptions.__mro__]
+    shared = [base for base in reversed(bases) if base in shared_class.__mro__]
     for base in [base for base in bases if base not in shared] + shared:
         group = parser.add_argument_group(base.__doc__)
         for name in base.__annotations__:

@@ -1,0 +1,1 @@
+"""Settings: how one is declared, read from flags and files, and merged with the others."""
