@@ -215,7 +215,7 @@ class KFAC:
         due = self._settings.is_due("factor_update_freq", state.steps)
         # A frozen layer is wanted too, in case it is thawed before the next backward pass.
         wanted = [layer for layer in observer.layers if due or not state.has_factors(layer)]
-        observer.capture.want(wanted, are_all=due, by_use=state.finds_by_use)
+        observer.capture.want(wanted, are_all=due)
         observer.recorder.restart(state.steps, self._ranks.rank)
         observer.timer.enabled = False
 

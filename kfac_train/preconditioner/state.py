@@ -28,8 +28,6 @@ class State:
         self._observer, self._exchange, self._settings = observer, exchange, settings
         self.steps = self.solver_retries = self.solver_failures = 0
         self.in_bfloat16 = False
-        # A run that began before weights were found by their use goes on as it began.
-        self.finds_by_use = True
         self.stacks: list[FactorStack] = []
         self._histories: dict[Layer, History] = {}
 
@@ -101,7 +99,6 @@ class State:
             "solver_retries": self.solver_retries,
             "solver_failures": self.solver_failures,
             "in_bfloat16": self.in_bfloat16,
-            "finds_by_use": self.finds_by_use,
             "layers": {
                 layer.name: held.get(layer.name, dict(EMPTY_STATE))
                 for layer in self._observer.layers
@@ -129,5 +126,4 @@ class State:
         self.steps = state["steps"]
         self.solver_retries = state["solver_retries"]
         self.solver_failures = state["solver_failures"]
-        self.in_bfloat16 = state.get("in_bfloat16", False)
-        self.finds_by_use = state.get("finds_by_use", False)
+        self.in_bfloat16 = state.get("in_bfloat16", False)  # Format 1 lacks this key.

@@ -238,7 +238,7 @@ def test_a_loop_that_trains_by_autograd_grad_alone_is_served():
     assert_close(grads(layer), expected)
 
 
-def test_a_run_that_began_with_fewer_layers_goes_on_with_them():
+def test_a_state_that_lacks_a_weight_found_by_use_loads_and_gains_it():
     def step(preconditioner):
         model.zero_grad()
         wavy(model(x)).backward()
@@ -252,9 +252,10 @@ def test_a_run_that_began_with_fewer_layers_goes_on_with_them():
     first.close()
     (second := attach(model)).load_state_dict(state)
     assert_same(second.state_dict(), state)
-    del state["layers"]["1"], state["finds_by_use"], state["in_bfloat16"]
+    del state["layers"]["1"], state["in_bfloat16"]
     second.load_state_dict(state)
-    assert step(second)
+    assert not step(second)
+    assert second.state_dict()["layers"]["1"]["factors"]
 
 
 @pytest.mark.parametrize("door", [attach, KFACOptimizer])

@@ -79,7 +79,7 @@ def _placed(rows: Tensor, start: int, features: int) -> Tensor:
     return F.pad(rows, margins) if any(margins) else rows
 
 
-class Uses(TorchFunctionMode):
+class WeightUseMode(TorchFunctionMode):
     """While it is on torch's stack of modes, it taps the calls that use a watched weight."""
 
     def __init__(self, recorder: Recorder, is_muted: Callable[[], bool]) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from kfac_train.curvature.layers.kinds import LayerKind
+from kfac_train.curvature.layers.kinds import LayerKind, copy_of_input
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 _FUNCTION_ATTRIBUTES = (
@@ -106,7 +106,6 @@ class ObservedAttention:
             return tensor.transpose(0, 1) if swap else tensor
 
         # The same products as torch's, so that even their rounding is the same.
-        sources = [query, key, value]
         q = swapped(query)
         k = q if key is query else swapped(key)
         v = k if value is key else swapped(value)
@@ -118,6 +117,10 @@ class ObservedAttention:
             outputs = [F.linear(*parts) for parts in zip((q, k, v), weights, biases)]
         else:
             outputs = F._in_projection_packed(q, k, v, module.in_proj_weight, module.in_proj_bias)  # type: ignore[attr-defined]
+        # The model may change its inputs in place before backward, so each is copied once.
+        sources = [copy_of_input(query, outputs[0])]
+        sources.append(sources[0] if key is query else copy_of_input(key, outputs[1]))
+        sources.append(sources[1] if value is key else copy_of_input(value, outputs[2]))
         projected = [
             swapped(self.observe(position, sources[position], swapped(output)))
             for position, output in enumerate(outputs)

@@ -91,6 +91,30 @@ class BareWeight(LayerKind):
         return weight if weight.ndim == 3 else weight[None]
 
 
+def autograd_keeps_input(kind: LayerKind, module: Any, inputs: Tensor, output: Tensor) -> bool:
+    """Whether autograd is known to save this very input, so that nobody may change it in place.
+
+    It saves a copy instead when the layer casts, pads or reshapes its input. We cannot tell what
+    a user's layer kind or a replaced `forward` does.
+    """
+    if "forward" in module.__dict__:
+        return False
+    if type(kind) is Embedding:
+        return True
+    if inputs.dtype != output.dtype:
+        return False
+    if type(kind) is Convolution:
+        return module.padding_mode == "zeros" and module.padding != "same"
+    is_linear = type(kind) is LayerKind or type(kind) is TransposedLinear
+    return is_linear and (inputs.ndim <= 2 or inputs.is_contiguous())
+
+
+def copy_of_input(inputs: Tensor, output: Tensor) -> Tensor:
+    """Copy a layer's input. Under autocast, the copy has the 16-bit type that the layer used."""
+    is_cast = inputs.is_floating_point() and output.dtype.itemsize < inputs.dtype.itemsize
+    return inputs.detach().to(output.dtype) if is_cast else inputs.detach().clone()
+
+
 # Keyed by import path where a class belongs to a package that the engine must not import.
 _KINDS: dict[type | str, type[LayerKind]] = {
     nn.Linear: LayerKind,
