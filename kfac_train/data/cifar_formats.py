@@ -17,7 +17,7 @@ PIXEL_BYTES = 3 * SIDE * SIDE
 # All that a pickled numpy array refers to, under numpy's old and new module names.
 _ARRAY_GLOBALS = {("numpy", "ndarray"), ("numpy", "dtype"), ("_codecs", "encode")} | {
     (f"numpy.{core}.{module}", name)
-    for core in ("core", "_observer")
+    for core in ("core", "_core")
     for module, name in (
         ("multiarray", "_reconstruct"),
         ("multiarray", "scalar"),
