@@ -8,14 +8,16 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
-from kfac_train.data.identity import fingerprint, is_held_out, key_of, scrambled
+from kfac_train.data.identity import extended, fingerprint, is_held_out, key_of, scrambled
 from kfac_train.runtime import console
 
 SplitRule = Literal["content", "shuffled"]
 FINGERPRINT_SAMPLE = 128
+# A user's own data set is read whole before training only up to these sizes.
+READ_WHOLE_EXAMPLES, READ_WHOLE_BYTES = 100_000, 1 << 30
 STOP_SIGNALS = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
 ]
@@ -59,9 +61,20 @@ class Examples:
             return None
         return np.fromiter(map(self.key, range(len(self))), np.uint64, len(self))
 
+    def identities(self) -> list[np.ndarray]:
+        """Arrays with a key for each example. Examples that agree in any array are copies.
+
+        There is none if the data set is too large to read once more, or changes as it is read.
+        """
+        if not 0 < len(self) <= READ_WHOLE_EXAMPLES:
+            return []
+        size = sum(getattr(leaf, "nbytes", 0) for leaf in tree_leaves(self.load(Request([0]))))
+        keys = self.keys() if size * len(self) <= READ_WHOLE_BYTES else None
+        return [] if keys is None else [keys]
+
     def fingerprint(self) -> str:
-        """A short text that changes with the data. Unless a subclass knows better, it samples."""
-        return fingerprint(len(self), "examples", self._sampled_keys())
+        """A short text that changes with the data. A very large data set is only sampled."""
+        return extended(fingerprint(len(self), "examples", self._sampled_keys()), self.identities())
 
     def _sampled_keys(self) -> list[int] | None:
         count = min(len(self), FINGERPRINT_SAMPLE)
@@ -154,8 +167,42 @@ class Subset(Examples):
         keys = self.whole.keys()
         return None if keys is None else scrambled(keys[self.indices.numpy()])
 
+    def identities(self) -> list[np.ndarray]:
+        return [keys[self.indices.numpy()] for keys in self.whole.identities()]
+
     def fingerprint(self) -> str:
         return fingerprint(len(self), "examples", self.whole.fingerprint(), self.indices)
+
+
+def copies_in(valid: Examples, train: Examples) -> np.ndarray:
+    """For each validation example, whether the training set holds it too."""
+    found = np.zeros(len(valid), bool)
+    own = valid.identities()
+    for keys, trained in zip(own, train.identities() if own else ()):
+        found |= np.isin(keys, trained)
+    return found
+
+
+def only(examples: Examples, wanted: np.ndarray) -> Subset:
+    """The examples for which `wanted` is true."""
+    indices = torch.from_numpy(np.flatnonzero(wanted))
+    if isinstance(examples, Subset):
+        return Subset(examples.whole, examples.indices[indices])
+    return Subset(examples, indices)
+
+
+def without_copies(valid: Examples, train: Examples) -> Examples | None:
+    """The validation examples that are not trained on, or `None` if there is none."""
+    copies = copies_in(valid, train)
+    if not copies.any():
+        return valid
+    if copies.all():
+        return None
+    console.warn(
+        f"{copies.sum():,} of {len(valid):,} validation examples are also in the training data, "
+        "and are left out of the score"
+    )
+    return only(valid, ~copies)
 
 
 def hold_out(

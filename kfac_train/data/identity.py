@@ -69,3 +69,11 @@ def is_held_out(key: Any, share: float) -> Any:
 
 def fingerprint(count: int, unit: str, *content: Any) -> str:
     return f"{count:,} {unit}, {key_of(*content):016x}"
+
+
+def extended(sampled: str, *content: Any) -> str:
+    """A fingerprint of samples, followed by a hash of all the content.
+
+    Stored runs hold only the first part, so they are compared by that.
+    """
+    return f"{sampled}{key_of(*content):016x}"

@@ -44,6 +44,9 @@ class TensorImages(Examples):
     def keys(self) -> np.ndarray:
         return np.fromiter(map(key_of, self.pixels.cpu().numpy()), np.uint64, len(self))
 
+    def identities(self) -> list[np.ndarray]:
+        return [self.keys()]
+
     def fingerprint(self) -> str:
         return fingerprint(len(self), "images", self.pixels, self.labels)
 

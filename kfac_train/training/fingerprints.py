@@ -32,6 +32,8 @@ def weights_fingerprint(model: nn.Module) -> list[float]:
 
 
 def _same(before: Any, now: Any) -> bool:
+    if isinstance(before, str) and isinstance(now, str):
+        return now.startswith(before)  # An older run holds only a fingerprint's sampled part.
     if not isinstance(now, list):
         return bool(before == now)
     tolerance = ROUNDING * now[0]

@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import TensorDataset
 
-from kfac_train.data.examples import DatasetExamples, Request, hold_out
+from kfac_train.data.examples import DatasetExamples, Request, hold_out, without_copies
 from kfac_train.data.identity import file_key, key_of
 from kfac_train.data.tensor_images import LabelledImages, Normalisation, TensorImages
+from kfac_train.training.fingerprints import changes
 
 
 def as_images(numbers):
@@ -70,6 +71,21 @@ def test_augmentation_does_not_move_examples_between_runs(capsys):
 def test_a_fingerprint_follows_the_content(build):
     versions = [[1, 2, 3], [1, 2, 4], [1, 3, 2], [1, 2, 3, 3], [1, 2, 3]]
     assert len({build(numbers).fingerprint() for numbers in versions}) == 4
+
+
+def test_one_changed_example_among_many_is_named():
+    before, after = as_items(range(999)), as_items([0, -1, *range(2, 999)])
+    assert changes({"data": before.fingerprint()}, {"data": after.fingerprint()})
+    stored = before.fingerprint()[:-16]  # A stored run has only the sampled part.
+    assert not changes({"data": stored}, {"data": before.fingerprint()})
+
+
+@pytest.mark.parametrize("build", [as_images, as_items])
+def test_copies_of_training_examples_are_not_scored(build, capsys):
+    train = build([1, 2, 3, 4])
+    assert members(without_copies(build([3, 4, 5, 6, 7]), train)) == {5, 6, 7}
+    assert "2 of 5" in capsys.readouterr().err
+    assert without_copies(build([2, 1]), train) is None
 
 
 @given(
