@@ -24,6 +24,8 @@ class Stream(Callback):
         self._dataset = dataset
         self._passes = 0
         self._resumed = False
+        self._seen: int | None = 0  # Examples read. A stored run may not say how many.
+        self._must_replay = False
         self.examples_scored = 0
 
     def _endless(self) -> Iterator[Any]:
@@ -47,10 +49,24 @@ class Stream(Callback):
     ) -> Generator[Any, None, None]:
         """Whole steps are read at once, so that all ranks are at the same place between them."""
         items, size = self._endless(), options.batch_size
-        for step in itertools.count(first_step):
+        per_step = size * options.workers
+
+        def read(step: int, count: int) -> list[Any]:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(derive_seed("stream", options.seed, step))
-                parts = [list(itertools.islice(items, size)) for _ in range(options.workers)]
+                return list(itertools.islice(items, count))
+
+        if self._seen is None or not first_step:
+            self._seen = first_step * per_step
+        if self._must_replay and self._seen:
+            # Each step is read under its own seed again, so that a shuffle comes out as it did.
+            console.say(f"Reading past the {self._seen:,} examples that this run has trained on")
+            for step, start in enumerate(range(0, self._seen, per_step)):
+                read(step, min(per_step, self._seen - start))
+        for step in itertools.count(first_step):
+            examples = read(step, per_step)
+            self._seen += per_step
+            parts = [examples[start : start + size] for start in range(0, per_step, size)]
             if step == first_step:
                 _check_ranks_agree(parts)
             yield from map(default_collate, parts[distributed.rank() :: distributed.world_size()])
@@ -66,19 +82,19 @@ class Stream(Callback):
         return default_collate([next(iter(self._dataset))])
 
     def on_save_checkpoint(self, trainer: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint["stream"] = saved = dict[str, Any](seen=self._seen)
         if hasattr(self._dataset, "state_dict"):
-            checkpoint["stream"] = {"passes": self._passes, "state": self._dataset.state_dict()}
+            saved |= {"passes": self._passes, "state": self._dataset.state_dict()}
 
     def on_load_checkpoint(self, trainer: Any, checkpoint: dict[str, Any]) -> None:
-        if "stream" not in checkpoint or not hasattr(self._dataset, "load_state_dict"):
-            console.warn(
-                "the training stream has no state_dict() and load_state_dict(), so it starts "
-                "from its beginning and this run will see those examples again"
-            )
+        saved = checkpoint.get("stream", {})
+        self._seen = saved.get("seen")
+        if "state" not in saved or not hasattr(self._dataset, "load_state_dict"):
+            self._must_replay = True
             return
-        self._passes, self._resumed = checkpoint["stream"]["passes"], True
+        self._passes, self._resumed = saved["passes"], True
         self._tell_pass()
-        self._dataset.load_state_dict(checkpoint["stream"]["state"])
+        self._dataset.load_state_dict(saved["state"])
 
 
 def _check_ranks_agree(parts: list[list[Any]]) -> None:

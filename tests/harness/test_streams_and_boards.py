@@ -40,15 +40,21 @@ def test_a_hugging_face_stream_resumes_exactly(stop_at):
     assert_same(final_weights("run"), final_weights("whole"))
 
 
-def test_a_stream_without_state_says_so(capsys):
+class Shuffled(Flowing):
+    def __iter__(self):
+        return (self.items[index] for index in torch.randperm(len(self.items)))
+
+
+def test_a_stream_without_state_skips_what_it_has_seen():
     with pytest.raises(UsageError, match="max_steps"):
         fit(train=Flowing(points()))
     with pytest.raises(UsageError, match="empty"):
         fit(train=Flowing([]), max_steps=1)
-    with pytest.raises(SystemExit):
-        fit(train=Flowing(points()), max_steps=30, callbacks=[SignalAt(3)])
-    assert fit(train=Flowing(points()), max_steps=30)["resumed_from_step"] == 4
-    assert "starts from its beginning" in capsys.readouterr().err
+    with pytest.raises(SystemExit):  # It stops in its second pass.
+        fit(train=Shuffled(points()), max_steps=20, callbacks=[SignalAt(10)])
+    assert fit(train=Shuffled(points()), max_steps=20)["resumed_from_step"] == 11
+    fit("whole", train=Shuffled(points()), max_steps=20)
+    assert_same(final_weights("run"), final_weights("whole"))
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
