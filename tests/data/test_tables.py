@@ -60,7 +60,7 @@ WRITERS = {
     "array": lambda rows: json.dumps(rows, indent=1),
     "objects": lambda rows: "".join(json.dumps(row, indent=1) for row in rows),
     "csv": lambda rows: as_csv(",", rows),
-    "titled": lambda rows: "“Our” pairs;;\n\n" + as_csv(";", rows) + ";;\n",
+    "titled": lambda rows: "Our “pairs”;;\n\n" + as_csv(";", rows) + ";;\n",
     "tsv": lambda rows: as_csv("\t", rows),
 }
 TEXTS = st.text("ab é,;|\"'\\{}[]\n😀", max_size=8).map("x{}".format)
@@ -80,6 +80,11 @@ def test_rows_come_back_however_they_were_saved(form, rows, encoding, ending, pa
     with mock.patch.object(text_files, "BLOCK_CHARACTERS", block):
         found = read_rows(saved(pack(text.encode(encoding))), ["chosen", "rejected"])
         assert [row.fields for row in found] == rows
+
+
+def test_prose_with_commas_on_each_line_is_one_cell():
+    rows = [{"prompt": "Tea?", "chosen": "Yes, please.\nThanks, Ann.", "rejected": "no"}]
+    assert read(as_csv(",", rows)) == read(as_jsonl(rows))
 
 
 def test_what_pandas_writes():
@@ -158,6 +163,8 @@ def third(**fields):
         ('prompt,chosen,rejected\n"a\nb",c,d\ne,f\n', "line 4.*2 cells"),
         ('prompt,chosen,rejected\na,"b,c\nd,e,f\n', "line 2.*CSV"),
         ('prompt\tchosen\trejected\n"a\tb\tc\n5"\te\tf\n', "line 2.*quote"),
+        ('prompt,chosen,rejected\na,"b,c\nd,e,f\ng,5",i\n', "line 2.*stray quote"),
+        ('prompt,chosen,rejected\n"a, b",c,"d\n\ne,f,6"\n', "line 2.*stray quote"),
         ("question,good,bad\na,b,c\n", "header"),
         ("prompt,chosen,rejected\nчай?,да,нет\n", "100% .*<unk>"),
         ("[]", "no usable pair"),

@@ -13,7 +13,6 @@ from typing import Any, BinaryIO, NamedTuple
 import pyarrow.parquet
 
 from kfac_train.data.text.text_files import DataFile, format_suffix
-from kfac_train.runtime import console
 from kfac_train.runtime.errors import UsageError, first_line
 
 MAX_ROW_CHARACTERS = 1_000_000
@@ -196,7 +195,7 @@ def _csv_body(
     lines, seen = itertools.tee(lines)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
     named = len(header) - next(i for i, name in enumerate(reversed(header)) if name.strip())
-    titles, doubtful = list(map(normal_name, header)), []
+    titles = list(map(normal_name, header))
     while True:
         before = reader.line_num
         place = f"line {line + before + 1}"
@@ -213,21 +212,33 @@ def _csv_body(
         names = list(map(normal_name, cells))
         if not any(names) or names == titles:
             continue
-        if len(spanned) > 1 and {text.count(separator) + 1 for text in spanned} == {named} != {1}:
-            # Prose has commas, but seldom tabs, and tables with tabs are often written unquoted.
-            if separator == "\t":
-                raise file.error(
-                    place,
-                    f"a quote here joins {len(spanned)} lines that each look like a whole row. "
-                    "Put that cell in quotes and double its own, or use JSONL",
-                )
-            doubtful.append(place)
+        if len(spanned) > 1 and _joins_rows(cells, separator, spaced):
+            raise file.error(
+                place,
+                f"a stray quote here joins {len(spanned)} lines that each look like a whole row. "
+                "Put that cell in quotes and double its own, or save the file as JSONL",
+            )
         if len(cells) < named or any(names[len(header) :]):
             problem = f"it has {len(cells)} cells, and the header has {named}"
             raise file.error(place, f"{problem}: {spanned[0].rstrip()[:40]!r}")
         yield _row(file, place, zip(header, cells))
-    if doubtful:
-        console.warn(
-            f"{file.path}: a quote joins lines that each look like a whole row, and they are read "
-            f"as one: {console.some(doubtful)}"
-        )
+
+
+def _joins_rows(cells: list[str], separator: str, spaced: bool) -> bool:
+    """Whether a cell is the rest of one row, any whole rows, and the start of another."""
+    # Prose has a space after its commas. So do the rows of some tables, where that proves nothing.
+    spaced = (
+        spaced or separator == "\t" or sum(c[:1] == " " for c in cells) >= max(2, len(cells) - 1)
+    )
+    for column, cell in enumerate(cells):
+        lines = cell.split("\n")
+        # A quote inside the cell was doubled, which shows that its writer meant to quote it.
+        if len(lines) < 2 or '"' in cell or separator not in cell:
+            continue
+        is_prose = not spaced and cell.count(separator) == cell.count(f"{separator} ")
+        first, *whole, last = (line.count(separator) for line in lines)
+        whole = [count for count, line in zip(whole, lines[1:]) if line.strip()]
+        fits = (first, last) == (len(cells) - 1 - column, column)
+        if fits and set(whole) <= {len(cells) - 1} and not is_prose:
+            return True
+    return False

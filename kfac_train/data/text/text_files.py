@@ -4,7 +4,6 @@ import contextlib
 import io
 import json
 import re
-import statistics
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
@@ -52,12 +51,9 @@ def _by_signature(head: bytes, table: dict[bytes, str]) -> str | None:
 
 
 def _encoding_of(head: bytes, given: str | None) -> str:
-    if (marked := json.detect_encoding(head)) in ("utf-8-sig", "utf-16", "utf-32"):
-        return marked
-    # The call looks at four bytes, which for UTF-16 with no mark must be Latin letters.
-    pieces = (head[start : start + 4] for start in range(0, len(head) or 1, 4))
-    found = statistics.mode(map(json.detect_encoding, pieces))
-    return given or (found if found.startswith("utf-16-") else "utf-8")
+    """--encoding is for the files that have no byte order mark."""
+    found = json.detect_encoding(head)
+    return found if found in ("utf-8-sig", "utf-16", "utf-32") else given or found
 
 
 class DataFile:
