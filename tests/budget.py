@@ -15,8 +15,52 @@ NO_LAUNCH = {"empty", "empty_like", "new_empty", "empty_strided", "empty_permute
 NO_LAUNCH |= {"_unsafe_view", "_local_scalar_dense"}
 
 
+def _strides(tensor):
+    """(stride, size) of each axis that is longer than one. The other strides have no effect."""
+    return [(stride, size) for stride, size in zip(tensor.stride(), tensor.shape) if size != 1]
+
+
+def _is_dense(tensor):
+    if tensor.layout != torch.strided:
+        return False
+    expected = 1
+    for stride, size in sorted(_strides(tensor)):
+        if stride != expected:
+            return tensor.numel() == 0
+        expected *= size
+    return True
+
+
+def slow_foreach(name, args):
+    """Why CUDA would run this `_foreach_` call with a kernel for each tensor, or `None`.
+
+    The conditions are those of `check_fast_path_restrictions` in torch's ForeachUtils.h.
+    """
+    if not name.startswith("_foreach_"):
+        return None
+    lists = [a for a in args if isinstance(a, list | tuple) and a and torch.is_tensor(a[0])]
+    tensors = [tensor for one in lists for tensor in one]
+    if not all(map(_is_dense, tensors)):
+        return "views with gaps"
+    if len({tensor.device for tensor in tensors}) > 1:
+        return "mixed devices"
+    # Only a copy may convert between its lists.
+    alike = lists if name.startswith("_foreach_copy") else [tensors]
+    if any(len({tensor.dtype for tensor in one}) > 1 for one in alike):
+        return "mixed types"
+    for first, *others in zip(*lists):
+        if any(other.shape != first.shape for other in others):
+            return "mixed shapes"
+        if any(_strides(other) != _strides(first) for other in others):
+            return "mixed strides"
+    return None
+
+
 class count(TorchDispatchMode):
-    """`with count() as budget:`. Views are free, and a `_foreach_` call counts once."""
+    """`with count() as budget:` counts kernels. Views are free.
+
+    A `_foreach_` call counts once on its fast path, and once for each tensor otherwise.
+    """
 
     def __init__(self):
         super().__init__()
@@ -38,7 +82,7 @@ class count(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         name = function.overloadpacket.__name__
         if not (function.is_view or name in NO_LAUNCH or function.namespace == "profiler"):
-            self.by_name[name] += 1
+            self.by_name[name] += len(args[0]) if slow_foreach(name, args) else 1
         self.host_reads += name in WAITS
         if name in PRODUCTS:
             left, right = [a for a in args if isinstance(a, torch.Tensor)][-2:]

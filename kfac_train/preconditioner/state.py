@@ -1,7 +1,7 @@
 """All that `KFAC` keeps between steps, and its saved form, which is by layer."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from typing import Any
 
 from torch import Tensor
@@ -59,6 +59,17 @@ class State:
         self._fit_sides()
         self._stack(self._layer_states(), optimized, self.steps)
 
+    def _stack_key(self, layer: Layer) -> Hashable:
+        """What layers of one shape must also have in common to share a stack.
+
+        A `_foreach_` copy is one kernel only if its tensors agree in strides and type. Weights
+        found by their use may never get samples, and would then be dead weight in a stack.
+        """
+        view = layer.view(layer.weight.detach())
+        strides = tuple(stride for stride, size in zip(view.stride(), view.shape) if size > 1)
+        bias_dtype = None if layer.bias is None else layer.bias.dtype
+        return strides, bias_dtype, layer in self._observer.coverage.found_by_use
+
     def _stack(self, saved: LayerStates, optimized: Collection[Tensor], steps: int) -> None:
         states = {}
         for layer in self._observer.layers:
@@ -66,9 +77,8 @@ class State:
             state = state if _fits(state, layer) else EMPTY_STATE
             if state["factors"] or (layer.weight.requires_grad and layer.weight in optimized):
                 states[layer] = state
-        by_use, exchange = self._observer.coverage.found_by_use, self._exchange
-        # Weights that may never give rows stay apart, so that they cost the rest nothing.
-        groups = group_alike(states, by_use.__contains__, exchange.placement.team_count)
+        exchange = self._exchange
+        groups = group_alike(states, self._stack_key, exchange.placement.team_count)
         stacks = [FactorStack(layers, self._settings.method) for layers in groups]
         owners = share_out([stack.solve_cost for stack in stacks], exchange.ranks.world_size)
         for stack, owner in zip(stacks, owners):
