@@ -1,8 +1,10 @@
 """Muon for hidden weights, and AdamW for the rest."""
 
 import re
+from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 from torch.optim import Optimizer
 
 from kfac_train.arms.arm import Arm
@@ -32,8 +34,35 @@ def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
     )
 
 
+def muon_for(
+    model: nn.Module,
+    lr: float = 0.02,
+    adamw_lr: float = 3e-3,
+    *,
+    momentum: float = 0.95,
+    weight_decay: float = 0.0,
+) -> Muon:
+    """Muon on the model's hidden matrices, and AdamW on the rest. Vectors are not decayed."""
+    hidden = _hidden_matrices(model) - _other_input_weights(model)
+    trained = [p for p in model.parameters() if p.requires_grad]
+    rest = [p for p in trained if p not in hidden]
+    groups: list[dict[str, Any]] = [
+        {"params": [p for p in trained if p in hidden], "weight_decay": weight_decay, "muon": True},
+        {"params": [p for p in rest if p.ndim > 1], "weight_decay": weight_decay, "lr": adamw_lr},
+        {"params": [p for p in rest if p.ndim <= 1], "lr": adamw_lr},
+    ]
+    return Muon(
+        [group for group in groups if group["params"]],
+        lr=lr,
+        momentum=momentum,
+        nesterov=momentum > 0,
+        betas=(0.9, 0.99),
+        cuts=_cuts(model),
+    )
+
+
 def _hidden_matrices(model: nn.Module) -> set[Tensor]:
-    """What Muon's authors mean it for: all matrices but embeddings and the output layer."""
+    """Muon's authors use it for every matrix except embeddings and the output layer."""
     modules = list(model.modules())
     outer: list[nn.Module] = [m for m in modules if isinstance(m, nn.Linear)][-1:]  # type: ignore[assignment]
     outer += [m for m in modules if isinstance(m, nn.Embedding | nn.AdaptiveLogSoftmaxWithLoss)]
@@ -56,7 +85,16 @@ def _cuts(model: nn.Module) -> dict[Tensor, Cut]:
     # Hugging Face's Conv1D is a linear layer that stores (inputs, outputs).
     transposed = {m.weight for m in model.modules() if "Conv1D" in class_names(m)}
     fused = output_pieces(model)
-    return {p: Cut(tuple(fused.get(p, ())), p in transposed) for p in model.parameters()}
+    batched = {
+        weight
+        for module in model.modules()
+        if not (hasattr(module, "kernel_size") or isinstance(module, ParametrizationList))
+        for weight in module.parameters(recurse=False)
+        if weight.ndim == 3 and min(weight.shape[1:]) > 1
+    }
+    return {
+        p: Cut(tuple(fused.get(p, ())), p in transposed, p in batched) for p in model.parameters()
+    }
 
 
 ARM = Arm(

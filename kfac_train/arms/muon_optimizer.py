@@ -10,21 +10,30 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 from torch.optim.adamw import adamw
 
-from kfac_train.optimizer.polar import fastest_dtype, orthogonalise
+from kfac_train.arms.newton_schulz import fastest_dtype, orthogonalise
 from kfac_train.runtime.shards import is_sharded, local_part
 
 MAX_STACK_ELEMENTS = 1 << 26
 
 
 class Cut(NamedTuple):
-    """How a weight falls into matrices shaped (outputs, inputs...)."""
+    """How a weight divides into the matrices that are orthogonalised.
+
+    Attributes:
+        sizes: The outputs of each piece of a fused projection.
+        transposed: Whether the weight is stored as (inputs, outputs).
+        batched: Whether its first dimension counts separate matrices, such as experts.
+    """
 
     sizes: tuple[int, ...] = ()
     transposed: bool = False
+    batched: bool = False
 
 
 def directions(stack: Tensor, cut: Cut, dtype: torch.dtype | None = None) -> Tensor:
-    """For a stack of whole weights' updates: each piece orthogonalised, at Muon's length."""
+    """Orthogonalise each matrix in a stack of whole weights' updates, and scale it as Muon does."""
+    if cut.batched:
+        return directions(stack.flatten(0, 1), Cut(), dtype).reshape(stack.shape)
     matrices = stack.mT if cut.transposed else stack.flatten(2)
     pieces = []
     for piece in matrices.split(list(cut.sizes or matrices.shape[1:2]), 1):
@@ -35,7 +44,7 @@ def directions(stack: Tensor, cut: Cut, dtype: torch.dtype | None = None) -> Ten
 
 
 def _directions_by_owner(stack: Tensor, cut: Cut, weight: DTensor) -> Tensor:
-    """For a stack of shards. Each rank gathers some of the weights whole, and sends back steps."""
+    """Each rank gathers some of the sharded updates whole, and sends their steps back."""
     mesh, shape = weight.device_mesh, torch.Size([len(stack), *weight.shape])
     layout: dict[str, Any] = {"shape": shape, "stride": torch.empty(shape, device="meta").stride()}
     by_rows = [Shard(p.dim + 1) if isinstance(p, Shard) else p for p in weight.placements]
@@ -48,7 +57,7 @@ def _directions_by_owner(stack: Tensor, cut: Cut, weight: DTensor) -> Tensor:
     )
 
 
-class Stack(NamedTuple):
+class MuonStack(NamedTuple):
     """This rank's parts of weights that have the same shape and cut."""
 
     weights: list[Tensor]
@@ -59,7 +68,7 @@ class Stack(NamedTuple):
 
 
 def _step_stacks(
-    stacks: list[Stack],
+    stacks: list[MuonStack],
     rate: Tensor,
     skip: Tensor,
     momentum: float,
@@ -80,7 +89,7 @@ def _step_stacks(
 
 
 class Muon(torch.optim.Optimizer):
-    """The update of `torch.optim.Muon`, with filters flattened, in groups that set `muon`.
+    """Groups that set `muon` take the update of `torch.optim.Muon`, and the others AdamW's.
 
     Like torch's fused optimizers, it changes nothing while its `found_inf` tensor is 1.
     """
@@ -120,7 +129,7 @@ class Muon(torch.optim.Optimizer):
         return loss
 
     def _muon_step(self, weights: list[Any], group: dict[str, Any]) -> None:
-        # A tensor, so that a new rate compiles nothing.
+        # The rate is a tensor, so that a new value does not cause a recompilation.
         exact = torch.promote_types(weights[0].dtype, torch.float32)
         rate = torch.full((), group["lr"], dtype=exact, device=weights[0].device)
         skip = rate < 0 if self.found_inf is None else self.found_inf > 0
@@ -129,7 +138,7 @@ class Muon(torch.optim.Optimizer):
         stacks, dtype = list(self._stacks(weights)), fastest_dtype(rate.device)
         self._step_stacks(stacks, rate, skip, group["momentum"], group["nesterov"], dtype)
 
-    def _stacks(self, weights: list[Any]) -> Iterator[Stack]:
+    def _stacks(self, weights: list[Any]) -> Iterator[MuonStack]:
         alike = defaultdict(list)
         for weight in weights:
             alike[weight.shape, weight.dtype, self._cuts.get(weight, Cut())].append(weight)
@@ -141,7 +150,7 @@ class Muon(torch.optim.Optimizer):
             size = ranks * max(1, MAX_STACK_ELEMENTS // max(1, shape.numel()))
             for start in range(0, len(members), size):
                 some = members[start : start + size]
-                yield Stack(
+                yield MuonStack(
                     [local_part(weight) for weight in some],
                     [local_part(weight.grad) for weight in some],
                     [local_part(self.state[weight]["momentum_buffer"]) for weight in some],

@@ -1,13 +1,14 @@
 """How well a run uses its machine: time in the update, memory, and a card's arithmetic."""
 
 import contextlib
+import re
 import sys
 import time
 from collections.abc import Iterator
 
 import torch
 
-# Dense bfloat16 FLOP/s. The first name that is part of a card's own counts.
+# Dense bfloat16 FLOP/s. A card has the first entry whose words are all in its name.
 PEAK_FLOPS = {
     "A100": 312e12,
     "H100 PCIe": 756e12,
@@ -15,17 +16,24 @@ PEAK_FLOPS = {
     "H100": 989e12,
     "H200 NVL": 835e12,
     "H200": 989e12,
+    "B200": 2250e12,
+    "GB200": 2500e12,
     "L40S": 362e12,
 }
 
 
 def peak_flops(device: torch.device) -> float | None:
+    """The card's peak. It is `None` for a CPU, an unknown card, or a share of a card."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    return next((peak for card, peak in PEAK_FLOPS.items() if card in name), None)
+    words = set(re.split(r"[\s-]+", name))
+    # A MIG slice is named like "A100-SXM4-40GB MIG 1g.5gb", and a virtual GPU like "A100-4C".
+    if "MIG" in words or re.search(r"-\d+[ABCQ]$", name):
+        return None
+    return next((peak for card, peak in PEAK_FLOPS.items() if set(card.split()) <= words), None)
 
 
 def peak_memory_bytes(device: torch.device) -> dict[str, float]:
-    """This rank's: tensors on a card, or else the whole process."""
+    """The peak of this rank's tensors on a card, or of the whole process on a CPU."""
     if device.type == "cuda":
         return {"peak_memory_bytes": torch.cuda.max_memory_allocated(device)}
     if sys.platform == "win32":

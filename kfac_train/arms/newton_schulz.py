@@ -1,0 +1,53 @@
+"""Muon's Newton-Schulz iteration (Jordan et al., 2024), which roughly orthogonalises a matrix."""
+
+import torch
+from torch import Tensor
+
+A, B, C = 3.4445, -4.7750, 2.0315
+ROUNDS = 5
+# Above this aspect ratio, a round on the Gram matrix takes less arithmetic than a plain one.
+GRAM_ASPECT_RATIO = 1.5
+
+
+def fastest_dtype(device: torch.device) -> torch.dtype:
+    """bfloat16, as in `torch.optim.Muon`, except on a CPU that would only emulate it.
+
+    There it is several times slower than float32, which would handicap Muon in a comparison.
+    """
+    native = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    return torch.bfloat16 if device.type != "cpu" or native() else torch.float32
+
+
+def orthogonalise(matrices: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Move the singular values of a (count, rows, columns) stack to between 0.7 and 1.2."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = (matrices.mT if tall else matrices).to(dtype or fastest_dtype(matrices.device))
+    x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp_min(1e-7)
+    if x.shape[2] <= GRAM_ASPECT_RATIO * x.shape[1]:
+        spans = [1] * ROUNDS
+    else:
+        # Each round multiplies the Gram matrix's rounding errors by about twelve. In 16 bits it
+        # must therefore be formed again from x after two rounds.
+        spans = [1, 2, 2] if x.dtype.itemsize < 4 else [ROUNDS]
+    for rounds in spans:
+        x = _iterate(x, rounds)
+    return x.mT if tall else x
+
+
+def _iterate(x: Tensor, rounds: int) -> Tensor:
+    """Apply x <- (A + B G + C G²) x that many times, where G = x xᵀ.
+
+    Every round's polynomial is as small as G, so they are multiplied together and applied to x
+    once. This is the Gram Newton-Schulz of Dao-AILab.
+    """
+    gram = x.bmm(x.mT)
+    terms = torch.baddbmm(gram, gram, gram, beta=B, alpha=C)
+    if rounds == 1:
+        return torch.baddbmm(x, terms, x, beta=A)
+    product = terms + A * torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
+    for _ in range(rounds - 1):
+        half = torch.baddbmm(gram, gram, terms, beta=A)
+        gram = torch.baddbmm(half, terms, half, beta=A)
+        terms = torch.baddbmm(gram, gram, gram, beta=B, alpha=C)
+        product = torch.baddbmm(product, terms, product, beta=A)
+    return product.bmm(x)
