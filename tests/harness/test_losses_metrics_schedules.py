@@ -18,7 +18,7 @@ from kfac_train import (
     accuracy,
     create_lr_schedule,
 )
-from kfac_train.arms import muon
+from kfac_train.arms import muon_optimizer as muon
 from kfac_train.training.options import TrainingOptions
 from kfac_train.training.plan import Plan
 from kfac_train.training.schedule import rate_schedule
@@ -121,6 +121,6 @@ def test_muon_follows_torchs_muon_and_adamw(monkeypatch, dtype):
             other.grad = one.grad.reshape(other.shape).clone()
         for optimizer in optimizers:
             optimizer.step()
-    tolerance = 1e-6 if dtype == torch.bfloat16 else 0.03
+    tolerance = 0.03  # torch iterates in bfloat16, and never on the Gram matrix.
     for one, other in zip(ours, theirs):
         assert (one.flatten() - other.flatten()).norm() <= tolerance * other.norm()
