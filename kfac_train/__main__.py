@@ -4,7 +4,7 @@ import argparse
 import runpy
 import sys
 
-COMMANDS = ("cifar", "imagenet", "lm", "preference", "compare", "sample", "export")
+COMMANDS = ("cifar", "imagenet", "lm", "preference", "compare", "predict", "sample", "export")
 
 
 def main() -> None:

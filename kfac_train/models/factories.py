@@ -11,6 +11,22 @@ from kfac_train.runtime.errors import UsageError, first_line
 from kfac_train.settings.options import import_object
 
 
+class Logits(nn.Module):
+    """A model's logits as a plain tensor, without the outputs past the first `count`.
+
+    A factory's model may wrap them as transformers does, or have more outputs than there are names.
+    """
+
+    def __init__(self, model: nn.Module, count: int) -> None:
+        super().__init__()
+        self.model = model
+        self.count = count
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        output = self.model(inputs)
+        return getattr(output, "logits", output)[..., : self.count]
+
+
 def call_factory(path: str, **offered: Any) -> nn.Module:
     """Call `package.module:factory` with those of the offered keywords that it takes."""
     factory = import_object(path, "--model")
