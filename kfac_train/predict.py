@@ -3,8 +3,8 @@
 import io
 import sys
 
-from kfac_train.recipes.command_line import run_command
 from kfac_train.recipes.predict import predict
+from kfac_train.settings.command_line import run_command
 
 if __name__ == "__main__":
     if isinstance(sys.stdout, io.TextIOWrapper):

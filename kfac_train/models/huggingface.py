@@ -15,9 +15,9 @@ from kfac_train.runtime import huggingface
 from kfac_train.runtime.scores import IGNORE_INDEX, Scores, target_scores
 
 
-def is_stock_model(model: nn.Module) -> bool:
-    """Whether its class is one of transformers' own, which a config names."""
-    return type(model).__module__.startswith("transformers.models.")
+def is_stock_class(model_class: type) -> bool:
+    """Whether it is one of transformers' own, which a config names."""
+    return model_class.__module__.startswith("transformers.models.")
 
 
 def describe(model: Any) -> dict[str, Any]:

@@ -126,27 +126,32 @@ class Llama(OwnModel):
             x = block(x, cos, sin)
         return self.norm(x)
 
-    def to_transformers(self) -> Any:
-        """The same function as a `LlamaForCausalLM`. The head must be a full one."""
+    def transformers_config(self) -> dict[str, Any]:
+        """The keywords of a `LlamaConfig` of the same shape."""
         shape = self.architecture
-        model = huggingface.rebuild(
-            {
-                "model_type": "llama",
-                "vocab_size": shape["vocab_size"],
-                "hidden_size": shape["width"],
-                "intermediate_size": gated_width(shape["width"]),
-                "num_hidden_layers": shape["layers"],
-                "num_attention_heads": shape["heads"],
-                "max_position_embeddings": shape["context"],
-                "rms_norm_eps": NORM_EPSILON,
-                "rope_parameters": {"rope_type": "default", "rope_theta": ROTARY_BASE},
-                "tie_word_embeddings": False,
-                "bos_token_id": None,
-                "eos_token_id": None,
-            }
-        )
+        return {
+            "vocab_size": shape["vocab_size"],
+            "hidden_size": shape["width"],
+            "intermediate_size": gated_width(shape["width"]),
+            "num_hidden_layers": shape["layers"],
+            "num_attention_heads": shape["heads"],
+            "max_position_embeddings": shape["context"],
+            "rms_norm_eps": NORM_EPSILON,
+            "rope_parameters": {"rope_type": "default", "rope_theta": ROTARY_BASE},
+            "tie_word_embeddings": False,
+            "bos_token_id": None,
+            "eos_token_id": None,
+        }
+
+    def copy_to(self, model: Any) -> Any:
+        """Give these weights to a `LlamaForCausalLM` with the same shape and kind of head."""
         model.model.embed_tokens.load_state_dict(self.tokens.state_dict())
         model.model.layers.load_state_dict(self.blocks.state_dict())
         model.model.norm.load_state_dict(self.norm.state_dict())
         model.lm_head.load_state_dict(self.head.state_dict())
         return model
+
+    def to_transformers(self) -> Any:
+        """The same function as a `LlamaForCausalLM`. The head must be a full one."""
+        config = {"model_type": "llama", **self.transformers_config()}
+        return self.copy_to(huggingface.rebuild(config))

@@ -1,18 +1,20 @@
 """What a checkpoint needs for a language model to be rebuilt from it alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 from kfac_train.curvature.wrappers import unwrap
 from kfac_train.data.text.tokenizers import Tokenizer, restore_tokenizer
 from kfac_train.models.factories import call_factory
 from kfac_train.models.heads import OwnModel
-from kfac_train.models.huggingface import HuggingFaceModel, describe, is_stock_model, rebuild
+from kfac_train.models.huggingface import HuggingFaceModel, describe, is_stock_class, rebuild
 from kfac_train.models.llama import Llama
 from kfac_train.models.transformer import Transformer
+from kfac_train.recipes.saved_runs import is_image_run, needs_factory, no_recipe_wrote
 from kfac_train.runtime.errors import UsageError
 from kfac_train.training.callbacks import Callback
 from kfac_train.training.checkpoints.file import load_weights
@@ -22,10 +24,22 @@ from kfac_train.training.trainer import Trainer
 OWN_MODELS: dict[str, Callable[..., OwnModel]] = {"transformer": Transformer, "llama": Llama}
 
 
-def _architecture(model: nn.Module) -> dict[str, Any]:
-    if is_stock_model(model):
+def _unsharded_class(model: nn.Module) -> type:
+    """FSDP2 moves a model into a subclass of its own."""
+    return next(c for c in type(model).__mro__ if not issubclass(c, FSDPModule))
+
+
+def is_own_model(model: nn.Module) -> bool:
+    """A user's subclass may compute something else, so it does not count."""
+    return _unsharded_class(model) in OWN_MODELS.values()
+
+
+def _architecture(model: Any) -> dict[str, Any]:
+    if is_stock_class(_unsharded_class(model)):
         return {"kind": "factory", **describe(model)}
-    return getattr(model, "architecture", {"kind": "factory"})
+    if is_own_model(model) or isinstance(model, HuggingFaceModel):
+        return model.architecture
+    return {"kind": "factory"}
 
 
 class LanguageState(Callback):
@@ -69,8 +83,19 @@ def is_checkpoint(name: str) -> bool:
 
 def open_language_model(path: Path, factory: str | None = None) -> SavedModel:
     checkpoint = open_checkpoint(path)
+    if is_image_run(checkpoint):
+        raise UsageError(
+            f"{path} is not a checkpoint of the lm or the preference recipe. It holds an image "
+            "classifier, which `python -m kfac_train.predict` runs"
+        )
+    return restore_language_model(checkpoint, path, factory)
+
+
+def restore_language_model(
+    checkpoint: Mapping[str, Any], path: Path, factory: str | None = None
+) -> SavedModel:
     if "language_model" not in checkpoint:
-        raise UsageError(f"{path} is not a checkpoint of the lm or the preference recipe")
+        raise no_recipe_wrote(path)
     saved = checkpoint["language_model"]
     tokenizer = restore_tokenizer(saved["tokenizer"])
     settings = dict(saved["architecture"])
@@ -86,10 +111,7 @@ def open_language_model(path: Path, factory: str | None = None) -> SavedModel:
     elif "config" in settings:
         model = HuggingFaceModel(rebuild(**settings))
         weights = {f"model.{name}": value for name, value in weights.items()}
-    else:  # A file never gets to choose code to import.
-        raise UsageError(
-            f"{path} holds a model of your own, which only its factory can rebuild. `sample` and "
-            "`export` take that as --model package.module:factory"
-        )
+    else:
+        raise needs_factory(path, checkpoint.get("settings", {}).get("model"))
     load_weights(model, weights)
     return SavedModel(model, tokenizer, saved["context"])

@@ -16,11 +16,11 @@ from torch import Tensor
 
 from kfac_train.data.image_files import UnreadableImageError
 from kfac_train.data.image_folders import JUNK, SUFFIXES
-from kfac_train.recipes import command_line
 from kfac_train.recipes.saved_classifier import SavedClassifier, restore_classifier
 from kfac_train.runtime import console, distributed
 from kfac_train.runtime.errors import UsageError, first_line
 from kfac_train.runtime.plain_text import for_spreadsheet, one_line
+from kfac_train.settings import command_line
 from kfac_train.training.checkpoints.run_folder import open_checkpoint
 
 AnyPath = str | os.PathLike[str]

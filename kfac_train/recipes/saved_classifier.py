@@ -1,6 +1,5 @@
 """An image run's model, class names and evaluation transform, rebuilt from its checkpoint."""
 
-import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,6 +18,7 @@ from kfac_train.data.image_files import open_image
 from kfac_train.data.tensor_images import Normalisation
 from kfac_train.models.factories import Logits, call_factory, fit_to_images
 from kfac_train.models.vision import build_classifier
+from kfac_train.recipes.saved_runs import is_image_run, needs_factory, no_recipe_wrote
 from kfac_train.runtime.errors import UsageError
 from kfac_train.training.checkpoints.file import load_weights
 
@@ -48,11 +48,6 @@ class SavedClassifier:
         return self.seen_as.get("grey", False)
 
 
-def is_image_run(checkpoint: Mapping[str, Any]) -> bool:
-    dataset = checkpoint.get("settings", {}).get("dataset")
-    return "image_model" in checkpoint or dataset in CLASS_NAMES
-
-
 def _description(checkpoint: Mapping[str, Any]) -> tuple[list[str], dict[str, Any]]:
     """The imagenet recipe records its classes and transform. For cifar, the data set fixes both."""
     if "image_model" in checkpoint:
@@ -74,10 +69,7 @@ def restore_classifier(
     if "language_model" in checkpoint:
         raise UsageError(f"{path} holds a language model: use `python -m kfac_train.sample`")
     if not is_image_run(checkpoint):
-        raise UsageError(
-            f"{path} was not written by the cifar or the imagenet recipe, so it records no model "
-            "or classes. Build the model yourself, and load it with kfac_train.load_checkpoint"
-        )
+        raise no_recipe_wrote(path)
     classes, seen_as = _description(checkpoint)
     name, size = seen_as["name"], seen_as["size"]
     if ":" not in name:
@@ -87,10 +79,7 @@ def restore_classifier(
     elif factory:
         model = call_factory(factory, num_classes=len(classes))
     else:
-        raise UsageError(
-            f"{path} holds a model that a factory made, and a checkpoint never chooses code to "
-            f"import. If you trust that code, give --model {shlex.quote(name)}"
-        )
+        raise needs_factory(path, name)
     # This pass also gives lazy layers their shapes, which loading needs.
     sample = torch.zeros(1, 3, size, size)
     fit_to_images(model, factory or name, sample, len(classes), channels_last=False)
