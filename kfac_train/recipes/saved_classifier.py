@@ -40,7 +40,8 @@ class SavedClassifier:
 
     def read(self, path: Path) -> Tensor:
         """The file as the run's validation would have given it to the model."""
-        image = open_image(path, side=decoded_side(self.seen_as["size"]))
+        side, grey_ranges = decoded_side(self.seen_as["size"]), self.seen_as.get("grey_ranges")
+        image = open_image(path, side=side, grey_ranges=grey_ranges)
         return self.transform(image.convert("L").convert("RGB") if self.is_grey else image)
 
     @property

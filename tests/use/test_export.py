@@ -30,6 +30,7 @@ from kfac_train.recipes.exports import own_models, tokenizer
 from kfac_train.recipes.language_state import open_language_model
 from kfac_train.recipes.predict import predict_images
 from kfac_train.recipes.sample import sample
+from kfac_train.runtime.console import printable
 
 
 def language_runs():
@@ -94,7 +95,7 @@ def test_exports_give_the_same_outputs_where_this_package_cannot_be_imported(cap
             assert_close(found["log_probs"][:, end], expected, atol=1e-4, rtol=1e-4)
         if not factory:
             sample([run, "--prompt", prompt, "--tokens", str(found["count"]), "--temperature", "0"])
-            assert capsys.readouterr().out == found["generated"] + "\n", name
+            assert capsys.readouterr().out == printable(found["generated"]) + "\n", name
 
 
 @pytest.mark.parametrize("cutoffs", [(), (3, 7)])
