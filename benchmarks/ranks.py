@@ -65,7 +65,7 @@ def computed() -> str:
     rows = [["any", "DDP SGD", f"{gradients / 1e6:.0f}", "0", "0"]]
     for ranks in (8, 64, 512):
         for strategy in STRATEGIES:
-            teams = Placement(ranks, settings.Settings(strategy=strategy)).team_count
+            teams = Placement(ranks, settings.Settings(strategy=strategy)).worker_group_count
             stacks = [FactorStack(alike, "inverse") for alike in group_alike(layers, parts=teams)]
             owners = share_out([stack.solve_cost for stack in stacks], ranks)
             held = [[s for s, o in zip(stacks, owners) if o % teams == t] for t in range(teams)]

@@ -1,1 +1,1 @@
-"""What `KFAC` and `KFACOptimizer` share: layers, capture, factors and ranks."""
+"""The code that `KFAC` and `KFACOptimizer` share: layers, capture, factors and ranks."""

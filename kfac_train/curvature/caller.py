@@ -1,4 +1,4 @@
-"""Warnings that point at the user's own line."""
+"""Warnings that point at the user's line of code, not at ours or torch's."""
 
 import sys
 import warnings

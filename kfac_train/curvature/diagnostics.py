@@ -11,14 +11,14 @@ from torch import Tensor
 
 
 class PhaseTimer:
-    """Seconds for each phase of a step. Off, it costs nothing and never waits for a GPU."""
+    """Times the phases of a step. While it is disabled, it never synchronises with a GPU."""
 
     def __init__(self) -> None:
         self.enabled = self.with_layers = False
         self.seconds: dict[str, float] = defaultdict(float)
 
     def start(self, *, with_layers: bool = True) -> None:
-        """Time the coming step. Measuring its layers too takes far longer than the step."""
+        """Time the next step. `with_layers` adds per-layer measures, which are much slower."""
         self.enabled, self.with_layers = True, with_layers
         self.seconds.clear()
 
@@ -37,7 +37,7 @@ class PhaseTimer:
 
     @contextlib.contextmanager
     def pause(self, name: str) -> Iterator[None]:
-        """Leave something out of the phase that it lies within."""
+        """Leave a block out of the time of the enclosing phase `name`."""
         start = self._now()
         yield
         self.seconds[name] -= self._now() - start
@@ -70,7 +70,7 @@ def measure_layer(
 
 
 def _condition(factor: Tensor, shift: Tensor) -> float:
-    """Largest over smallest eigenvalue of the damped factor, in its worst group."""
+    """The condition number of the damped factor, in the group where it is largest."""
     values = factor if factor.shape[-1] == 1 else torch.linalg.eigvalsh(factor)
     values = values.flatten(1).clamp_min(0) + shift[:, None]
     return (values.amax(1) / values.amin(1)).max().item()

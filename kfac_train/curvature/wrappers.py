@@ -1,10 +1,10 @@
-"""Seeing through DDP, FSDP and torch.compile."""
+"""Helpers that find the model inside DDP, FSDP and torch.compile wrappers."""
 
 from collections.abc import Iterator
 
 from torch import nn
 
-# Matched by name, so that nothing heavy is imported to recognise a wrapper.
+# Wrappers are matched by class name, because importing FSDP or dynamo is slow.
 _INNER_ATTRIBUTE = {
     "DistributedDataParallel": "module",
     "DataParallel": "module",
@@ -19,7 +19,7 @@ def class_names(module: object) -> list[str]:
 
 
 def wrapper_chain(model: nn.Module) -> Iterator[nn.Module]:
-    """Each wrapper from the outside in, and last the model itself."""
+    """Yield each wrapper from the outside in, and then the model itself."""
     yield model
     for name in class_names(model):
         if name in _INNER_ATTRIBUTE:
@@ -33,11 +33,11 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 def plain_name(name: str) -> str:
-    """A submodule's or parameter's name as it would be had no part been compiled."""
+    """A submodule's or parameter's name without the `_orig_mod` that torch.compile adds."""
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
 def is_sharded(model: nn.Module) -> bool:
-    """By either FSDP, or by tensor parallelism."""
+    """Whether FSDP1, FSDP2 or tensor parallelism has sharded any part of the model."""
     marks = {"FullyShardedDataParallel", "FSDPModule", "DTensor"}
     return any(marks & set(class_names(part)) for part in (*model.modules(), *model.parameters()))

@@ -1,4 +1,4 @@
-"""The hook that stored models name.
+"""The hook that old pickled models refer to.
 
 A model pickled by version 0.1 with `KFAC` attached refers to `_inert_hook` by this module's path.
 Unpickling imports that path before any migration can run, so the function has to live here.

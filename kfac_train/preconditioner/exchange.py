@@ -1,4 +1,7 @@
-"""Sending `KFAC`'s decompositions and directions. Their order depends only on what was agreed."""
+"""Broadcasts `KFAC`'s decompositions and preconditioned gradients between ranks.
+
+The order of the collectives depends only on values that all ranks share.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -13,35 +16,35 @@ from kfac_train.preconditioner.placement import Placement
 from kfac_train.preconditioner.settings import Settings
 
 
-class _Group(NamedTuple):
-    ranks: list[int]  # As numbered in the model's process group.
+class _RankGroup(NamedTuple):
+    ranks: list[int]  # They are numbered as in the model's process group.
     handle: Any
 
 
 def _timeout_of(group: Any) -> timedelta | None:
-    """A new group would otherwise wait its backend's default. torch has no public way to ask."""
+    """The timeout of a process group, for new groups to inherit. torch has no public getter."""
     try:
         return group._get_backend(group._device_types[0]).options._timeout
     except (AttributeError, IndexError, RuntimeError):
         return None
 
 
-class Exchange:
-    """Each tensor comes with the rank that solves its stack. Alone, it does nothing."""
+class WorkerExchange:
+    """Each tensor is given with its stack's inverse worker. A single process sends nothing."""
 
     def __init__(self, ranks: Ranks, settings: Settings) -> None:
         self.ranks = ranks
         self.placement = Placement(ranks.world_size, settings)
-        self._everyone = _Group(list(range(ranks.world_size)), ranks.group)
-        self._team = self._join(self.placement.teams())
-        self._neighbourhood = self._join(self.placement.neighbourhoods())
+        self._everyone = _RankGroup(list(range(ranks.world_size)), ranks.group)
+        self._workers = self._join(self.placement.worker_groups())
+        self._receivers = self._join(self.placement.receiver_groups())
 
-    def _join(self, partition: list[list[int]]) -> _Group:
-        """This rank's part of a partition of the ranks, as a process group."""
+    def _join(self, partition: list[list[int]]) -> _RankGroup:
+        """Create a process group for each part of a partition, and return this rank's."""
         if len(partition) == 1:
             return self._everyone
-        mine = _Group([self.ranks.rank], None)
-        # Only its members can be asked to make a group if the model spans part of the job.
+        mine = _RankGroup([self.ranks.rank], None)
+        # If the model spans only part of the job, the other ranks will not call `new_group`.
         members_only = self.ranks.world_size != dist.get_world_size()
         for ranks in partition:
             if len(ranks) > 1 and (self.ranks.rank in ranks or not members_only):
@@ -51,27 +54,28 @@ class Exchange:
                     use_local_synchronization=members_only,
                 )
                 if self.ranks.rank in ranks:
-                    mine = _Group(ranks, handle)
+                    mine = _RankGroup(ranks, handle)
         return mine
 
     def holds(self, solver: int) -> bool:
-        """Whether this rank keeps and applies what that one decomposes."""
-        return solver in self._team.ranks
+        """Whether this rank keeps and applies the decompositions that rank `solver` makes."""
+        return solver in self._workers.ranks
 
     def share_decompositions(self, parts: Sequence[tuple[int, Tensor]], symmetric: bool) -> None:
-        """From each solver to the rest of its team."""
-        for source in self._team.ranks if len(self._team.ranks) > 1 else ():
+        """Broadcast each decomposition from its inverse worker to the rest of its group."""
+        for source in self._workers.ranks if len(self._workers.ranks) > 1 else ():
             tensors = [tensor for solver, tensor in parts if solver == source]
-            self._broadcast("decompositions", tensors, source, self._team, symmetric)
+            self._broadcast("decompositions", tensors, source, self._workers, symmetric)
 
     def share_directions(self, directions: Sequence[tuple[int, Tensor]]) -> None:
-        """Fill in the directions that other teams computed."""
-        for team, source in enumerate(self._neighbourhood.ranks[: self.placement.team_count]):
-            tensors = [v for solver, v in directions if self.placement.team_of(solver) == team]
-            self._broadcast("directions", tensors, source, self._neighbourhood, symmetric=False)
+        """Fill in the preconditioned gradients that other worker groups computed."""
+        placement = self.placement
+        for group, source in enumerate(self._receivers.ranks[: placement.worker_group_count]):
+            tensors = [v for solver, v in directions if placement.worker_group_of(solver) == group]
+            self._broadcast("directions", tensors, source, self._receivers, symmetric=False)
 
     def _broadcast(
-        self, what: str, tensors: Sequence[Tensor], source: int, group: _Group, symmetric: bool
+        self, what: str, tensors: Sequence[Tensor], source: int, group: _RankGroup, symmetric: bool
     ) -> None:
         send, ranks = source == self.ranks.rank, self.ranks
         run = functools.partial(dist.broadcast, src=ranks.global_rank(source), group=group.handle)

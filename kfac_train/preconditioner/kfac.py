@@ -1,4 +1,4 @@
-"""The K-FAC preconditioner: accumulate, refresh, apply."""
+"""`KFAC`, which updates its factors and rewrites the gradients in each `step()`."""
 
 import math
 import weakref
@@ -17,15 +17,14 @@ from kfac_train.curvature.report import Report, Treatment, describe_layers
 from kfac_train.curvature.stacks import compiled
 from kfac_train.curvature.wrappers import is_sharded
 from kfac_train.preconditioner import settings as defaults
-from kfac_train.preconditioner.advice import (
+from kfac_train.preconditioner.exchange import WorkerExchange
+from kfac_train.preconditioner.misuse import (
     DERIVATIVES,
-    LoopWatch,
+    CallOrderCheck,
     warn_of_coverage,
     warn_of_memory,
 )
-from kfac_train.preconditioner.exchange import Exchange
-from kfac_train.preconditioner.intake import Batch, Intake
-from kfac_train.preconditioner.rewrite import Rewriter
+from kfac_train.preconditioner.rewrite import GradientRewriter
 from kfac_train.preconditioner.settings import (
     Frequency,
     Method,
@@ -35,7 +34,8 @@ from kfac_train.preconditioner.settings import (
     Strategy,
 )
 from kfac_train.preconditioner.solver import precondition
-from kfac_train.preconditioner.state import State
+from kfac_train.preconditioner.state import KFACState
+from kfac_train.preconditioner.update import BatchStatus, CurvatureUpdate
 
 NEVER_CALLED = "has a gradient, but its forward was never seen"
 
@@ -48,13 +48,13 @@ class KFAC:
         preconditioner.step()
         optimizer.step()
 
-    For each layer, A is the mean of a aᵀ over its input rows, and G is N times the sum of g gᵀ
-    over the gradients at its output, for a loss that is a mean of N terms. The gradient becomes
-    (G ⊗ A + damping)⁻¹ g, at a length set by `step_control`.
+    For each layer, A is the mean of a aᵀ over its input vectors a. G is N times the sum of g gᵀ
+    over the gradients g at its output, for a loss that is a mean of N terms. The layer's gradient
+    is multiplied by (G ⊗ A + damping)⁻¹, and then scaled as `step_control` says.
 
     Args:
-        model: Plain, compiled or wrapped in DistributedDataParallel.
-        optimizer: Read for its parameters and live learning rates.
+        model: The model, which may be compiled or wrapped in DistributedDataParallel.
+        optimizer: The optimizer. Only its parameters and current learning rates are read.
         update_freq: Steps between decompositions. By default it rises from 1 to 10 over the first
             225 steps.
         factor_update_freq: Steps between factor updates; by default `update_freq`.
@@ -68,8 +68,8 @@ class KFAC:
         step_size: See `step_control`.
         kl_clip: Selects "kl".
         method: "inverse" (Cholesky) or "eigen".
-        max_rows: Rows sampled from each call of a layer for a factor update; `None` uses all.
-        max_factor_dim: A wider side is block-diagonal, or diagonal past eight blocks.
+        max_rows: Samples drawn from each call of a layer for a factor update. `None` uses all.
+        max_factor_dim: A larger factor is block-diagonal, or diagonal if it needs over 8 blocks.
         skip_layers: Regular expressions searched for in module names and class names.
         grad_scaler: The scaler of the loss. Unscale the gradients before `step`.
         strategy: "comm-opt" (the default), "mem-opt" or "hybrid-opt".
@@ -122,8 +122,8 @@ class KFAC:
         )
         if isinstance(model, nn.Module) and is_sharded(model):
             raise ValueError(
-                "KFAC does not support FSDP-sharded or tensor-parallel models: use "
-                "DistributedDataParallel, or KFACOptimizer with fully_shard"
+                "KFAC does not support FSDP-sharded or tensor-parallel models. Use "
+                "DistributedDataParallel, or KFACOptimizer with fully_shard."
             )
         self._observer = Observer(
             model, skip_layers, max_rows, join_bias=True, grad_scaler=grad_scaler
@@ -136,11 +136,11 @@ class KFAC:
             raise
         group = group_of(model) if process_group is None else process_group
         self._ranks = Ranks(group, self._observer.layers[0].weight.device)
-        self._exchange = Exchange(self._ranks, self._settings)
-        self._state = State(self._observer, self._exchange, self._settings)
+        self._exchange = WorkerExchange(self._ranks, self._settings)
+        self._state = KFACState(self._observer, self._exchange, self._settings)
         self._multiply = compiled(precondition) if compile else precondition
-        self._watch = LoopWatch(optimizer, [])
-        weakref.finalize(self, self._watch.close)
+        self._order_check = CallOrderCheck(optimizer, [])
+        weakref.finalize(self, self._order_check.close)
         self._layout: Hashable = None
         self._unseen: set[Layer] = set()
         self._diagnostics: dict[str, float] = {}
@@ -153,11 +153,11 @@ class KFAC:
         if all(coverage.reasons.get(layer.kind.module) == RECURRENT for layer in coverage.layers):
             reasons = sorted({why for m, why in coverage.reasons.items() if m._parameters})
             raise ValueError(
-                "the model has no supported layer for K-FAC to precondition (linear, convolution, "
+                "The model has no supported layer for K-FAC to precondition (linear, convolution, "
                 f"embedding or attention). Found: {'; '.join(reasons) or 'no parameters'}"
             )
         if not any(parameter in rates for parameter in self._observer.model.parameters()):
-            raise ValueError("the optimizer holds none of this model's parameters")
+            raise ValueError("The optimizer holds none of this model's parameters.")
 
     @property
     def steps(self) -> int:
@@ -178,22 +178,22 @@ class KFAC:
             has changed.
         """
         if not self._observer.is_attached:
-            raise RuntimeError("this KFAC has been closed")
+            raise RuntimeError("This KFAC has been closed. Create a new one to go on training.")
         if not (num_terms is None or isinstance(num_terms, Tensor) or 0 <= num_terms < math.inf):
             raise ValueError(f"num_terms must not be negative, but is {num_terms}")
         rates = self._rates()
         self._follow_model(rates)
         with torch.autocast(self._ranks.device.type, enabled=False):
-            intake = Intake(self._observer, self._exchange, self._settings, self._state)
-            batch = intake.take_in(num_terms, rates)
-            self._watch.before_step(batch.has_gradients)
+            update = CurvatureUpdate(self._observer, self._exchange, self._settings, self._state)
+            batch = update.run(num_terms, rates)
+            self._order_check.before_step(batch.has_gradients)
             if batch.is_finite:
-                self._warn_of_unseen(batch.moving)
+                self._warn_of_unseen(batch.nonzero)
                 self._rewrite(batch, rates)
             else:
                 for parameter in (*rates, *self._observer.model.parameters()):
                     parameter.grad = None
-        self._watch.after_step()
+        self._order_check.after_step()
         self._prepare_step()
         return batch.is_finite
 
@@ -208,7 +208,7 @@ class KFAC:
             self._layout = layout
             self._ranks.device = self._observer.layers[0].weight.device
             self._state.restack(rates)
-            self._watch.weights = [layer.weight for layer in self._state.layers]
+            self._order_check.weights = [layer.weight for layer in self._state.layers]
 
     def _prepare_step(self) -> None:
         state, observer = self._state, self._observer
@@ -219,12 +219,12 @@ class KFAC:
         observer.recorder.restart(state.steps, self._ranks.rank)
         observer.timer.enabled = False
 
-    def _rewrite(self, batch: Batch, rates: dict[Tensor, Any]) -> None:
+    def _rewrite(self, batch: BatchStatus, rates: dict[Tensor, Any]) -> None:
         state, timer = self._state, self._observer.timer
         for layer in batch.with_gradient:
-            if layer.weight.grad is None:  # Only another rank ran it, and there is no DDP.
+            if layer.weight.grad is None:  # Without DDP, a layer may have run only on other ranks.
                 layer.weight.grad = torch.zeros_like(layer.weight)
-        rewriter = Rewriter(
+        rewriter = GradientRewriter(
             self._settings,
             state.steps,
             rates,
@@ -249,21 +249,24 @@ class KFAC:
         state.steps += 1
 
     def _warn_of_unseen(self, nonzero: set[Tensor]) -> None:
-        """An idle layer can have a gradient of zeros, which is no cause for a warning."""
+        """Warn of layers that have a nonzero gradient but have never given samples."""
         state, by_use = self._state, self._observer.coverage.found_by_use
         unseen = [x for x in state.layers if x.weight in nonzero and not state.has_factors(x)]
         if new := [layer for layer in unseen if layer not in self._unseen and layer not in by_use]:
             self._unseen.update(new)
             names = ", ".join(repr(layer.name) for layer in new)
-            warn(f"K-FAC leaves {names} to the optimizer: {NEVER_CALLED}")
+            warn(
+                f"K-FAC leaves {names} to the optimizer, because the weight {NEVER_CALLED}. "
+                "Call the module itself, add it to skip_layers, or use KFACOptimizer."
+            )
 
     def request_diagnostics(self) -> None:
-        """Measure the coming step. Call it before the backward pass; it changes no result."""
+        """Measure the next step. Call this before the backward pass. It changes no result."""
         self._observer.timer.start()
         self._diagnostics = {}
 
     def diagnostics(self) -> dict[str, float]:
-        """Angles, conditions, scales, solver counts and times of the step last asked about."""
+        """Return the measurements of the step after the last `request_diagnostics()`."""
         return dict(self._diagnostics)
 
     def _treatment(self, layer: Layer) -> Treatment:
@@ -271,20 +274,20 @@ class KFAC:
         if not self._state.has_factors(layer):
             if layer in coverage.found_by_use:
                 reason = coverage.reasons.get(layer.kind.module, "not its module's weight")
-                return Treatment(False, f"{reason}, and no use of it has given rows")
+                return Treatment(False, f"{reason}, and no use of it has given samples")
             if layer in self._unseen:
                 return Treatment(False, NEVER_CALLED)
         return Treatment(True, layer.describe_factors(), has_rows=True)
 
     def report(self) -> Report:
-        """Each layer's treatment, or the reason it is left to the optimizer, and memory."""
+        """Report how each layer is preconditioned, or why it is not, and the memory needed."""
         rates, model, state = self._rates(), self._observer.model, self._state
-        rows = describe_layers(model, self._observer.coverage, rates, self._treatment)
+        entries = describe_layers(model, self._observer.coverage, rates, self._treatment)
         covered = {layer for layer in state.layers if self._treatment(layer).preconditioned}
         factor_bytes, decomposition_bytes = state.memory_bytes(covered)
         return Report(
-            layers=rows,
-            covered_weights=sum(row.weights for row in rows if row.preconditioned),
+            layers=entries,
+            covered_weights=sum(entry.weights for entry in entries if entry.preconditioned),
             trainable_weights=sum(p.numel() for p in model.parameters() if p.requires_grad),
             factor_bytes=factor_bytes,
             decomposition_bytes=decomposition_bytes,
@@ -293,7 +296,7 @@ class KFAC:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        """Tensors and plain values, the same on every rank. It never communicates."""
+        """Return tensors and plain values, equal on every rank. It never communicates."""
         return self._state.save()
 
     @torch.no_grad()
@@ -307,4 +310,4 @@ class KFAC:
     def close(self) -> None:
         """Detach from the model and the optimizer."""
         self._observer.close()
-        self._watch.close()
+        self._order_check.close()

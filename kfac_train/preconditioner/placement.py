@@ -1,8 +1,10 @@
-"""Which rank decomposes each stack, and which ranks precondition it (KAISA's strategies).
+"""Decides which rank decomposes each stack, and which ranks precondition it.
 
-Ranks are dealt into teams: rank r is in team r mod T. Each stack belongs to one team. One member
-decomposes it, all members hold the decomposition, and they send the preconditioned gradient to
-their neighbours in other teams. "comm-opt" is one team, and "mem-opt" a team for each rank.
+The strategies and terms are those of KAISA (Pauloski et al., 2021). Rank r belongs to gradient
+worker group r mod N, and each stack is assigned to one group. One member, the inverse worker,
+decomposes its factors. All members hold the decomposition and precondition the gradient, and each
+broadcasts the result to its receiver group, which has a rank of every other worker group.
+"comm-opt" has one worker group, and "mem-opt" has one for each rank.
 """
 
 from collections.abc import Sequence
@@ -11,7 +13,7 @@ from kfac_train.preconditioner.settings import Settings
 
 
 def share_out(costs: Sequence[int], ranks: int) -> list[int]:
-    """An owner for each item: the dearest goes first, to the rank that has least."""
+    """Assign each item to a rank greedily: the costliest first, to the least loaded rank."""
     owners, loads = [0] * len(costs), [0] * ranks
     for item in sorted(range(len(costs)), key=costs.__getitem__, reverse=True):
         owners[item] = loads.index(min(loads))
@@ -20,23 +22,25 @@ def share_out(costs: Sequence[int], ranks: int) -> list[int]:
 
 
 class Placement:
-    """A pure function of the settings and the world size, so all ranks agree without talking."""
+    """It depends only on the settings and the world size, so ranks agree without communicating."""
 
     def __init__(self, world_size: int, settings: Settings) -> None:
         self.world_size = world_size
         if settings.grad_worker_fraction is not None:
-            self.team_count = min(world_size, round(1 / settings.grad_worker_fraction))
+            self.worker_group_count = min(world_size, round(1 / settings.grad_worker_fraction))
         else:
-            self.team_count = world_size if settings.strategy == "mem-opt" else 1
+            self.worker_group_count = world_size if settings.strategy == "mem-opt" else 1
 
-    def team_of(self, rank: int) -> int:
-        return rank % self.team_count
+    def worker_group_of(self, rank: int) -> int:
+        return rank % self.worker_group_count
 
-    def teams(self) -> list[list[int]]:
-        count = self.team_count
-        return [list(range(team, self.world_size, count)) for team in range(count)]
+    def worker_groups(self) -> list[list[int]]:
+        count = self.worker_group_count
+        return [list(range(first, self.world_size, count)) for first in range(count)]
 
-    def neighbourhoods(self) -> list[list[int]]:
-        """Runs of ranks whose t-th member is in team t. Ranks left over join the last run."""
-        starts = list(range(0, self.world_size - self.team_count + 1, self.team_count))
+    def receiver_groups(self) -> list[list[int]]:
+        """Consecutive ranks, whose i-th is in worker group i. Leftover ranks join the last one."""
+        starts = list(
+            range(0, self.world_size - self.worker_group_count + 1, self.worker_group_count)
+        )
         return [list(range(*ends)) for ends in zip(starts, [*starts[1:], self.world_size])]

@@ -1,7 +1,7 @@
-"""New factors and decompositions: computed first, and kept once the host has heard of them.
+"""Computes new factors and decompositions, and keeps them once the batch is known to be finite.
 
-A solve that raises or gives a non-finite result is retried in float64. If that fails too, the
-layer keeps the decomposition that it has.
+A decomposition that raises or gives a non-finite result is retried in float64. If that fails too,
+the layer keeps its previous one.
 """
 
 from collections.abc import Collection, Sequence
@@ -14,49 +14,49 @@ from kfac_train.curvature.factors import Factors
 from kfac_train.curvature.layers.layer import Layer
 from kfac_train.curvature.observer import Observer
 from kfac_train.curvature.stacks import stacked_sums
-from kfac_train.preconditioner.exchange import Exchange
+from kfac_train.preconditioner.exchange import WorkerExchange
 from kfac_train.preconditioner.settings import Damping
 from kfac_train.preconditioner.stack import Decomposition, FactorStack
 
 MAX_FAILURES_IN_A_ROW = 5
 
 
-class Refresh:
-    """Every rank makes the same calls, with the same stacks."""
+class PendingRefresh:
+    """Call `average`, `solve` and then `keep`, on every rank and with the same stacks."""
 
-    def __init__(self, observer: Observer, exchange: Exchange, damping: Damping) -> None:
+    def __init__(self, observer: Observer, exchange: WorkerExchange, damping: Damping) -> None:
         self._observer, self._exchange, self._damping = observer, exchange, damping
         self._factors: dict[FactorStack, Factors] = {}
         self._solving: list[FactorStack] = []
         self._decompositions: dict[FactorStack, Decomposition] = {}
         self.retries = self.failures = 0
 
-    def blend(self, stacks: Sequence[FactorStack], terms: Tensor, decay: float) -> None:
+    def average(self, stacks: Sequence[FactorStack], terms: Tensor, decay: float) -> None:
         statistics, ranks = self._observer.recorder.statistics, self._exchange.ranks
         with self._observer.timer.phase("factors"):
             sums = [stacked_sums([statistics[x] for x in stack.layers]) for stack in stacks]
             ranks.sum_statistics(sums)
-            # The whole job's loss is the mean of the ranks' losses, so each g is that much less.
+            # The global loss is the mean over ranks, which divides each g by the world size.
             terms = terms / ranks.world_size**2
             for stack, own in zip(stacks, sums):
-                self._factors[stack] = stack.blend(own, terms, decay)
+                self._factors[stack] = stack.average(own, terms, decay)
 
     def _factors_of(self, stack: FactorStack) -> Factors | None:
         return self._factors.get(stack) or stack.factors
 
     def _is_current(self, stack: FactorStack) -> bool:
-        dampings = {history.solved_damping for history in stack.histories if history.has_factors}
+        dampings = {status.solved_damping for status in stack.statuses if status.has_factors}
         return self._factors_of(stack) is stack.solved_factors and dampings <= {self._damping}
 
     def solve(self, stacks: Sequence[FactorStack]) -> Tensor:
-        """Returns the flags of failure, for the host to read and hand to `keep`."""
+        """Decompose the factors. Return failure flags, which the caller reads for `keep`."""
         ranks = self._exchange.ranks
         self._solving = [stack for stack in stacks if not self._is_current(stack)]
         flags = [torch.empty(0, device=ranks.device)]
         with self._observer.timer.phase("decomposition"):
             for stack in self._solving:
                 count, factors = len(stack.layers), self._factors_of(stack)
-                if stack.solver_rank == ranks.rank and factors:
+                if stack.inverse_worker == ranks.rank and factors:
                     decomposition, failed = stack.decompose(factors, [self._damping] * count)
                     self._decompositions[stack] = decomposition
                     flags.append(failed.flatten().to(ranks.device))
@@ -65,13 +65,13 @@ class Refresh:
             return ranks.sum_numbers(torch.cat(flags)) if self._solving else flags[0]
 
     def keep(
-        self, with_rows: Collection[Layer], flags: Sequence[float], *, only_first: bool = False
+        self, with_samples: Collection[Layer], flags: Sequence[float], *, only_first: bool = False
     ) -> None:
-        """With `only_first`, a layer that has a decomposition keeps it until the next is due."""
+        """Store the results. With `only_first`, existing decompositions are not replaced."""
         for stack, factors in self._factors.items():
             stack.factors = factors
-            for layer, history in zip(stack.layers, stack.histories):
-                history.has_factors |= layer in with_rows
+            for layer, status in zip(stack.layers, stack.statuses):
+                status.has_factors |= layer in with_samples
         with self._observer.timer.phase("decomposition"):
             failures = self._retry(flags)
             for stack in self._solving:
@@ -98,18 +98,19 @@ class Refresh:
         self, stack: FactorStack, failed: Sequence[float] | None, only_first: bool
     ) -> None:
         taken = []
-        for position, (layer, history) in enumerate(zip(stack.layers, stack.histories)):
-            wanted = history.has_factors and not (only_first and history.solved_damping)
+        for position, (layer, status) in enumerate(zip(stack.layers, stack.statuses)):
+            wanted = status.has_factors and not (only_first and status.solved_damping)
             taken.append(wanted and not (failed and failed[position]))
             if taken[-1]:
-                history.solved_damping, history.failures_in_a_row = self._damping, 0
+                status.solved_damping, status.failures_in_a_row = self._damping, 0
             elif wanted:
                 self.failures += 1
-                history.failures_in_a_row += 1
-                if history.failures_in_a_row >= MAX_FAILURES_IN_A_ROW:
+                status.failures_in_a_row += 1
+                if status.failures_in_a_row >= MAX_FAILURES_IN_A_ROW:
                     raise torch.linalg.LinAlgError(
                         f"K-FAC could not decompose the factors of layer {layer.name!r} "
-                        f"{history.failures_in_a_row} times in a row: raise the damping, or skip it"
+                        f"{status.failures_in_a_row} times in a row. Raise the damping, or add "
+                        "the layer to skip_layers."
                     )
         assert stack.factors is not None
         solved = Factors(*stack.merged(stack.factors, stack.solved_factors, taken))
@@ -121,11 +122,11 @@ class Refresh:
     def _share(self) -> None:
         parts = []
         for stack in self._solving:
-            if self._exchange.holds(stack.solver_rank):
+            if self._exchange.holds(stack.inverse_worker):
                 stack.decomposition = stack.decomposition or [
                     torch.empty(shape, dtype=stack.dtype, device=stack.device)
                     for shape in stack.decomposition_shapes
                 ]
-                parts += [(stack.solver_rank, tensor) for tensor in stack.decomposition]
+                parts += [(stack.inverse_worker, tensor) for tensor in stack.decomposition]
         if parts:
             self._exchange.share_decompositions(parts, self._solving[0].method == "inverse")

@@ -1,4 +1,4 @@
-"""Replacing gradients by their preconditioned directions, a stack at a time."""
+"""Replaces each `.grad` by the preconditioned gradient, one stack of layers at a time."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from kfac_train.curvature.diagnostics import PhaseTimer, measure_layer
 from kfac_train.curvature.layers.layer import Layer
 from kfac_train.curvature.stacks import gather, scatter
 from kfac_train.preconditioner import step_control
-from kfac_train.preconditioner.exchange import Exchange
+from kfac_train.preconditioner.exchange import WorkerExchange
 from kfac_train.preconditioner.settings import Settings
 from kfac_train.preconditioner.solver import precondition
 from kfac_train.preconditioner.stack import FactorStack
@@ -20,12 +20,12 @@ from kfac_train.preconditioner.stack import FactorStack
 MIN_DAMPING_FOR_BFLOAT16 = 0.25
 
 
-class Gradients:
-    """A stack's gradients as (layers, groups, outputs, inputs), and the way back to `.grad`."""
+class StackedGradients:
+    """Reads a stack's `.grad`s as (layers, groups, outputs, inputs), and writes them back."""
 
     def __init__(self, stack: FactorStack, ready: Sequence[bool]) -> None:
         self.stack, self.ready = stack, ready
-        self.columns: Tensor | None = None  # Those that a sparse gradient has.
+        self.columns: Tensor | None = None  # The token ids of a sparse embedding gradient.
         self._weights = [self._view(x) if flag else None for x, flag in zip(stack.layers, ready)]
         self._biases = [
             layer.kind.bias_view(layer.bias.grad).unflatten(0, (layer.groups, -1))
@@ -46,7 +46,7 @@ class Gradients:
         return layer.view(grad)
 
     def read(self) -> Tensor:
-        """It may share memory with `.grad`."""
+        """Stack the gradients, with the bias as a last column. The result may alias `.grad`."""
         matrices = gather(self._weights, self.stack.dtype).flatten(3)
         if not self.has_bias:
             return matrices
@@ -54,7 +54,7 @@ class Gradients:
             column = gather(self._biases, self.stack.dtype)
         else:
             column = matrices.new_zeros(matrices.shape[:3])
-        # Joined along the axis that lies outermost in memory, which spares a transposition.
+        # Concatenating along the outermost axis in memory avoids a transposing copy.
         if matrices.stride(3) > matrices.stride(2):
             return torch.cat([matrices.mT, column[:, :, None]], dim=2).mT
         return torch.cat([matrices, column[..., None]], dim=3)
@@ -67,21 +67,21 @@ class Gradients:
 
 
 @dataclass
-class _Result:
-    place: Gradients
+class _Preconditioned:
+    source: StackedGradients
     gradients: Tensor
     directions: Tensor
 
 
-class Rewriter:
-    """One step's work."""
+class GradientRewriter:
+    """Preconditions and scales the gradients of one step."""
 
     def __init__(
         self,
         settings: Settings,
         step: int,
         rates: Mapping[Tensor, Any],
-        exchange: Exchange,
+        exchange: WorkerExchange,
         timer: PhaseTimer,
         in_bfloat16: bool,
         multiply: Callable[..., Tensor] = precondition,
@@ -98,21 +98,21 @@ class Rewriter:
         with_gradient: Collection[Layer],
         measures: dict[str, float] | None,
     ) -> None:
-        """If `measures` is given, diagnostics are put into it."""
-        places = []
+        """Rewrite `.grad` in source. If `measures` is given, add diagnostics to it."""
+        sources = []
         for stack in stacks:
-            pairs = zip(stack.layers, stack.histories)
-            ready = [x in with_gradient and bool(history.solved_damping) for x, history in pairs]
-            places += [Gradients(stack, ready)] if any(ready) else []
-        # Unless all are needed at once, a stack's temporaries are freed before the next's are made.
-        results: Iterable[_Result] = map(self._solve, places)
-        if self._exchange.placement.team_count > 1:
+            pairs = zip(stack.layers, stack.statuses)
+            ready = [x in with_gradient and bool(status.solved_damping) for x, status in pairs]
+            sources += [StackedGradients(stack, ready)] if any(ready) else []
+        # `map` is lazy, so only one stack's temporaries are alive unless all are needed at once.
+        results: Iterable[_Preconditioned] = map(self._solve, sources)
+        if self._exchange.placement.worker_group_count > 1:
             results = list(results)
             self._exchange.share_directions(
-                [(result.place.stack.solver_rank, result.directions) for result in results]
+                [(result.source.stack.inverse_worker, result.directions) for result in results]
             )
         clip = None
-        if self._settings.step_control == "kl" and places:
+        if self._settings.step_control == "kl" and sources:
             results = list(results)
             clip = self._kl_scale(results)
             if measures is not None:
@@ -122,27 +122,28 @@ class Rewriter:
             if measures is not None:
                 with self._timer.pause("preconditioning"):
                     measures |= self._measure(result, scales)
-            result.place.write(result.directions, scales)
+            result.source.write(result.directions, scales)
 
-    def _solve(self, place: Gradients) -> _Result:
-        stack, gradients = place.stack, place.read()
-        if not self._exchange.holds(stack.solver_rank):
-            return _Result(place, gradients, gradients.new_empty(gradients.shape))
+    def _solve(self, source: StackedGradients) -> _Preconditioned:
+        stack, gradients = source.stack, source.read()
+        if not self._exchange.holds(stack.inverse_worker):
+            return _Preconditioned(source, gradients, gradients.new_empty(gradients.shape))
         decomposition = list(stack.decomposition or ())
         multiply = self._multiply
-        if place.columns is not None:
+        if source.columns is not None:
             half, multiply = len(decomposition) // 2, precondition
-            decomposition[:half] = [part[:, place.columns] for part in decomposition[:half]]
+            decomposition[:half] = [part[:, source.columns] for part in decomposition[:half]]
         is_absolute = stack.method == "eigen" and not self._damping.relative
         damping = stack.vector([self._damping.value]) if is_absolute else None
         dtype = torch.bfloat16 if self._in_bfloat16 else stack.dtype
         directions = multiply(gradients.flatten(0, 1), decomposition, damping, dtype)
-        if self._exchange.placement.team_count > 1:  # So that every rank sums it in one order.
+        if self._exchange.placement.worker_group_count > 1:
+            # Receivers get a contiguous copy, and every rank must sum its norm in the same order.
             directions = directions.contiguous()
-        return _Result(place, gradients, directions.unflatten(0, gradients.shape[:2]))
+        return _Preconditioned(source, gradients, directions.unflatten(0, gradients.shape[:2]))
 
-    def _scales(self, result: _Result, clip: Tensor | None) -> Tensor:
-        control, first = self._settings.step_control, result.place.stack.layers[0]
+    def _scales(self, result: _Preconditioned, clip: Tensor | None) -> Tensor:
+        control, first = self._settings.step_control, result.source.stack.layers[0]
         gradients, directions = result.gradients, result.directions
         if clip is not None:
             return clip.to(directions).expand(len(directions))
@@ -156,13 +157,13 @@ class Rewriter:
             scales = step_control.fixed_scales(directions, first.shorter_side)
         return scales * self._settings.at("step_size", self._step)
 
-    def _kl_scale(self, results: Sequence[_Result]) -> Tensor:
+    def _kl_scale(self, results: Sequence[_Preconditioned]) -> Tensor:
         changes = []
         for result in results:
-            stack = result.place.stack
+            stack = result.source.stack
             weights = self._rate_vector(stack, [layer.weight for layer in stack.layers])
             biases = None
-            if result.place.has_bias:
+            if result.source.has_bias:
                 biases = self._rate_vector(stack, [layer.bias for layer in stack.layers])
             change = step_control.kl_change(result.gradients, result.directions, weights, biases)
             changes.append(change.to(results[0].directions.device))
@@ -179,13 +180,13 @@ class Rewriter:
         }
         return torch.stack([on_device[id(rate)].view(()) for rate in rates])
 
-    def _measure(self, result: _Result, scales: Tensor) -> dict[str, float]:
-        stack = result.place.stack
+    def _measure(self, result: _Preconditioned, scales: Tensor) -> dict[str, float]:
+        stack = result.source.stack
         measures: dict[str, float] = {}
         assert stack.solved_factors is not None
         shifts = stack.shifts(stack.solved_factors, stack.solved_dampings(self._damping), "inverse")
         for i, layer in enumerate(stack.layers):
-            if result.place.ready[i]:
+            if result.source.ready[i]:
                 own = ([stack.part(t, i) for t in pair] for pair in (stack.solved_factors, shifts))
                 measures |= measure_layer(
                     layer.name, result.gradients[i], result.directions[i], scales[i], *own

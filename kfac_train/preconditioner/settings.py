@@ -1,4 +1,4 @@
-"""The engine's settings: their defaults, their checks, and their value at a step."""
+"""The defaults and checks of `KFAC`'s keywords, and the value of each at a given step."""
 
 import math
 from collections.abc import Callable
@@ -21,10 +21,10 @@ FACTOR_DECAY = 0.8
 KL_CLIP = 0.001
 STEP_SIZES = {"fixed": 0.08, "graft": 1.0}
 
-_Rule = tuple[Callable[[float], bool], str]
-_POSITIVE: _Rule = (lambda value: 0 < value < math.inf, "a positive number")
-_COUNT: _Rule = (lambda value: isinstance(value, Integral) and value >= 1, "an integer from 1 up")
-_RULES: dict[str, _Rule] = {
+_Check = tuple[Callable[[float], bool], str]
+_POSITIVE: _Check = (lambda value: 0 < value < math.inf, "a positive number")
+_COUNT: _Check = (lambda value: isinstance(value, Integral) and value >= 1, "a positive integer")
+_CHECKS: dict[str, _Check] = {
     "update_freq": _COUNT,
     "factor_update_freq": _COUNT,
     "damping": _POSITIVE,
@@ -71,7 +71,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         if self.damping is not None and self.relative_damping is not None:
-            raise ValueError("give damping or relative_damping, not both")
+            raise ValueError("Give either damping or relative_damping, not both.")
         if self.damping is None and self.relative_damping is None:
             self.relative_damping = RELATIVE_DAMPING
         if self.factor_update_freq is None:
@@ -79,7 +79,7 @@ class Settings:
         self._check_choice("method", Method)
         self._resolve_step_control()
         self._resolve_strategy()
-        for name in _RULES:
+        for name in _CHECKS:
             if getattr(self, name) is not None:
                 self.at(name, 0)
 
@@ -112,10 +112,10 @@ class Settings:
             self.grad_worker_fraction = 0.5
 
     def at(self, name: str, step: int) -> float:
-        """A setting's value at a step. A function's result is checked like a constant."""
+        """Return a setting's value at a step. A schedule's result is checked like a constant."""
         setting = getattr(self, name)
         value = setting(step) if callable(setting) else setting
-        holds, wanted = _RULES[name]
+        holds, wanted = _CHECKS[name]
         if not isinstance(value, Real) or not holds(value):  # type: ignore[arg-type]
             when = f" at step {step}" if callable(setting) else ""
             raise ValueError(f"{name} must be {wanted}, not {value!r}{when}")

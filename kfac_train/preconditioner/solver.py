@@ -1,6 +1,6 @@
-"""Decomposing stacks of damped factors, and applying the result to stacks of gradients.
+"""Decomposes stacks of damped factors, and applies the result to stacks of gradients.
 
-A stack's first axis runs over its layers' groups. A side's decomposition is a list of tensors:
+A stack's first axis runs over its layers' groups. The decomposition of A or G is a list of tensors:
 
 - "inverse": the inverse of each damped factor.
 - "eigen": the eigenvectors and eigenvalues of each factor.
@@ -27,7 +27,7 @@ GROUP_SCALE_FLOOR = 0.01
 
 
 def decomposition_shapes(sides: Sequence[Side], method: Method) -> list[tuple[int, ...]]:
-    """For one layer, the input side's first."""
+    """The shapes of one layer's decomposition: those for A, and then those for G."""
     if method == "inverse":
         return [side.shape for side in sides]
     return [shape for side in sides for shape in (side.shape, side.shape[:-1])]
@@ -58,7 +58,7 @@ def diagonal_shifts(
 
 
 def decompose(factor: Tensor, shift: Tensor, method: Method) -> list[Tensor]:
-    """One side of a stack. A matrix that cannot be solved gives `nan`."""
+    """Decompose a stack's A or G. A matrix that cannot be decomposed gives `nan`."""
     shift = shift[:, None, None]
     try:
         return _invert(factor, shift) if method == "inverse" else _eigen(factor, shift)
@@ -69,8 +69,8 @@ def decompose(factor: Tensor, shift: Tensor, method: Method) -> list[Tensor]:
         return [factor.new_full(shape, math.nan) for shape in shapes]
 
 
-def decompose_carefully(factor: Tensor, shift: Tensor, method: Method) -> list[Tensor]:
-    """The second attempt, in float64."""
+def decompose_in_float64(factor: Tensor, shift: Tensor, method: Method) -> list[Tensor]:
+    """Decompose in float64, after `decompose` has failed."""
     if method == "inverse":
         # Rounding can leave a factor indefinite by about this much, which float64 cannot undo.
         rounding = factor.diagonal(dim1=-2, dim2=-1).sum((1, 2)) * torch.finfo(factor.dtype).eps
@@ -84,7 +84,7 @@ def are_solved(parts: Sequence[Tensor], layers: int) -> Tensor:
 
 
 def is_on_host(tensor: Tensor) -> bool:
-    """`cholesky_inverse` is three times faster on a CPU, but on a card it makes the host wait."""
+    """We use `cholesky_inverse` only on a CPU. It is three times faster, but syncs on a GPU."""
     return tensor.is_cpu
 
 
@@ -96,7 +96,7 @@ def _invert(factor: Tensor, shift: Tensor) -> list[Tensor]:
         return [damped.reciprocal_()]
     root, info = torch.linalg.cholesky_ex(damped)
     root.diagonal(dim1=-2, dim2=-1).masked_fill_((info != 0)[..., None], math.nan)
-    if is_on_host(root):  # LAPACK's result is column-major and symmetric: `.mT` needs no copy.
+    if is_on_host(root):  # The result is symmetric and column-major, so `.mT` is contiguous.
         return [torch.cholesky_inverse(root).mT]
     identity = torch.eye(size, dtype=factor.dtype, device=factor.device)
     half = torch.linalg.solve_triangular(root, identity, upper=False)

@@ -13,13 +13,13 @@ from kfac_train.curvature.layers.layer import Layer
 from kfac_train.preconditioner import solver
 from kfac_train.preconditioner.settings import Damping, Method
 
-# One list of tensors for each side.
+# A decomposition has one list of tensors for A, and one for G.
 Decomposition = list[list[Tensor]]
 
 
 @dataclass
-class History:
-    """What the host knows of one layer."""
+class LayerStatus:
+    """The status of one layer, kept on the host so that reading it needs no wait."""
 
     has_factors: bool = False
     solved_damping: Damping | None = None
@@ -27,10 +27,10 @@ class History:
 
 
 class FactorStack:
-    """Its tensors' first axis runs over the layers' groups.
+    """The factors and decompositions of some layers, stacked along (layers * groups).
 
-    They are replaced and never changed in place. So a saved state is a snapshot that costs no
-    copy, and a refresh can be computed before the host knows whether the batch was finite.
+    The tensors are replaced, never changed in place. A state dict is therefore a snapshot that
+    needs no copy, and a refresh can be computed before the host knows that the batch was finite.
     """
 
     def __init__(self, layers: list[Layer], method: Method) -> None:
@@ -39,12 +39,12 @@ class FactorStack:
         first = layers[0]
         self.sides, self.groups = first.sides, first.groups
         self.dtype, self.device = first.dtype, first.weight.device
-        self.histories = [History() for _ in layers]
-        self.solver_rank = 0
+        self.statuses = [LayerStatus() for _ in layers]
+        self.inverse_worker = 0
         self.factors: Factors | None = None
-        # Known on every rank, so that any of them can save what the decomposition was made from.
+        # Every rank keeps the factors that were last decomposed, so that any rank can save.
         self.solved_factors: Factors | None = None
-        # Held only by the ranks that precondition these layers.
+        # Only the ranks that precondition these layers hold the decomposition.
         self.decomposition: list[Tensor] | None = None
 
     @property
@@ -65,16 +65,17 @@ class FactorStack:
     def part(self, tensor: Tensor, position: int) -> Tensor:
         return tensor[position * self.groups : (position + 1) * self.groups]
 
-    def blend(self, sums: Sequence[Tensor], terms: Tensor, decay: float) -> Factors:
-        """The running average with one more batch. It starts from the first, and rests when idle.
+    def average(self, sums: Sequence[Tensor], terms: Tensor, decay: float) -> Factors:
+        """Return the running averages of the factors after one more batch.
 
-        A is the mean of a aᵀ, and G is `terms` times the sum of g gᵀ. The sums are used up.
+        A is the mean of a aᵀ, and G is `terms` times the sum of g gᵀ. An average starts from its
+        first batch, and a layer without samples keeps its factors. `sums` is overwritten.
         """
-        inputs, outputs, rows = sums
-        decays = self._each_group([decay * history.has_factors for history in self.histories])
-        old_share = torch.where(rows > 0, decays, 1.0).view(-1, 1, 1, 1)
+        inputs, outputs, counts = sums
+        decays = self._each_group([decay * status.has_factors for status in self.statuses])
+        old_share = torch.where(counts > 0, decays, 1.0).view(-1, 1, 1, 1)
         new_share = 1 - old_share
-        inputs.mul_(new_share / torch.where(rows > 0, rows, 1.0).view(-1, 1, 1, 1))
+        inputs.mul_(new_share / torch.where(counts > 0, counts, 1.0).view(-1, 1, 1, 1))
         outputs.mul_(new_share * terms.to(self.device))
         for fresh, old in zip((inputs, outputs), self.factors or ()):
             fresh.addcmul_(old, old_share)
@@ -87,7 +88,7 @@ class FactorStack:
     def decompose(
         self, factors: Factors, dampings: Sequence[Damping]
     ) -> tuple[Decomposition, Tensor]:
-        """With whether each (side, layer) failed. The host does not wait."""
+        """Return the decomposition, and on the device whether each (side, layer) failed."""
         shifts = self.shifts(factors, dampings, self.method)
         sides = [solver.decompose(*pair, self.method) for pair in zip(factors, shifts)]
         return sides, ~torch.stack([solver.are_solved(side, len(self.layers)) for side in sides])
@@ -99,11 +100,11 @@ class FactorStack:
         decomposition: Decomposition,
         failed: Sequence[float],
     ) -> Tensor:
-        """Mend the failures of `decompose` in float64. Returns whether each layer still fails."""
+        """Redo the failed decompositions in float64. Return whether each layer still fails."""
         shifts, count = self.shifts(factors, dampings, self.method), len(self.layers)
         for side, position in (divmod(i, count) for i, flag in enumerate(failed) if flag):
             operands = self.part(factors[side], position), self.part(shifts[side], position)
-            parts = solver.decompose_carefully(*operands, self.method)
+            parts = solver.decompose_in_float64(*operands, self.method)
             for whole, part in zip(decomposition[side], parts):
                 self.part(whole, position).copy_(part)
         return ~solver.are_solved(sum(decomposition, []), count)
@@ -111,7 +112,7 @@ class FactorStack:
     def merged(
         self, new: Sequence[Tensor], old: Sequence[Tensor] | None, taken: Sequence[bool]
     ) -> list[Tensor]:
-        """`new` for the layers that are taken, and `old`, or zeros, for the rest."""
+        """Select `new` for the layers where `taken` is true, and `old` or zeros for the rest."""
         if all(taken):
             return list(new)
         mask = self._each_group(taken).bool()
@@ -121,21 +122,21 @@ class FactorStack:
         ]
 
     def layer_state(self, position: int) -> dict[str, Any]:
-        history = self.histories[position]
-        damping = history.solved_damping
+        status = self.statuses[position]
+        damping = status.solved_damping
 
         def parts(factors: Factors | None, present: object) -> list[Tensor] | None:
             return [self.part(f, position) for f in factors] if factors and present else None
 
         return {
-            "factors": parts(self.factors, history.has_factors),
+            "factors": parts(self.factors, status.has_factors),
             "solved_factors": parts(self.solved_factors, damping),
             "solved_damping": damping and [damping.value, damping.relative],
-            "failures_in_a_row": history.failures_in_a_row,
+            "failures_in_a_row": status.failures_in_a_row,
         }
 
     def restore(self, states: Sequence[dict[str, Any]]) -> None:
-        """From each layer's saved state. The decomposition is left to `restore_decomposition`."""
+        """Load each layer's saved factors. `restore_decomposition` then decomposes them."""
 
         def stacked(key: str) -> Factors | None:
             if not any(state[key] for state in states):
@@ -148,8 +149,8 @@ class FactorStack:
             return Factors(*stacks)
 
         self.factors, self.solved_factors = stacked("factors"), stacked("solved_factors")
-        self.histories = [
-            History(
+        self.statuses = [
+            LayerStatus(
                 bool(state["factors"]),
                 state["solved_damping"] and Damping(*state["solved_damping"]),
                 state["failures_in_a_row"],
@@ -158,12 +159,15 @@ class FactorStack:
         ]
 
     def solved_dampings(self, current: Damping) -> list[Damping]:
-        """Each layer's, unless the run now damps in the other manner."""
-        saved = (history.solved_damping for history in self.histories)
+        """The damping with which each layer was last decomposed.
+
+        `current` replaces it if the run has switched between absolute and relative damping.
+        """
+        saved = (status.solved_damping for status in self.statuses)
         return [d if d and d.relative == current.relative else current for d in saved]
 
     def restore_decomposition(self, current: Damping) -> None:
-        """By the same operations on the same shapes as the first time, and so to the same bits."""
+        """Decompose the saved factors as they were first decomposed, so a resume is exact."""
         if self.solved_factors is None:
             return
         dampings = self.solved_dampings(current)
@@ -171,7 +175,7 @@ class FactorStack:
         failed = self.retry(self.solved_factors, dampings, decomposition, failed.flatten().tolist())
         for layer, failure in zip(self.layers, failed.tolist()):
             if failure:
-                raise ValueError(f"the saved factors of layer {layer.name!r} cannot be decomposed")
+                raise ValueError(f"The saved factors of layer {layer.name!r} cannot be decomposed.")
         self.decomposition = sum(decomposition, [])
 
 

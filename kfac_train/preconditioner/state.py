@@ -1,4 +1,4 @@
-"""All that `KFAC` keeps between steps, and its saved form, which is by layer."""
+"""Everything that `KFAC` keeps between steps. It is held in stacks, and saved layer by layer."""
 
 import math
 from collections.abc import Collection, Hashable
@@ -9,12 +9,12 @@ from torch import Tensor
 from kfac_train.curvature.layers.layer import Layer
 from kfac_train.curvature.observer import Observer
 from kfac_train.curvature.stacks import group_alike
-from kfac_train.preconditioner.exchange import Exchange
+from kfac_train.preconditioner.exchange import WorkerExchange
 from kfac_train.preconditioner.placement import share_out
-from kfac_train.preconditioner.refresh import Refresh
+from kfac_train.preconditioner.refresh import PendingRefresh
 from kfac_train.preconditioner.settings import Settings
 from kfac_train.preconditioner.solver import decomposition_shapes
-from kfac_train.preconditioner.stack import EMPTY_STATE, FactorStack, History
+from kfac_train.preconditioner.stack import EMPTY_STATE, FactorStack, LayerStatus
 
 LayerStates = dict[str, dict[str, Any]]
 
@@ -23,23 +23,23 @@ def _fits(state: dict[str, Any], layer: Layer) -> bool:
     return all(f.shape == side.shape for f, side in zip(state["factors"] or (), layer.sides))
 
 
-class State:
-    def __init__(self, observer: Observer, exchange: Exchange, settings: Settings) -> None:
+class KFACState:
+    def __init__(self, observer: Observer, exchange: WorkerExchange, settings: Settings) -> None:
         self._observer, self._exchange, self._settings = observer, exchange, settings
         self.steps = self.solver_retries = self.solver_failures = 0
         self.in_bfloat16 = False
         self.stacks: list[FactorStack] = []
-        self._histories: dict[Layer, History] = {}
+        self._statuses: dict[Layer, LayerStatus] = {}
 
     @property
     def layers(self) -> list[Layer]:
-        """Those that are trained, or were."""
-        return list(self._histories)
+        """The layers that are being trained, or that have factors from earlier training."""
+        return list(self._statuses)
 
     def has_factors(self, layer: Layer) -> bool:
-        return layer in self._histories and self._histories[layer].has_factors
+        return layer in self._statuses and self._statuses[layer].has_factors
 
-    def count_solves(self, refresh: Refresh) -> None:
+    def count_solves(self, refresh: PendingRefresh) -> None:
         self.solver_retries += refresh.retries
         self.solver_failures += refresh.failures
 
@@ -55,7 +55,7 @@ class State:
             layer.fit_sides(self._settings.max_factor_dim, self._settings.max_factor_dim)
 
     def restack(self, optimized: Collection[Tensor]) -> None:
-        """After the model has changed. A layer whose shape has changed starts anew."""
+        """Rebuild the stacks after the model has changed. A resized layer loses its factors."""
         self._fit_sides()
         self._stack(self._layer_states(), optimized, self.steps)
 
@@ -78,24 +78,24 @@ class State:
             if state["factors"] or (layer.weight.requires_grad and layer.weight in optimized):
                 states[layer] = state
         exchange = self._exchange
-        groups = group_alike(states, self._stack_key, exchange.placement.team_count)
+        groups = group_alike(states, self._stack_key, exchange.placement.worker_group_count)
         stacks = [FactorStack(layers, self._settings.method) for layers in groups]
         owners = share_out([stack.solve_cost for stack in stacks], exchange.ranks.world_size)
         for stack, owner in zip(stacks, owners):
-            stack.solver_rank = owner
+            stack.inverse_worker = owner
             stack.restore([states[layer] for layer in stack.layers])
             if exchange.holds(owner):
                 stack.restore_decomposition(self._settings.damping_at(steps))
-        histories = {x: h for stack in stacks for x, h in zip(stack.layers, stack.histories)}
-        self.stacks, self._histories = stacks, {layer: histories[layer] for layer in states}
+        statuses = {x: h for stack in stacks for x, h in zip(stack.layers, stack.statuses)}
+        self.stacks, self._statuses = stacks, {layer: statuses[layer] for layer in states}
 
     def memory_bytes(self, layers: Collection[Layer]) -> tuple[int, int]:
-        """Of these layers' factors, and of the decompositions that this rank holds."""
+        """The bytes of these layers' factors, and of the decompositions that this rank holds."""
         settings, factors, decompositions = self._settings, 0, 0
         for stack in self.stacks:
             itemsize = stack.dtype.itemsize * sum(layer in layers for layer in stack.layers)
             factors += itemsize * sum(side.numel for side in stack.sides)
-            if self._exchange.holds(stack.solver_rank):
+            if self._exchange.holds(stack.inverse_worker):
                 shapes = decomposition_shapes(stack.sides, settings.method)
                 decompositions += itemsize * sum(map(math.prod, shapes))
         # Between decompositions, the factors last decomposed are kept beside the running ones.
@@ -117,20 +117,21 @@ class State:
         }
 
     def load(self, state: dict[str, Any], optimized: Collection[Tensor]) -> None:
-        """Nothing changes if it does not fit."""
+        """Load a saved state. If it does not fit the model, raise and change nothing."""
         saved, by_use = state["layers"], self._observer.coverage.found_by_use
         layers = [x for x in self._observer.layers if x not in by_use or x.name in saved]
         if differing := set(saved) ^ {layer.name for layer in layers}:
             raise ValueError(
-                f"the saved K-FAC state and this model differ in layers {sorted(differing)}: "
-                "the model or skip_layers differs"
+                f"The saved K-FAC state and this model differ in layers {sorted(differing)}. "
+                "Load it with the same model and skip_layers that it was saved with."
             )
         for layer in layers:
             if not _fits(saved[layer.name], layer):
                 found = [tuple(factor.shape) for factor in saved[layer.name]["factors"]]
                 raise ValueError(
-                    f"layer {layer.name!r} has a saved factor of shape {found} but needs "
-                    f"{[side.shape for side in layer.sides]}: the model or max_factor_dim differs"
+                    f"The saved factors of layer {layer.name!r} differ in shape: they are {found}, "
+                    f"but the layer needs {[side.shape for side in layer.sides]}. Load them with "
+                    "the same model and max_factor_dim that they were saved with."
                 )
         self._stack(saved, optimized, state["steps"])
         self.steps = state["steps"]

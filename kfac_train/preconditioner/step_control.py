@@ -1,4 +1,4 @@
-"""The length of preconditioned gradients. Stacks are shaped (layers, groups, outputs, inputs)."""
+"""Scales for preconditioned gradients, which are shaped (layers, groups, outputs, inputs)."""
 
 import math
 
@@ -11,30 +11,33 @@ def _norms(stack: Tensor) -> Tensor:
 
 
 def _ratios(wanted: Tensor | float, directions: Tensor) -> Tensor:
-    """A direction of zeros stays zeros."""
+    """The scale that gives each layer the wanted norm. It is zero for an all-zero direction."""
     return (wanted / _norms(directions)).nan_to_num(nan=0.0, posinf=0.0)
 
 
 def fixed_scales(directions: Tensor, shorter_side: int) -> Tensor:
-    """To the norm of an orthogonal matrix."""
+    """Scale each layer to the norm of an orthogonal matrix of its shape."""
     return _ratios(math.sqrt(shorter_side), directions)
 
 
 def embedding_scales(gradients: Tensor, directions: Tensor, shorter_side: int) -> Tensor:
-    """Each token has weights of its own, which would barely move if thousands shared a step."""
+    """Like `fixed_scales`, but the norm grows with the number of distinct tokens in the batch.
+
+    Each token has its own weights, which would barely move if thousands shared a fixed norm.
+    """
     tokens = gradients.any(dim=2).sum((1, 2)).to(directions.dtype)
     return _ratios(tokens.clamp_min(shorter_side).sqrt(), directions)
 
 
 def graft_scales(gradients: Tensor, directions: Tensor) -> Tensor:
-    """To the norm of the raw gradient."""
+    """Scale each layer to the norm of its raw gradient."""
     return _ratios(_norms(gradients), directions)
 
 
 def kl_change(
     gradients: Tensor, directions: Tensor, weight_rates: Tensor, bias_rates: Tensor | None
 ) -> Tensor:
-    """Σ lr² v·g, where the last column may be a bias, in a parameter group of its own."""
+    """Return Σ lr² v·g. If the last column is a bias, it uses its own learning rates."""
     columns = (gradients * directions).sum((1, 2))
     if bias_rates is None:
         return columns.sum(1) @ weight_rates.square()

@@ -1,4 +1,4 @@
-"""A weight has rows whoever calls the function, and padding has none."""
+"""A weight gets samples whichever module uses it, and padding gives none."""
 
 import copy
 

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore::torch.jit.TracerWarning",
     "ignore:There is a performance drop",
     "ignore:K-FAC covers only",
-    "ignore:the loss seems to hold derivatives",
+    "ignore:The loss seems to contain derivatives",
 )
 
 

@@ -39,7 +39,7 @@ def said(order, fused=False):
     ("order", "words"),
     [
         ("backward kfac backward kfac step zero", "already rewritten"),
-        ("backward zero kfac step", "zero_grad() called first"),
+        ("backward zero kfac step", "zero_grad() came first"),
         ("backward step zeros kfac", "without KFAC.step"),
         ("backward step zero", "without KFAC.step"),
         ("backward kfac clip step zero", "changed after"),

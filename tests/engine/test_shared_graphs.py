@@ -102,3 +102,30 @@ def test_the_optimizer_gathers_statistics_beside_a_plain_model():
             backward(run, step)
             optimizer.step()
     assert_close(compiled.state_dict(), eager.state_dict())
+
+
+def test_statistics_are_gathered_where_torch_takes_compiling_for_exporting(monkeypatch):
+    """Older releases of torch do."""
+    monkeypatch.setattr(torch.compiler, "is_exporting", lambda: torch.compiler.is_compiling())
+    model = Net().double()
+    expected = eager_update(model, 0)
+    preconditioner = attach(model, **EXACT)
+    backward(whole(model), 0)
+    preconditioner.step()
+    assert_close(grads(model), expected)
+
+
+def test_a_graph_break_changes_nothing():
+    class Broken(Net):
+        def forward(self, x):
+            x = self.first(x)
+            torch._dynamo.graph_break()
+            return self.second(x.tanh())
+
+    model = Broken().double()
+    expected = eager_update(model, 0)
+    preconditioner = attach(model, **EXACT)
+    backward(torch.compile(model, backend="aot_eager"), 0)
+    preconditioner.step()
+    assert_close(grads(model), expected)
+    assert torch._C._len_torch_function_stack() == 0

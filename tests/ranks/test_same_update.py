@@ -23,13 +23,17 @@ def test_real_ranks_agree_with_one_process(ranks):
 
 @pytest.mark.parametrize("ranks", [1, 2, 5, 7, 64])
 @pytest.mark.parametrize("fraction", [0.01, 0.3, 0.5, 1])
-def test_every_rank_has_a_neighbour_in_every_team(ranks, fraction):
+def test_every_receiver_group_has_a_rank_of_every_worker_group(ranks, fraction):
     placement = Placement(ranks, Settings(grad_worker_fraction=fraction))
     assert (
-        sorted(sum(placement.teams(), [])) == sum(placement.neighbourhoods(), []) == [*range(ranks)]
+        sorted(sum(placement.worker_groups(), []))
+        == sum(placement.receiver_groups(), [])
+        == [*range(ranks)]
     )
-    for neighbours in placement.neighbourhoods():
-        assert all(neighbours[number] in team for number, team in enumerate(placement.teams()))
+    for receivers in placement.receiver_groups():
+        assert all(
+            receivers[number] in workers for number, workers in enumerate(placement.worker_groups())
+        )
 
 
 def test_mem_opt_shares_out_the_memory():

@@ -123,7 +123,7 @@ def main():
 
     for settings, expected in zip(VARIANTS, alone):
         parts, resumed = build(settings), build(settings)
-        assert _timeout_of(parts[2]._exchange._team.handle or dist.group.WORLD).seconds == 120
+        assert _timeout_of(parts[2]._exchange._workers.handle or dist.group.WORLD).seconds == 120
         train(parts, range(12))
         if rank == 0:
             save_checkpoint(*parts, None, "own.pt")

@@ -1,4 +1,4 @@
-"""Reading torch's functions as uses of a matrix: linear maps, convolutions and lookups."""
+"""Describes calls of torch's functions as products, convolutions or lookups with a weight."""
 
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
@@ -11,10 +11,11 @@ from torch.nn import functional as F
 from kfac_train.curvature.layers.kinds import Convolution
 
 
-class LinearMap(NamedTuple):
-    """`weight` is (groups, outputs, inputs). `inputs` and arranged outputs are (..., features).
+class LinearCall(NamedTuple):
+    """A matrix product. `weight` is shaped (groups, outputs, inputs).
 
-    With several groups, they are (..., groups, features).
+    `inputs` is shaped (..., features), or (..., groups, features) if there are several groups.
+    `arrange_output` brings the call's output, or its gradient, into the same layout.
     """
 
     weight: Tensor
@@ -22,28 +23,28 @@ class LinearMap(NamedTuple):
     arrange_output: Callable[[Tensor], Tensor]
 
 
-class RaggedMap(NamedTuple):
-    """Rows sorted by group, as for experts. `ends` tells, on the device, where each group's end."""
+class GroupedCall(NamedTuple):
+    """A `grouped_mm`, as for experts. `inputs` is sorted by group, and `ends` has the offsets."""
 
     weight: Tensor
     inputs: Tensor
     ends: Tensor
 
 
-class Filtering(NamedTuple):
+class ConvolutionCall(NamedTuple):
     weight: Tensor
     inputs: Tensor
     kind: Convolution
 
 
-class Lookup(NamedTuple):
+class LookupCall(NamedTuple):
     weight: Tensor
     tokens: Tensor
     padding_idx: int | None
 
 
-Use = LinearMap | RaggedMap | Filtering | Lookup
-# Whether an operand is worth describing: most are activations.
+WeightUse = LinearCall | GroupedCall | ConvolutionCall | LookupCall
+# Most operands are activations, so each parser first asks whether one is a weight.
 IsWeight = Callable[[Any], bool]
 
 
@@ -51,42 +52,46 @@ def _unchanged(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _linear(is_weight: IsWeight, input: Any, weight: Any, *_: Any, **__: Any) -> Iterator[Use]:
+def _linear(
+    is_weight: IsWeight, input: Any, weight: Any, *_: Any, **__: Any
+) -> Iterator[WeightUse]:
     if is_weight(weight) and weight.ndim == 2:
-        yield LinearMap(weight[None], input, _unchanged)
+        yield LinearCall(weight[None], input, _unchanged)
 
 
-def _product(is_weight: IsWeight, *operands: Any, **named: Any) -> Iterator[Use]:
-    """matmul and its relatives, in which the last two tensors are multiplied."""
+def _product(is_weight: IsWeight, *operands: Any, **named: Any) -> Iterator[WeightUse]:
+    """Parse matmul, addmm and the like, which multiply their last two tensor arguments."""
     tensors = [value for value in (*operands, *named.values()) if isinstance(value, Tensor)]
     if len(tensors) < 2:
         return
     left, right = tensors[-2:]
     if is_weight(right) and right.ndim >= 2:
-        yield from _map_of(right.mT, left, _unchanged)
+        yield from _linear_call(right.mT, left, _unchanged)
     if is_weight(left) and left.ndim >= 2:
         flip = _unchanged if right.ndim == 1 else lambda tensor: tensor.mT
-        yield from _map_of(left, flip(right), flip)
+        yield from _linear_call(left, flip(right), flip)
 
 
-def _map_of(weight: Tensor, inputs: Tensor, arrange: Callable[[Tensor], Tensor]) -> Iterator[Use]:
+def _linear_call(
+    weight: Tensor, inputs: Tensor, arrange: Callable[[Tensor], Tensor]
+) -> Iterator[WeightUse]:
     axes = [axis for axis in range(-weight.ndim, -2) if weight.shape[axis] > 1]
     if not axes and inputs.ndim >= weight.ndim - 1:
-        yield LinearMap(weight.view(1, *weight.shape[-2:]), inputs, arrange)
+        yield LinearCall(weight.view(1, *weight.shape[-2:]), inputs, arrange)
     elif len(axes) == 1 and inputs.ndim >= weight.ndim:
         [axis] = axes
         stack = weight.view(-1, *weight.shape[-2:])
-        yield LinearMap(stack, inputs.movedim(axis, -2), lambda y: arrange(y).movedim(axis, -2))
+        yield LinearCall(stack, inputs.movedim(axis, -2), lambda y: arrange(y).movedim(axis, -2))
 
 
 def _grouped_product(
     is_weight: IsWeight, input: Any, mat2: Any, offs: Any = None, **_: Any
-) -> Iterator[Use]:
+) -> Iterator[WeightUse]:
     if offs is not None and input.ndim == 2 and mat2.ndim == 3 and is_weight(mat2):
-        yield RaggedMap(mat2.mT, input, offs)
+        yield GroupedCall(mat2.mT, input, offs)
 
 
-def _einsum(is_weight: IsWeight, equation: Any, *operands: Any) -> Iterator[Use]:
+def _einsum(is_weight: IsWeight, equation: Any, *operands: Any) -> Iterator[WeightUse]:
     operands = (
         tuple(operands[0])
         if len(operands) == 1 and type(operands[0]) in (list, tuple)
@@ -106,23 +111,23 @@ def _einsum(is_weight: IsWeight, equation: Any, *operands: Any) -> Iterator[Use]
         if len(own) != 2 + len(shared) or len(shared) > 1 or set(other) - set(own) != set(rest):
             continue
 
-        def spelt(source: str, *parts: list[str]) -> Callable[[Tensor], Tensor]:
-            spelling = f"{source}->{''.join(sum(parts, []))}".replace(".", "...")
-            return lambda tensor: torch.einsum(spelling, tensor)
+        def rearrange(source: str, *parts: list[str]) -> Callable[[Tensor], Tensor]:
+            pattern = f"{source}->{''.join(sum(parts, []))}".replace(".", "...")
+            return lambda tensor: torch.einsum(pattern, tensor)
 
-        matrix = spelt(own, shared, made, summed)(weight)
-        yield LinearMap(
+        matrix = rearrange(own, shared, made, summed)(weight)
+        yield LinearCall(
             matrix if shared else matrix[None],
-            spelt(other, rest, shared, summed)(inputs),
-            spelt(output, rest, shared, made),
+            rearrange(other, rest, shared, summed)(inputs),
+            rearrange(output, rest, shared, made),
         )
 
 
-def _convolution(transposed: bool) -> Callable[..., Iterator[Use]]:
+def _convolution(transposed: bool) -> Callable[..., Iterator[WeightUse]]:
     order = ["output_padding", "groups", "dilation"] if transposed else ["dilation", "groups"]
     order = ["input", "weight", "bias", "stride", "padding", *order]
 
-    def read(is_weight: IsWeight, *positional: Any, **named: Any) -> Iterator[Use]:
+    def read(is_weight: IsWeight, *positional: Any, **named: Any) -> Iterator[WeightUse]:
         given = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
         given |= dict(zip(order, positional)) | named
         weight: Any = given["weight"]
@@ -141,31 +146,31 @@ def _convolution(transposed: bool) -> Callable[..., Iterator[Use]]:
             padding_mode="zeros",
             **{name: each_axis(given[name]) for name in ("stride", "padding", "dilation")},
         )
-        yield Filtering(weight, given["input"], Convolution(geometry))  # type: ignore[arg-type]
+        yield ConvolutionCall(weight, given["input"], Convolution(geometry))  # type: ignore[arg-type]
 
     return read
 
 
 def _embedding(
     is_weight: IsWeight, input: Any, weight: Any, padding_idx: Any = None, *_: Any, **__: Any
-) -> Iterator[Use]:
+) -> Iterator[WeightUse]:
     if is_weight(weight) and weight.ndim == 2:
-        yield Lookup(weight, input, None if padding_idx is None else padding_idx % len(weight))
+        yield LookupCall(weight, input, None if padding_idx is None else padding_idx % len(weight))
 
 
-def _indexing(is_weight: IsWeight, weight: Any, index: Any) -> Iterator[Use]:
+def _indexing(is_weight: IsWeight, weight: Any, index: Any) -> Iterator[WeightUse]:
     is_tokens = isinstance(index, Tensor) and index.ndim and index.dtype in (torch.int, torch.long)
     if is_tokens and is_weight(weight) and weight.ndim == 2:
-        yield Lookup(weight, index % len(weight), None)
+        yield LookupCall(weight, index % len(weight), None)
 
 
-def _index_select(is_weight: IsWeight, input: Any, dim: Any, index: Any) -> Iterator[Use]:
+def _index_select(is_weight: IsWeight, input: Any, dim: Any, index: Any) -> Iterator[WeightUse]:
     if dim == 0:
         yield from _indexing(is_weight, input, index)
 
 
 _PRODUCTS = ("matmul", "mm", "bmm", "addmm", "baddbmm")
-READERS: dict[Any, Callable[..., Iterator[Use]]] = {
+PARSERS: dict[Any, Callable[..., Iterator[WeightUse]]] = {
     F.linear: _linear,
     **{getattr(owner, name): _product for owner in (torch, Tensor) for name in _PRODUCTS},
     Tensor.__matmul__: _product,

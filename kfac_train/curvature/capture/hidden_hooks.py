@@ -16,17 +16,20 @@ class _Hook:
         return self.function(*args)
 
 
-def _users_part(table: dict[int, Any], hooks: dict[int, Any]) -> OrderedDict[int, Any]:
+def _without_our_hooks(table: dict[int, Any], hooks: dict[int, Any]) -> OrderedDict[int, Any]:
     return OrderedDict(item for item in table.items() if not isinstance(hooks.get(item[0]), _Hook))
 
 
-def _reduce_users_part(table: dict[int, Any], hooks: dict[int, Any], protocol: int) -> Any:
-    return _users_part(table, hooks).__reduce_ex__(protocol)
+def _reduce_without_our_hooks(table: dict[int, Any], hooks: dict[int, Any], protocol: int) -> Any:
+    return _without_our_hooks(table, hooks).__reduce_ex__(protocol)
 
 
 class HiddenHooks:
-    """Calling a module walks its hooks' `items()`. TorchScript reads `values()`, and copying
-    asks for `__reduce_ex__`: on each dictionary that we join, those two leave our hooks out.
+    """Registers hooks that run only when the module itself is called.
+
+    A module call iterates over the `items()` of its hook dictionaries. TorchScript reads their
+    `values()`, and copying or pickling calls their `__reduce_ex__`. We override those last two
+    methods on each dictionary, so that they leave our hooks out.
     """
 
     def __init__(self) -> None:
@@ -37,7 +40,7 @@ class HiddenHooks:
         self._hide(handle, module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs)
 
     def after(self, module: nn.Module, function: Callable[..., Any]) -> None:
-        """It comes before other hooks, and is called even if the module raises."""
+        """Add a forward hook that runs before the others, even if the module raises."""
         handle = module.register_forward_hook(
             _Hook(function), with_kwargs=True, prepend=True, always_call=True
         )
@@ -45,9 +48,9 @@ class HiddenHooks:
         self._hide(handle, module._forward_hooks, *flags)
 
     def _hide(self, handle: Any, hooks: Any, *flags: Any) -> None:
-        hooks.values = lambda: _users_part(hooks, hooks).values()
+        hooks.values = lambda: _without_our_hooks(hooks, hooks).values()
         for table in (hooks, *flags):
-            table.__reduce_ex__ = partial(_reduce_users_part, table, hooks)
+            table.__reduce_ex__ = partial(_reduce_without_our_hooks, table, hooks)
         self._handles.append((handle, [hooks, *flags]))
 
     def remove(self) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C._dynamo.eval_frame import set_eval_frame
 
 from kfac_train.curvature.capture.hidden_hooks import HiddenHooks
 from kfac_train.curvature.capture.recorder import Recorder
@@ -144,7 +145,10 @@ class Capture:
         if compiling or not self.gathers_all:
             return
         # At a graph break this hook runs eagerly, but the matching `_leave` may be compiled.
-        if torch._C._dynamo.eval_frame.get_eval_frame_callback():
+        # We read dynamo's callback by swapping it, as its getter drops a reference in older torch.
+        dynamo_callback = set_eval_frame(None)
+        set_eval_frame(dynamo_callback)
+        if dynamo_callback:
             return
         running = self._running.modules
         if not running:

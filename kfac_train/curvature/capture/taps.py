@@ -1,8 +1,8 @@
-"""Identity nodes in the autograd graph that report to the engine during backward.
+"""A tap is an identity node in the autograd graph that passes its gradient to a callback.
 
-An autograd function is used where a hook might do, for three reasons. What it saves follows
-autograd's rules, so it is freed by backward and recomputed under activation checkpointing. It
-survives in-place changes to a view. And torch.compile traces it without a graph break.
+Taps are autograd functions, not tensor hooks, for three reasons. The tensors that they save are
+freed by backward and recomputed under activation checkpointing, like any others. They survive
+in-place changes to a view. And torch.compile traces them without a graph break.
 """
 
 import itertools
@@ -21,7 +21,8 @@ def can_tap(value: Any) -> bool:
     """Whether this is an ordinary forward pass, and not a trace, an export or a transform."""
     if not torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
         return False
-    if torch.compiler.is_exporting() or torch.autograd.forward_ad._current_level >= 0:
+    # In older torch, `is_exporting()` is also true under torch.compile. Its flag is reliable.
+    if torch.compiler._is_exporting_flag or torch.autograd.forward_ad._current_level >= 0:
         return False
     if not torch.compiler.is_compiling() and (torch.jit.is_tracing() or _is_symbolic(value)):
         return False
@@ -36,7 +37,7 @@ def _is_symbolic(value: Any) -> bool:
 def _report(callback: Callable[..., None], *arguments: Tensor | None) -> None:
     grad = arguments[1]
     assert grad is not None
-    # A batch of backward passes, as for a Jacobian, is no training gradient.
+    # A vectorised backward pass, as for a Jacobian, does not give a training gradient.
     if torch._C._are_functorch_transforms_active():
         return
     if torch._C._functorch.is_legacy_batchedtensor(grad):
@@ -53,7 +54,7 @@ class Listener:
         self.callback = callback
         number = next(_numbers)
         _listeners[number] = self
-        # It asks for a gradient only so that the compiler cannot drop the report as dead code.
+        # The number requires a gradient only so that the compiler cannot drop the call as unused.
         self.number = torch.tensor(
             float(number), dtype=torch.float64, device="cpu", requires_grad=True
         )
@@ -75,7 +76,7 @@ class _CompiledTap(torch.autograd.Function):
         ctx: Any, value: Tensor, saved: Tensor, number: Tensor, extra: Tensor | None
     ) -> Tensor:
         ctx.save_for_backward(saved, number, extra)
-        return value.clone()  # The compiler makes no copy of it.
+        return value.clone()  # The compiler removes this copy.
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -93,7 +94,7 @@ class _Tap(torch.autograd.Function):
             ctx.save_for_backward(saved)
         ctx.callback, ctx.extras = callback, extras
         ctx.set_materialize_grads(False)
-        return value.detach()  # No view and no copy, so later code may change it in place.
+        return value.detach()  # Autograd does not treat this as a view, so it may change in place.
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -104,21 +105,21 @@ class _Tap(torch.autograd.Function):
 
 
 def tap(value: Tensor, saved: Tensor, listener: Listener, extra: Tensor | None = None) -> Tensor:
-    """`value`, such that backward calls the listener with `saved`, the gradient, and any extra."""
+    """Return `value`. Backward calls the listener with `saved`, the gradient, and any `extra`."""
     if torch.compiler.is_compiling():
         return _CompiledTap.apply(value, saved.detach(), listener.number, extra)
-    # `.data` has its own version counter: a model that reuses its input's memory must not
-    # start to raise because it is being watched.
+    # `.data` has its own version counter, so a tap never makes backward raise. If `saved` may be
+    # overwritten before backward, the caller must pass a copy.
     return _Tap.apply(value, saved.data, listener.callback, () if extra is None else (extra,))
 
 
 def tap_unsaved(value: Tensor, callback: Callable[[Tensor], None]) -> Tensor:
-    """A tap that saves nothing, for code that a checkpoint may run again without it."""
+    """A tap that saves no tensor, so activation checkpointing may recompute without it."""
     return _Tap.apply(value, None, lambda _, grad: callback(grad), ())
 
 
 def mark_batch(first_input: Tensor) -> Tensor:
-    """A tensor that stands for one forward pass: its length is the number of examples."""
+    """Return a tensor that identifies one forward pass. Its length is the batch size."""
     if torch.compiler.is_compiling():
         return _mark_opaquely(first_input.detach())
     return _new_mark(first_input)

@@ -1,4 +1,4 @@
-"""Finding a weight's rows by what is done with it, whichever module calls the function.
+"""Gathers samples for weights that are used by a function call, outside any known layer.
 
 Calls are watched only in steps that gather statistics, and only in eager code.
 """
@@ -14,33 +14,33 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from kfac_train.curvature.capture.calls import (
-    READERS,
-    Filtering,
-    LinearMap,
-    Lookup,
-    RaggedMap,
-    Use,
+    PARSERS,
+    ConvolutionCall,
+    GroupedCall,
+    LinearCall,
+    LookupCall,
+    WeightUse,
 )
 from kfac_train.curvature.capture.recorder import UNUSUAL_USE, USE, Recorder
 from kfac_train.curvature.capture.statistics import Place
 from kfac_train.curvature.capture.taps import can_tap, tap_unsaved
 from kfac_train.curvature.layers.layer import Layer
 
-# How far a weight is followed back through casts, masks and normalisations to its parameter.
+# We trace an operand back through casts, masks and normalisations for this many autograd nodes.
 MAX_NODES = 32
-# What has passed through one of these is an activation.
-_MAPS = ("Mm", "Addmm", "Bmm", "Baddbmm", "Convolution", "Embedding", "Index", "_Tap")
+# A tensor that has passed through one of these nodes is an activation, not a weight.
+_LAYER_NODES = ("Mm", "Addmm", "Bmm", "Baddbmm", "Convolution", "Embedding", "Index", "_Tap")
 
 
-class _Window(NamedTuple):
-    """Where a call's matrix lies in a layer's, with its first output and input."""
+class _Submatrix(NamedTuple):
+    """The part of a layer's matrix that one call uses, with its first output and input index."""
 
     place: Place
     output_start: int
     input_start: int
 
     def margins(self, layer: Layer) -> list[tuple[int, int]]:
-        """For the call's inputs, and then for its outputs: where they start, in how many."""
+        """(first feature, the layer's width) for the call's inputs, and then for its outputs."""
         margins = [(self.input_start, layer.inputs), (self.output_start, layer.outputs)]
         return margins[:: -1 if self.place.transposed else 1]
 
@@ -49,8 +49,8 @@ def _base(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def _window(layer: Layer, base: Tensor, used: Tensor) -> _Window | None:
-    """Both are views of `base`, so strides and offsets tell how they overlap."""
+def _submatrix(layer: Layer, base: Tensor, used: Tensor) -> _Submatrix | None:
+    """Locate `used` in the layer's matrix. Both are views of `base`, so strides tell where."""
     whole = layer.view(base)
     whole = whole.squeeze(tuple(range(2, whole.ndim - 1)))
     if whole.ndim != 3:
@@ -69,18 +69,18 @@ def _window(layer: Layer, base: Tensor, used: Tensor) -> _Window | None:
         inside = all(0 <= starts[a] <= whole.shape[a] - view.shape[a] for a in (0, 2))
         if inside and not rest and -view.shape[1] < starts[1] < whole.shape[1]:
             groups = slice(starts[0], starts[0] + len(view))
-            return _Window(Place(groups, transposed), starts[1], starts[2])
+            return _Submatrix(Place(groups, transposed), starts[1], starts[2])
     return None
 
 
-def _placed(rows: Tensor, start: int, features: int) -> Tensor:
-    """Cut or padded, so that features from `start` lie within a side."""
-    margins = start, features - start - rows.shape[-1]
-    return F.pad(rows, margins) if any(margins) else rows
+def _to_width(samples: Tensor, start: int, features: int) -> Tensor:
+    """Pad or crop samples whose first feature is `start` to the layer's full width."""
+    margins = start, features - start - samples.shape[-1]
+    return F.pad(samples, margins) if any(margins) else samples
 
 
 class WeightUseMode(TorchFunctionMode):
-    """While it is on torch's stack of modes, it taps the calls that use a watched weight."""
+    """A torch function mode that taps the output of each call that uses a watched weight."""
 
     def __init__(self, recorder: Recorder, is_muted: Callable[[], bool]) -> None:
         super().__init__()
@@ -98,14 +98,14 @@ class WeightUseMode(TorchFunctionMode):
             self.recorder.live_weight(x) is parameter
             for x in self._by_parameter.get(id(parameter), ())
         ):
-            # Sharding gives a module other parameters during its forward pass.
+            # FSDP swaps in the gathered parameters during a module's forward pass.
             self._by_parameter = defaultdict(list)
             for layer in self._layers:
                 self._by_parameter[id(self.recorder.live_weight(layer))].append(layer)
         return self._by_parameter.get(id(parameter), [])
 
     def _parameter_behind(self, tensor: Any) -> Tensor | None:
-        """The parameter that this is a view of, or that what it views was computed from."""
+        """The one parameter that this tensor is a view of or was computed from, if any."""
         if not isinstance(tensor, Tensor) or not tensor.requires_grad:
             return None
         base = _base(tensor)
@@ -116,7 +116,7 @@ class WeightUseMode(TorchFunctionMode):
         nodes: list[Any] = [base.grad_fn]
         found = []
         for node in nodes:
-            if len(nodes) > MAX_NODES or node.name().startswith(_MAPS):
+            if len(nodes) > MAX_NODES or node.name().startswith(_LAYER_NODES):
                 return None
             if (leaf := getattr(node, "variable", None)) is not None and leaf.shape == base.shape:
                 found.append(leaf)
@@ -127,7 +127,7 @@ class WeightUseMode(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         output = function(*args, **(kwargs or {}))
-        if torch.compiler.is_compiling() or function not in READERS:
+        if torch.compiler.is_compiling() or function not in PARSERS:
             return output
         if self.is_muted() or not can_tap(output) or not output.requires_grad or not output.numel():
             return output
@@ -138,7 +138,7 @@ class WeightUseMode(TorchFunctionMode):
                 parameters.append(parameter)
             return parameter is not None
 
-        for use in READERS[function](is_weight, *args, **(kwargs or {})):
+        for use in PARSERS[function](is_weight, *args, **(kwargs or {})):
             for layer in self._layers_of(parameters[-1]):
                 with torch.no_grad():
                     record = self._prepare(layer, use, output)
@@ -146,38 +146,35 @@ class WeightUseMode(TorchFunctionMode):
                     output = tap_unsaved(output, record)
         return output
 
-    def _prepare(self, layer: Layer, use: Use, output: Tensor) -> Callable[[Tensor], None] | None:
-        """What backward should call. Inputs are sampled now, so that the rest can be freed."""
+    def _prepare(
+        self, layer: Layer, use: WeightUse, output: Tensor
+    ) -> Callable[[Tensor], None] | None:
+        """Return the callback for backward. Inputs are sampled now, so the rest can be freed."""
         recorder, base = self.recorder, _base(use.weight)
-        source = USE if isinstance(use, Lookup) == layer.is_embedding else UNUSUAL_USE
+        source = USE if isinstance(use, LookupCall) == layer.is_embedding else UNUSUAL_USE
         begin = partial(recorder.begin, layer, recorder.live_weight(layer), source, recorder.batch)
-        if isinstance(use, Lookup):
-            window = _window(layer, base, use.weight.T[None])
-            if (
-                window is None
-                or layer.piece
-                or layer.groups > 1
-                or use.weight.numel() < base.numel()
-            ):
+        if isinstance(use, LookupCall):
+            part = _submatrix(layer, base, use.weight.T[None])
+            if part is None or layer.piece or layer.groups > 1 or use.weight.numel() < base.numel():
                 return None
-            tokens, transposed = use.tokens.detach(), window.place.transposed
+            tokens, transposed = use.tokens.detach(), part.place.transposed
             return partial(self._record_lookup, begin, tokens, use.padding_idx, transposed)
-        if isinstance(use, Filtering):
-            return self._prepare_filtering(layer, use, output, begin)
-        if isinstance(use, RaggedMap):
-            return self._prepare_ragged(layer, use, begin)
-        return self._prepare_map(layer, use, begin)
+        if isinstance(use, ConvolutionCall):
+            return self._prepare_convolution(layer, use, output, begin)
+        if isinstance(use, GroupedCall):
+            return self._prepare_grouped(layer, use, begin)
+        return self._prepare_linear(layer, use, begin)
 
     def _record_lookup(
         self, begin: Any, tokens: Tensor, padding_idx: int | None, transposed: bool, grad: Tensor
     ) -> None:
         if statistics := begin(grad, tokens.numel(), len(tokens) if tokens.ndim else 1):
             index = self.recorder.use_sampler.pick(tokens.numel(), grad.device)
-            rows = self.recorder.unscaled(grad.reshape(tokens.numel(), -1))
-            statistics.add_lookup(tokens.flatten(), rows, index, padding_idx, transposed)
+            samples = self.recorder.unscaled(grad.reshape(tokens.numel(), -1))
+            statistics.add_lookup(tokens.flatten(), samples, index, padding_idx, transposed)
 
-    def _prepare_filtering(
-        self, layer: Layer, use: Filtering, output: Tensor, begin: Any
+    def _prepare_convolution(
+        self, layer: Layer, use: ConvolutionCall, output: Tensor, begin: Any
     ) -> Callable[[Tensor], None] | None:
         kind, whole = use.kind, layer.kind.weight_view(_base(use.weight))
         if (
@@ -192,22 +189,22 @@ class WeightUseMode(TorchFunctionMode):
 
         def record(grad: Tensor) -> None:
             if statistics := begin(grad, total, examples):
-                rows = kind.output_rows(inputs, grad, index).reshape(shape).transpose(0, 1)
-                rows = self.recorder.unscaled(rows[:, :, layer.piece or slice(None)])
-                statistics.add_rows(inputs, rows, total / len(index), False, Place())
+                samples = kind.output_rows(inputs, grad, index).reshape(shape).transpose(0, 1)
+                samples = self.recorder.unscaled(samples[:, :, layer.piece or slice(None)])
+                statistics.add_rows(inputs, samples, total / len(index), False, Place())
 
         return record
 
-    def _prepare_map(
-        self, layer: Layer, use: LinearMap, begin: Any
+    def _prepare_linear(
+        self, layer: Layer, use: LinearCall, begin: Any
     ) -> Callable[[Tensor], None] | None:
-        window = _window(layer, _base(use.weight), use.weight)
-        if window is None or use.inputs.layout != torch.strided or use.inputs.is_nested:
+        part = _submatrix(layer, _base(use.weight), use.weight)
+        if part is None or use.inputs.layout != torch.strided or use.inputs.is_nested:
             return None
         groups, outputs, features = use.weight.shape
         if use.inputs.shape[-1] != features or (groups > 1 and use.inputs.shape[-2] != groups):
             return None
-        input_margins, output_margins = window.margins(layer)
+        input_margins, output_margins = part.margins(layer)
         total, examples = use.inputs.numel() // (groups * features), len(use.inputs)
         in_sequence, arrange = use.inputs.ndim > 2, use.arrange_output
         index = self.recorder.use_sampler.pick(total, use.inputs.device)
@@ -217,33 +214,34 @@ class WeightUseMode(TorchFunctionMode):
             if grad.numel() != total * groups * outputs:  # The result was broadcast.
                 return
             if statistics := begin(grad, total * groups / layer.groups, examples):
-                rows = arrange(grad).reshape(total, groups, outputs).index_select(0, index)
+                samples = arrange(grad).reshape(total, groups, outputs).index_select(0, index)
                 statistics.add_rows(
-                    _placed(inputs, *input_margins),
-                    _placed(self.recorder.unscaled(rows.transpose(0, 1)), *output_margins),
+                    _to_width(inputs, *input_margins),
+                    _to_width(self.recorder.unscaled(samples.transpose(0, 1)), *output_margins),
                     total / len(index),
                     in_sequence,
-                    window.place,
+                    part.place,
                 )
 
         return record
 
-    def _prepare_ragged(
-        self, layer: Layer, use: RaggedMap, begin: Any
+    def _prepare_grouped(
+        self, layer: Layer, use: GroupedCall, begin: Any
     ) -> Callable[[Tensor], None] | None:
-        if (window := _window(layer, _base(use.weight), use.weight)) is None:
+        if (part := _submatrix(layer, _base(use.weight), use.weight)) is None:
             return None
-        input_margins, output_margins = window.margins(layer)
+        input_margins, output_margins = part.margins(layer)
         total = len(use.inputs)
         index, weights = self.recorder.use_sampler.pick_in_groups(use.ends, total)
         inputs = use.inputs[index]
 
         def record(grad: Tensor) -> None:
             if statistics := begin(grad, total / layer.groups, total):
-                rows = self.recorder.unscaled(grad[index])
-                # Rows past the last group are never written, and may hold anything.
-                rows, kept = (t.where(weights > 0, 0) for t in (rows * weights.sqrt(), inputs))
-                placed = _placed(kept, *input_margins), _placed(rows, *output_margins)
-                statistics.add_rows(*placed, 1.0, True, window.place)
+                samples = self.recorder.unscaled(grad[index])
+                # grouped_mm leaves its output uninitialised past the last group.
+                samples = (samples * weights.sqrt()).where(weights > 0, 0)
+                kept = inputs.where(weights > 0, 0)
+                placed = _to_width(kept, *input_margins), _to_width(samples, *output_margins)
+                statistics.add_rows(*placed, 1.0, True, part.place)
 
         return record

@@ -1,1 +1,1 @@
-"""Which weights are matrices, and how each gives rows."""
+"""Finds the weight matrices of a model, and describes how to sample each kind of layer."""

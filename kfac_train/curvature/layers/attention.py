@@ -1,4 +1,4 @@
-"""nn.MultiheadAttention, which uses its projections' weights without calling any module."""
+"""Support for nn.MultiheadAttention, whose projections are not module calls that we can hook."""
 
 import functools
 import types
@@ -46,16 +46,16 @@ def has_stock_forward(module: nn.MultiheadAttention) -> bool:
     return type(module).forward is nn.MultiheadAttention.forward and (
         own is None
         or isinstance(own, ObservedAttention)
-        # In a copy of an attached model.
+        # A copy of an attached model holds the stock method as an instance attribute.
         or getattr(own, "__func__", getattr(own, "func", None)) is nn.MultiheadAttention.forward
     )
 
 
 class ObservedAttention:
-    """Stands in for one module's `forward`, and shows the projections when they are wanted.
+    """Replaces one module's `forward`, and passes each projection's output through `observe`.
 
-    It applies the projections itself and hands torch's attention identity weights, so masks,
-    dropout and every option remain torch's own.
+    In steps that gather statistics, it applies the projections itself and calls torch's attention
+    with identity weights. Masks, dropout and all other options are still handled by torch.
     """
 
     def __init__(
@@ -72,7 +72,7 @@ class ObservedAttention:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """torch.jit.script reads a forward's source, so this passes for the stock function."""
+        """Pose as the stock function, because torch.jit.script reads a forward's source."""
         return ObservedAttention if torch.compiler.is_compiling() else types.FunctionType
 
     def remove(self) -> None:
@@ -105,11 +105,11 @@ class ObservedAttention:
         def swapped(tensor: Tensor) -> Tensor:
             return tensor.transpose(0, 1) if swap else tensor
 
-        # The same products as torch's, so that even their rounding is the same.
+        # We compute the same products as torch, so that even the rounding is the same.
         q = swapped(query)
         k = q if key is query else swapped(key)
         v = k if value is key else swapped(value)
-        if query.ndim == 2:  # torch adds an axis to each, and then sees three tensors.
+        if query.ndim == 2:  # torch unsqueezes unbatched inputs, and then treats them as distinct.
             k, v = k.view_as(k), v.view_as(v)
         if module.in_proj_weight is None:
             weights = [getattr(module, f"{name}_weight") for name in PROJECTIONS]

@@ -1,4 +1,4 @@
-"""Walking a model to find its matrices, and the way to each one's rows."""
+"""Walks a model to find its weight matrices, and decides how each one gets its samples."""
 
 import itertools
 import re
@@ -20,16 +20,16 @@ RECURRENT = "recurrent layer"
 
 @dataclass
 class Coverage:
-    """A model's layers, and where their rows come from."""
+    """A model's layers, and where their samples come from."""
 
     layers: list[Layer] = field(default_factory=list)
-    # Modules whose input and output are the rows, each with its weight's pieces.
+    # These modules' inputs and outputs are the samples. A fused weight has several layers.
     called: dict[nn.Module, list[Layer]] = field(default_factory=dict)
-    # Query, key, value and output projection, each if it is covered.
+    # The query, key, value and output projections, with `None` for any that is not covered.
     attentions: dict[nn.MultiheadAttention, list[Layer | None]] = field(default_factory=dict)
-    # Layers that no module speaks for. They have rows if a function is seen to use them.
+    # These layers get samples only if a watched function call uses their weight.
     found_by_use: set[Layer] = field(default_factory=set)
-    # Why a module's call does not give rows.
+    # For each other module, the reason why its calls give no samples.
     reasons: dict[nn.Module, str] = field(default_factory=dict)
     skipped: set[nn.Module] = field(default_factory=set)
 
@@ -37,13 +37,17 @@ class Coverage:
 def discover(
     model: nn.Module, skip_layers: Iterable[str], *, join_bias: bool, split_fused: bool
 ) -> Coverage:
-    """Every matrix of an unwrapped model. It depends on shapes and classes, never on a pass."""
+    """Find every matrix of an unwrapped model, from shapes and classes alone.
+
+    With `join_bias`, a bias becomes the last column of its layer's matrix. With `split_fused`, a
+    fused projection such as query, key and value becomes one layer for each part.
+    """
     if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
-        raise ValueError("the model has lazy layers: run one forward pass before attaching K-FAC")
-    return _Walk(model, skip_layers, join_bias, split_fused).coverage
+        raise ValueError("The model has lazy layers. Run one forward pass before attaching K-FAC.")
+    return _ModelWalk(model, skip_layers, join_bias, split_fused).coverage
 
 
-class _Walk:
+class _ModelWalk:
     def __init__(
         self, model: nn.Module, skip_layers: Iterable[str], join_bias: bool, split_fused: bool
     ) -> None:
@@ -57,7 +61,7 @@ class _Walk:
         modules = [module for module in self.names if module not in self.coverage.skipped]
         modules.sort(key=lambda module: isinstance(module, nn.Embedding))
         for module in modules:
-            if reason := _obstacle(module):
+            if reason := _why_unsupported(module):
                 reasons[module] = reason
             elif isinstance(module, nn.MultiheadAttention):
                 self._add_attention(module)
@@ -128,7 +132,7 @@ class _Walk:
 
 
 def _matrices(module: nn.Module) -> Iterator[tuple[str, LayerKind]]:
-    """The module's own matrices by name, and those that its weight is computed from."""
+    """Yield the module's own matrices, and the originals of a parametrised weight, by name."""
     found = find_kind(module)
     parameters = dict(module.named_parameters(recurse=False))
     if found and "weight" in (parametrisations := getattr(module, "parametrizations", ())):
@@ -142,36 +146,37 @@ def _matrices(module: nn.Module) -> Iterator[tuple[str, LayerKind]]:
             continue
         kind: LayerKind = BareWeight(module, weight)
         if found and is_weight and found[1].__module__ == kinds.__name__:
-            # Not through its constructor: reading a parametrised weight can have side effects.
+            # The constructor would read the parametrised weight, which can have side effects.
             kind.__class__ = found[1]
         yield name, kind
 
 
 def _fits(module: nn.Module, weight: Tensor) -> bool:
-    """Whether it has the shape that its module's kind expects of a weight."""
+    """Whether the parameter has the shape that the module's kind expects of a weight."""
     if isinstance(module, nn.modules.conv._ConvNd):
         return weight.shape[2:] == tuple(module.kernel_size) and len(weight) % module.groups == 0
     return weight.ndim == 2
 
 
 def _skipped(modules: dict[nn.Module, str], patterns: Iterable[str]) -> dict[nn.Module, str]:
-    """The modules that match a pattern by name or class name, with all that is inside them."""
+    """The modules whose name or class name matches a pattern, and their submodules."""
     reasons = {}
     for pattern in patterns:
         try:
             search = re.compile(pattern).search
         except re.error as error:
-            raise ValueError(f"skip_layers {pattern!r} is no regular expression: {error}") from None
+            message = f"The skip_layers pattern {pattern!r} is not a regular expression: {error}"
+            raise ValueError(message) from None
         matches = [m for m, name in modules.items() if search(name) or search(type(m).__name__)]
         if not matches:
-            warn(f"skip_layers pattern {pattern!r} matches no layer")
+            warn(f"The skip_layers pattern {pattern!r} matches no layer.")
         for match in matches:
             reasons.update(dict.fromkeys(match.modules(), f"matches skip_layers {pattern!r}"))
     return reasons
 
 
-def _obstacle(module: nn.Module) -> str | None:
-    """Why this module's input and output are not the rows of its own weight, if so."""
+def _why_unsupported(module: nn.Module) -> str | None:
+    """The reason why this module's calls cannot give samples for its weight, if there is one."""
     if isinstance(module, nn.MultiheadAttention):
         if not has_stock_forward(module):
             return "attention with a forward of its own"
@@ -201,7 +206,7 @@ def _obstacle(module: nn.Module) -> str | None:
 
 
 def _can_pool(kind: LayerKind, owner: LayerKind) -> bool:
-    """Whether a second module on the same weight is just a second call of the first."""
+    """Whether two modules that share a weight apply it alike, so their samples can be pooled."""
     if type(kind) is not type(owner):
         return False
     if isinstance(kind, Embedding):

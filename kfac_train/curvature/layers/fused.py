@@ -1,4 +1,4 @@
-"""Projections that are stored as one weight but do several jobs, known by their usual names."""
+"""Recognises fused projections, such as query, key and value in one weight, by their names."""
 
 import re
 
@@ -14,9 +14,9 @@ _GATES = {nn.LSTM: 4, nn.LSTMCell: 4, nn.GRU: 3, nn.GRUCell: 3}
 
 
 def piece_sizes(name: str, module: nn.Module, outputs: int, inputs: int) -> list[int]:
-    """How the outputs of the parameter of this full name divide. One piece if they do not.
+    """The output sizes of the projections in a parameter, or one size if it is not fused.
 
-    Any other cut would still give a valid step, so an unusual layout costs little.
+    This is a guess from the name and shape. A wrong split still gives a valid step.
     """
     *path, last = plain_name(name).split(".")
     role = path[-1] if path and last == "weight" else last

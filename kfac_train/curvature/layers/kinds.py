@@ -1,4 +1,8 @@
-"""Layer kinds: how each sort of module reduces to a weight matrix and rows."""
+"""A layer kind describes a type of module as a weight matrix that is applied to vectors.
+
+Each application gives one sample: an input vector, and the gradient at the output vector. The
+methods return samples as the rows of a matrix, which explains their names.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -10,10 +14,10 @@ from kfac_train.curvature.layers.patches import gather_patches, gather_positions
 
 
 class LayerKind:
-    """Describes a module that computes `output row = matrix @ input row (+ bias)`.
+    """Describes a module that computes `output = matrix @ input (+ bias)` for each sample.
 
-    As it stands it describes `nn.Linear`. Override what differs, and announce the subclass with
-    `register_layer_kind`. With several groups, each row holds the groups' features one after
+    This base class describes `nn.Linear`. Override what differs, and register the subclass with
+    `register_layer_kind`. With several groups, a sample holds the groups' features one after
     the other.
     """
 
@@ -31,17 +35,17 @@ class LayerKind:
         return bias
 
     def count_rows(self, output_grad: Tensor) -> int:
-        """How many times one call applied the matrix."""
+        """The number of samples in one call, which is how often it applied the matrix."""
         return output_grad.shape[:-1].numel()
 
     def input_rows(self, inputs: Tensor, output_grad: Tensor, index: Tensor) -> Tensor:
-        """The input rows with these numbers, shaped (rows, features)."""
+        """The input vectors of the samples at `index`, shaped (samples, features)."""
         if inputs.layout != torch.strided:
             return inputs.to_sparse_coo().index_select(0, index).to_dense()
         return inputs.reshape(-1, inputs.shape[-1]).index_select(0, index)
 
     def output_rows(self, inputs: Tensor, output_grad: Tensor, index: Tensor) -> Tensor:
-        """The gradients at the output rows with these numbers, shaped (rows, features)."""
+        """The output gradients of the samples at `index`, shaped (samples, features)."""
         return output_grad.reshape(-1, output_grad.shape[-1]).index_select(0, index)
 
 
@@ -53,11 +57,11 @@ class TransposedLinear(LayerKind):
 
 
 class Embedding(TransposedLinear):
-    """A linear layer on one-hot rows, whose input factor is therefore exactly diagonal."""
+    """A linear layer on one-hot inputs, whose input factor is therefore exactly diagonal."""
 
 
 class Convolution(LayerKind):
-    """Any stock convolution. A row is a patch, with channels innermost as in `channels_last`."""
+    """Any of torch's convolutions. A sample's input is a patch, with channels innermost."""
 
     def weight_view(self, weight: Tensor) -> Tensor:
         input_channels = 1 if self.module.transposed else 2
@@ -115,7 +119,7 @@ def copy_of_input(inputs: Tensor, output: Tensor) -> Tensor:
     return inputs.detach().to(output.dtype) if is_cast else inputs.detach().clone()
 
 
-# Keyed by import path where a class belongs to a package that the engine must not import.
+# A class from an optional package is keyed by its import path, so we need not import it.
 _KINDS: dict[type | str, type[LayerKind]] = {
     nn.Linear: LayerKind,
     nn.Embedding: Embedding,
@@ -132,7 +136,7 @@ _Kind = TypeVar("_Kind", bound=type[LayerKind])
 
 
 def register_layer_kind(module_class: type[nn.Module]) -> Callable[[_Kind], _Kind]:
-    """Class decorator: whatever is attached from now on treats `module_class` as this kind."""
+    """A class decorator. Optimizers created afterwards treat `module_class` as this kind."""
 
     def register(kind: _Kind) -> _Kind:
         if not (isinstance(kind, type) and issubclass(kind, LayerKind)):

@@ -1,4 +1,4 @@
-"""Gathering chosen convolution patches straight from the input, without unfolding it."""
+"""Gathers selected convolution patches directly from the input, without unfolding all of it."""
 
 import functools
 import math
@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-# The offset of a tap that falls on zero padding. Any sum that includes it is negative.
+# This offset marks a kernel position in the zero padding. Any sum that includes it is negative.
 _OUTSIDE = -(1 << 56)
 
 
 class _Axis(NamedTuple):
     length: int
     output_length: int
-    taps: int
+    kernel_size: int
     stride: int
     dilation: int
     padding: int
@@ -33,7 +33,7 @@ def gather_positions(images: Tensor, index: Tensor) -> Tensor:
 
 
 def gather_patches(conv: Any, inputs: Tensor, output_size: Sequence[int], index: Tensor) -> Tensor:
-    """The patches behind flat (batch, *output space) positions, as (rows, taps, channels)."""
+    """The patches at flat (batch, *output space) positions, as (samples, kernel, channels)."""
     sources = (index // math.prod(output_size) * inputs.shape[2:].numel())[:, None]
     for axis, output_length in enumerate(output_size):
         geometry = _Axis(
@@ -55,15 +55,15 @@ def gather_patches(conv: Any, inputs: Tensor, output_size: Sequence[int], index:
 
 @functools.lru_cache(maxsize=256)
 def _offsets(axis: _Axis, spacing: int, device: torch.device) -> Tensor:
-    """For each (output position, tap) on one axis: what it adds to the flat input position."""
-    taps = torch.arange(axis.taps, device=device) * axis.dilation
+    """One axis's share of the flat input position, for each (output, kernel) position."""
+    kernel = torch.arange(axis.kernel_size, device=device) * axis.dilation
     outputs = torch.arange(axis.output_length, device=device)[:, None]
     if axis.transposed:
-        spread = outputs + axis.padding - taps
+        spread = outputs + axis.padding - kernel
         source = spread // axis.stride
         valid = spread % axis.stride == 0
     else:
-        source = outputs * axis.stride + taps - axis.padding
+        source = outputs * axis.stride + kernel - axis.padding
         valid = torch.ones_like(source, dtype=torch.bool)
     last = axis.length - 1
     if axis.padding_mode == "zeros":
@@ -72,7 +72,7 @@ def _offsets(axis: _Axis, spacing: int, device: torch.device) -> Tensor:
         source %= axis.length
     elif axis.padding_mode == "reflect":
         source = last - (last - source.abs()).abs()
-    # The clamp is also replicate padding.
+    # Clamping also implements replicate padding.
     return torch.where(valid, source.clamp(0, last) * spacing, _OUTSIDE)
 
 

@@ -1,4 +1,4 @@
-"""Warnings for the ways in which `KFAC` would go wrong in silence."""
+"""Warnings for uses of `KFAC` that would otherwise train badly without any error."""
 
 import weakref
 from collections.abc import Sequence
@@ -10,31 +10,34 @@ from torch import Tensor
 from kfac_train.curvature.caller import warn
 from kfac_train.curvature.report import Report
 
-# Norm layers and biases are well below this in any model.
+# Normalisation layers and biases are well below this share of any model.
 MAX_SHARE_LEFT_OUT = 0.2
 MAX_MEMORY_OVER_ADAMW = 8
 HARMLESS_BYTES = 1 << 26
 ORDER = (
     "The order is: every backward pass, scaler.unscale_, any clipping, KFAC.step(), "
-    "optimizer.step(), zero_grad(). In a framework's loop, use KFACOptimizer"
+    "optimizer.step(), zero_grad(). If a framework runs the loop, use KFACOptimizer"
 )
 DERIVATIVES = (
-    "the loss seems to hold derivatives of the model's output, as a gradient penalty or a "
+    "The loss seems to contain derivatives of the model's output, as a gradient penalty or a "
     "physics-informed loss does. K-FAC's factors miss those terms, so KFAC may train worse than "
-    "Adam: use Adam, or KFACOptimizer."
+    "Adam. Use Adam or KFACOptimizer instead."
 )
-SAYINGS = {
+WRONG_ORDERS = {
     "twice": "KFAC.step() is preconditioning a gradient that it has already rewritten, as happens "
     "when it is called for each micro-batch",
-    "empty": "KFAC.step() found no gradients, so it does nothing: was zero_grad() called first?",
-    "never": "the optimizer took a step without KFAC.step(), so its gradients were plain ones",
-    "changed": "gradients were changed after KFAC.step(), which had already set their length: "
-    "clipping or unscaling them now shrinks the step",
+    "empty": "KFAC.step() found no gradients, so it did nothing. Perhaps zero_grad() came first",
+    "never": "The optimizer stepped without KFAC.step(), so its gradients were not preconditioned",
+    "changed": "The gradients were changed after KFAC.step(), which had already set their length. "
+    "Clipping or unscaling them at that point shrinks the step",
 }
 
 
-class LoopWatch:
-    """Follows one rewritten gradient from `KFAC.step` to the optimizer's step. It warns once."""
+class CallOrderCheck:
+    """Warns once if the training loop makes its calls in the wrong order.
+
+    It follows one rewritten gradient from `KFAC.step` to the optimizer's step.
+    """
 
     def __init__(self, optimizer: Any, weights: Sequence[Tensor]) -> None:
         self.weights = weights
@@ -43,7 +46,7 @@ class LoopWatch:
         self._first_values: Tensor | None = None
         self._has_stepped = False
         self._rewritten: tuple[Tensor, weakref.ref[Tensor], int] | None = None
-        while not hasattr(optimizer, "_optimizer_step_pre_hooks"):  # A framework's wrapper.
+        while not hasattr(optimizer, "_optimizer_step_pre_hooks"):  # Unwrap a framework's wrapper.
             if (optimizer := getattr(optimizer, "optimizer", None)) is None:
                 self._handles = []
                 return
@@ -52,10 +55,10 @@ class LoopWatch:
             optimizer.register_step_post_hook(self._after_optimizer),
         ]
 
-    def _say(self, what: str) -> None:
+    def _warn_once(self, what: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            warn(f"{SAYINGS[what]}. {ORDER}.")
+            warn(f"{WRONG_ORDERS[what]}. {ORDER}.")
 
     def _rewritten_gradient(self) -> Tensor | None:
         if self._rewritten and (grad := self._rewritten[0].grad) is self._rewritten[1]():
@@ -64,9 +67,9 @@ class LoopWatch:
 
     def before_step(self, has_gradients: bool) -> None:
         if not has_gradients:
-            self._say("empty")
+            self._warn_once("empty")
         elif self._handles and self._rewritten_gradient() is not None:
-            self._say("twice")
+            self._warn_once("twice")
 
     def after_step(self) -> None:
         self._has_stepped, self._rewritten = True, None
@@ -79,18 +82,18 @@ class LoopWatch:
 
     def _before_optimizer(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if self._rewritten and (grad := self._rewritten_gradient()) is not None:
-            # A scaler leaves it to a fused optimizer to unscale, if nobody has.
+            # GradScaler sets `grad_scale` on a fused optimizer if the gradients are still scaled.
             is_scaled = getattr(optimizer, "grad_scale", None) is not None
-            # Unscaling leaves the version as it was, so values are compared, in the first step.
+            # Unscaling does not bump the version counter, so the first step compares values.
             if self._first_values is not None and self._first_values.shape == grad.shape:
                 is_scaled |= not torch.equal(self._first_values, grad)
             self._has_compared, self._first_values = True, None
             if is_scaled or grad._version != self._rewritten[2]:
-                self._say("changed")
+                self._warn_once("changed")
 
     def _after_optimizer(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if not self._has_stepped and any(weight.grad is not None for weight in self.weights):
-            self._say("never")
+            self._warn_once("never")
         self._has_stepped, self._rewritten = False, None
 
     def close(self) -> None:
@@ -103,18 +106,18 @@ def warn_of_memory(report: Report) -> None:
     if report.memory_bytes > max(HARMLESS_BYTES, MAX_MEMORY_OVER_ADAMW * adamw_bytes):
         warn(
             f"K-FAC will take {report.memory_bytes / 1e9:.2f} GB of memory, where AdamW takes "
-            f"{adamw_bytes / 1e9:.2f}: thin matrices, such as LoRA's, have wide factors. "
-            "Lower max_factor_dim, or use KFACOptimizer, which sizes them to fit."
+            f"{adamw_bytes / 1e9:.2f} GB. Thin matrices, such as LoRA's, have factors much larger "
+            "than their weights. Lower max_factor_dim, or use KFACOptimizer."
         )
 
 
 def warn_of_coverage(report: Report) -> None:
-    """Of what is left out against the user's wish."""
+    """Warn if many weights are not preconditioned, other than those that the user excluded."""
     chosen = ("frozen", "not in the optimizer", "matches skip_layers")
     left = [r for r in report.layers if not (r.preconditioned or r.treatment.startswith(chosen))]
-    left = [row for row in left if row.treatment != "normalisation layer"]
-    if sum(row.weights for row in left) > MAX_SHARE_LEFT_OUT * report.trainable_weights:
-        largest = sorted(left, key=lambda row: row.weights, reverse=True)[:3]
+    left = [entry for entry in left if entry.treatment != "normalisation layer"]
+    if sum(entry.weights for entry in left) > MAX_SHARE_LEFT_OUT * report.trainable_weights:
+        largest = sorted(left, key=lambda entry: entry.weights, reverse=True)[:3]
         parts = "; ".join(
             f"{r.name or 'the model'} ({r.weights:,}: {r.treatment})" for r in largest
         )
