@@ -23,7 +23,8 @@ class Logits(nn.Module):
         self.count = count
 
     def forward(self, inputs: Tensor) -> Tensor:
-        output = self.model(inputs)
+        # A model that calls `.view` needs this layout, and tracing would drop a `.contiguous()`.
+        output = self.model(inputs.clone(memory_format=torch.contiguous_format))
         return getattr(output, "logits", output)[..., : self.count]
 
 

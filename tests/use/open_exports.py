@@ -29,6 +29,7 @@ def language(folder, text, prompt, trusted):
 def images(code):
     exec(code, names := {})
     batch = names["transform"](names["image"]).expand(3, -1, -1, -1)
+    batch = batch.contiguous(memory_format=torch.channels_last)
     torch.testing.assert_close(names["model"](batch)[2].softmax(0), names["probabilities"])
     return dict(zip(names["saved"]["classes"], names["probabilities"].tolist()))
 

@@ -22,7 +22,7 @@ from using import (
 )
 
 from kfac_train import preference
-from kfac_train.data.text.tokenizers import Tokenizer
+from kfac_train.data.text.tokenizers import HuggingFaceTokenizer, Tokenizer
 from kfac_train.models.language import next_log_probs
 from kfac_train.models.transformer import Transformer
 from kfac_train.recipes.export import export
@@ -52,7 +52,9 @@ def language_runs():
 def image_runs():
     train_digits(f"{SHARDED} --log-dir digits")
     train_photos("--model using:from_timm --log-dir timm", classes=("café", "tea"))
+    train_photos("--model using:Viewing --log-dir viewing", classes=("café", "tea"))
     return {
+        "viewing-model": ("viewing", "using:Viewing"),
         "digit-model": ("digits", None),
         "timm-model": ("timm", "using:from_timm"),
         "stored": (str(STORED / "imagenet/finished"), "released_models:small_cnn"),
@@ -129,6 +131,16 @@ def test_an_exported_tokenizer_reads_and_writes_as_ours(kind):
         assert theirs.decode(tokens) == ours.decode(tokens)
 
     check()
+
+
+def test_a_tokenizer_gives_the_model_only_what_training_gave_it():
+    from transformers import AutoTokenizer, BertTokenizer
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "1"]
+    BertTokenizer(vocab={word: n for n, word in enumerate(words)}).save_pretrained("bert")
+    tokenizer.for_transformers(HuggingFaceTokenizer("bert")).save_pretrained("saved")
+    assert "token_type_ids" in AutoTokenizer.from_pretrained("bert")("a")
+    assert "token_type_ids" not in AutoTokenizer.from_pretrained("saved")("a")
 
 
 def test_generation_stops_at_the_end_of_a_document():

@@ -70,6 +70,15 @@ def lazy_and_wide():
     return nn.Sequential(nn.Flatten(), nn.LazyLinear(7))
 
 
+class Viewing(nn.Module):
+    def __init__(self, num_classes):
+        super().__init__()
+        self.conv, self.head = nn.Conv2d(3, 2, 5), nn.Linear(128, num_classes)
+
+    def forward(self, images):
+        return self.head(self.conv(images).view(len(images), -1))
+
+
 class Branching(nn.Linear):
     def __init__(self, num_classes):
         super().__init__(3, num_classes)

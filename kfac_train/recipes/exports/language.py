@@ -48,7 +48,8 @@ def prepare(saved: SavedModel) -> tuple[Callable[[Path], None], str]:
     if (model := _for_transformers(saved, tokenizer)) is None:
         example = torch.zeros(2, saved.context, dtype=torch.long)
         free_axes = [0, 1] if saved.context > 1 else [0]
-        traced = program.trace(Logits(saved.model, len(saved.tokenizer)), example, free_axes)
+        logits = Logits(saved.model, len(saved.tokenizer)).eval()
+        traced = program.trace(logits, example, free_axes)
         call = "torch.export.load({program!r}).module()"
     elif getattr(model, "_auto_class", None):
         call = "AutoModelForCausalLM.from_pretrained({folder!r}, trust_remote_code=True)"

@@ -14,13 +14,19 @@ FILE = "model.pt2"
 def trace(model: nn.Module, example: Tensor, free_axes: Sequence[int]) -> ExportedProgram:
     """The program takes inputs like `example`, but of any size along `free_axes`."""
     shapes = (dict.fromkeys(free_axes, Dim.DYNAMIC),)
-    try:
-        program = torch.export.export(model.eval(), (example,), dynamic_shapes=shapes)
-    except Exception as error:  # Tracing runs the user's model, which can raise anything.
+    problems = []
+    # Plain tracing takes the most models, but only the strict kind can follow `len(x)`.
+    for strict in (False, True):
+        try:
+            program = torch.export.export(model, (example,), dynamic_shapes=shapes, strict=strict)
+            break
+        except Exception as error:  # Tracing runs the user's model, which can raise anything.
+            problems.append(first_line(error).rstrip("."))
+    else:
         raise UsageError(
-            f"torch.export cannot trace this model: {first_line(error)}. Its forward pass must "
-            "not branch on a tensor's values, or fix the size of the batch"
-        ) from None
+            f"torch.export cannot trace this model: {problems[0]}. Its forward pass must not "
+            "branch on a tensor's values, or fix the size of the batch"
+        )
     for module in program.graph_module.modules():
         for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
             node.meta.pop("stack_trace", None)  # It holds this computer's paths and source lines.

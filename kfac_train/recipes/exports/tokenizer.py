@@ -8,7 +8,11 @@ from kfac_train.runtime import huggingface
 
 def for_transformers(tokenizer: Tokenizer) -> Any:
     if isinstance(tokenizer, HuggingFaceTokenizer):
-        return tokenizer.inner
+        # Training gave the model no token types, and GPT-2 would add an embedding for them.
+        # Only what is in `init_kwargs` is saved, and it is saved from the attribute.
+        inner, names = tokenizer.inner, ["input_ids", "attention_mask"]
+        inner.model_input_names = inner.init_kwargs["model_input_names"] = names
+        return inner
     transformers = huggingface.require("transformers", "Exporting a language model")
     import tokenizers as library
     from tokenizers import Regex, decoders, normalizers, pre_tokenizers
