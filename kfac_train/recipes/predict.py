@@ -66,8 +66,8 @@ def _images_under(folder: str, left_out: list[str], above: tuple[str, ...] = ())
 
 
 def _files(given: Iterable[AnyPath]) -> Iterator[str]:
-    for path in map(os.fspath, given):
-        path = path if os.path.lexists(path) else os.path.expanduser(path)
+    for entry in given:
+        path = os.fspath(entry) if os.path.lexists(entry) else os.path.expanduser(entry)
         left_out: list[str] = []
         found = _images_under(path, left_out) if os.path.isdir(path) else []
         if left_out:
