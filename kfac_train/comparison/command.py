@@ -5,15 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from kfac_train.comparison.ledger import began_under_release
 from kfac_train.comparison.options import CompareOptions
 from kfac_train.comparison.outcome import Outcome
-from kfac_train.comparison.report import publish
-from kfac_train.comparison.study import Study
-from kfac_train.runtime import distributed
+from kfac_train.comparison.recipe_study import RecipeStudy
+from kfac_train.comparison.report import for_terminal, write_files
+from kfac_train.runtime import console, distributed
 from kfac_train.runtime.errors import UsageError
 from kfac_train.settings import command_line
-from kfac_train.settings.options import released_values
 from kfac_train.training.checkpoints.run_folder import default_folder
 
 RECIPES = ("cifar", "imagenet", "lm", "preference")
@@ -32,6 +30,11 @@ def make_parser() -> command_line.Parser:
     return parser
 
 
+def _publish(outcome: Outcome, folder: Path) -> None:
+    plot = write_files(outcome, folder)
+    console.say(f"\n{for_terminal(outcome)}\n\nReport: {folder / 'report.md'}\nPlot:   {plot}")
+
+
 def compare(arguments: Sequence[str]) -> None:
     own, rest = make_parser().parse_known_args(arguments)
     values: dict[str, Any] = command_line.as_values(own)
@@ -45,12 +48,10 @@ def compare(arguments: Sequence[str]) -> None:
     if options.redraw:
         if log_dir is None:
             raise UsageError("--redraw needs the --log-dir of a finished comparison")
-        publish(Outcome.read(Path(log_dir)), Path(log_dir))
+        _publish(Outcome.read(Path(log_dir)), Path(log_dir))
         return
     name = f"compare-{recipe.name}"
     folder = Path(log_dir or default_folder(name, shared | values))
-    if began_under_release(folder):
-        options = CompareOptions(**released_values(CompareOptions) | values)
-    outcome = Study(recipe, shared, options, folder).run(arguments)
+    outcome = RecipeStudy(recipe, shared, options, folder).run(arguments)
     outcome.write(folder)
-    publish(outcome, folder)
+    _publish(outcome, folder)

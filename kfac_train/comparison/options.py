@@ -14,7 +14,6 @@ class CompareOptions:
     arms: tuple[str, ...] = option(
         tuple(name for name, arm in ARMS.items() if arm.compared_by_default),
         f"the built-in arms to run, of {', '.join(ARMS)}",
-        released=("kfac", "sgd", "adamw", "muon"),
     )
     arm: tuple[str, ...] = option(
         (), '"name: flags" adds an arm, or fixes flags of a built-in one; may be repeated'
@@ -22,25 +21,31 @@ class CompareOptions:
     baselines: tuple[str, ...] = option(
         (), "arms whose final score is a target; by default sgd, or else the last arm"
     )
-    seeds: int = option(1, "seeds for the scored runs, none of them the search's", POSITIVE)
+    seeds: int = option(1, "how many seeds to score; the search uses another", POSITIVE)
     budgets: tuple[float, ...] = option(
         (1.0,), "run lengths to try for each target, as shares of the recipe's length", POSITIVE
     )
-    trials: int = option(0, "search trials for each arm; 0 compares the defaults", NON_NEGATIVE)
+    trials: int = option(
+        0, "search trials for each arm that has a rate; 0 compares defaults", NON_NEGATIVE
+    )
     search_flags: str = option("", 'recipe flags for the search alone, as "--max-steps 200"')
     search_holdout: float = option(
         0.1,
         "share of the training data that scores the search",
         OPEN_FRACTION,
     )
-    refine: bool = option(False, "check rate and weight decay again without --search-flags")
-    refine_flags: str = option("", "recipe flags for that check alone")
+    refine: bool = option(
+        False, "after the search, try a higher and a lower rate and decay at full size"
+    )
+    refine_flags: str = option("", "recipe flags for --refine alone")
     curve_points: int = option(8, "validations in each scored run", POSITIVE)
     timing_steps: int = option(
         50, "steps of each arm in the timing pass; 0 uses each run's own clock", NON_NEGATIVE
     )
     retime: bool = option(False, "repeat the timing pass, for when the machine is idle")
-    confirm: bool = option(False, "run the first arm and the first baseline to the target, timed")
+    confirm: bool = option(
+        False, "time one more run to the target, of the first arm and the baseline"
+    )
     redraw: bool = option(False, "write the report and plots again, without training")
 
     def __post_init__(self) -> None:

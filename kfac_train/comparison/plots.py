@@ -1,6 +1,5 @@
 """The comparison's pictures. Lines are means over seeds, and bands their range."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +8,19 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from kfac_train.comparison.outcome import Arm, Outcome
-from kfac_train.comparison.plain_text import one_line
+from kfac_train.comparison.outcome import ArmResult, Outcome
 from kfac_train.comparison.targets import target_of
+from kfac_train.runtime.plain_text import one_line
 
 
-def _draw(axes: Any, arm: Arm, colour: str, steps: Sequence[float], values: Any, unit: str) -> None:
+def _legend_label(arm: ArmResult) -> str:
+    return f"{arm.name}: {arm.optimizer}" if arm.uses_kfac and arm.optimizer else arm.name
+
+
+def _draw(axes: Any, arm: ArmResult, colour: str, x: Any, values: Any) -> None:
     """`values` has a row for each seed."""
-    x = np.array(steps) * (arm.pace() if unit == "seconds" else 1)
     values = np.array(values, dtype=float)
-    axes.plot(x, values.mean(0), "o-", color=colour, gid=arm.name, markersize=4)
+    axes.plot(x, values.mean(0), "o-", color=colour, gid=_legend_label(arm), markersize=4)
     axes.fill_between(x, values.min(0), values.max(0), color=colour, alpha=0.2, linewidth=0)
     if len(x) == 1:
         axes.vlines(x, values.min(0), values.max(0), color=colour, alpha=0.4, linewidth=4)
@@ -39,7 +41,7 @@ def _save(figure: Figure, outcome: Outcome, subject: str, path: Path) -> Path:
     figure.supxlabel(
         "\n".join([*trained, timed + outcome.machine]), fontsize="x-small", color="grey"
     )
-    # Named outright, since a legend passes over labels that start with an underscore.
+    # The labels are given explicitly, because a legend skips any that start with an underscore.
     if lines := [line for line in figure.axes[0].get_lines() if line.get_gid()]:
         figure.axes[0].legend(lines, [one_line(str(line.get_gid())) for line in lines])
     figure.savefig(path.with_suffix(".pdf"), metadata={"CreationDate": None})
@@ -57,7 +59,8 @@ def draw_curves(outcome: Outcome, folder: Path) -> Path:
                 if curves := [run.curve for run in arm.runs_of(arm.budgets()[-1]) if run.curve]:
                     steps = sorted(set.intersection(*({p["step"] for p in c} for c in curves)))
                     values = [[p[metric] for p in curve if p["step"] in steps] for curve in curves]
-                    _draw(axes, arm, f"C{number}", steps, values, unit)
+                    pace = arm.pace() if unit == "seconds" else 1
+                    _draw(axes, arm, f"C{number}", np.multiply(steps, pace), values)
             _label(axes, outcome, metric, unit)
     return _save(figure, outcome, "during each arm's longest run", folder / "curves.png")
 
@@ -68,7 +71,8 @@ def draw_budgets(outcome: Outcome, folder: Path) -> Path:
     for axes, unit in zip(figure.subplots(1, 2, sharey=True), ("steps", "seconds")):
         for number, arm in enumerate(outcome.arms):
             scores = [[run.score for run in arm.runs_of(steps)] for steps in arm.budgets()]
-            _draw(axes, arm, f"C{number}", arm.budgets(), list(zip(*scores)), unit)
+            paces = [arm.pace(steps) if unit == "seconds" else 1 for steps in arm.budgets()]
+            _draw(axes, arm, f"C{number}", np.multiply(arm.budgets(), paces), list(zip(*scores)))
         for number, arm in enumerate(outcome.arms):
             if arm.name in outcome.baselines and (target := target_of(outcome, arm.name)):
                 axes.axhline(target, color=f"C{number}", linestyle=":", linewidth=1)

@@ -1,8 +1,10 @@
-"""The cost of a step, with the contenders interleaved so that they share any disturbance."""
+"""Timing a step. The contenders take turns, so that other load slows them all alike."""
 
 import itertools
+import math
 import os
 import platform
+import statistics
 import time
 from collections.abc import Callable, Mapping
 from importlib.metadata import PackageNotFoundError, version
@@ -11,33 +13,67 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch._dynamo.callback import callback_handler
 
 from kfac_train.data.examples import Examples
 from kfac_train.recipes.recipe import Job, Recipe
 from kfac_train.runtime import distributed
+from kfac_train.runtime.errors import UsageError
 from kfac_train.training.learner import Learner
 from kfac_train.training.plan import Plan
+
+# Training waits for a card about this often, when it logs.
+STEPS_BETWEEN_WAITS = 10
+
+
+def wait_for_card() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def _time_calls(call: Callable[[], object], count: int, compiled: list[object]) -> list[float]:
+    """The seconds of each call that compiled nothing. The card is waited for after the last."""
+    seconds = []
+    for number in range(1, count + 1):
+        compiled.clear()
+        started = time.perf_counter()
+        call()
+        if compiled or number == count:
+            wait_for_card()
+        if not compiled:
+            seconds.append(time.perf_counter() - started)
+    return seconds
 
 
 def time_interleaved(
     contenders: Mapping[str, Callable[[], object]], steps: int
 ) -> dict[str, float]:
-    """Mean seconds per call. It is a mean because K-FAC's cost falls on a few of the steps."""
-    totals = dict.fromkeys(contenders, 0.0)
+    """Call each contender `steps` times, and return its mean seconds per call.
+
+    It is a mean because K-FAC's cost falls on a few of the steps. On a card, a turn is a run of
+    steps: a wait after each one would hide the cost of an optimizer's own waits. A call that
+    compiles a graph or records a CUDA graph is a warm-up, whenever it comes, and is not counted.
+    The mean is NaN if every call was one.
+    """
     names = list(contenders)
-    for step in range(steps):
-        turn = step % len(names)
-        for name in names[turn:] + names[:turn]:
-            started = time.perf_counter()
-            contenders[name]()
-            if torch.cuda.is_initialized():
-                torch.cuda.synchronize()
-            totals[name] += time.perf_counter() - started
-    return {name: total / steps for name, total in totals.items()}
+    seconds: dict[str, list[float]] = {name: [] for name in names}
+    length = STEPS_BETWEEN_WAITS if torch.cuda.is_initialized() else 1
+    compiled: list[object] = []
+    listener = callback_handler.register_start_callback(lambda event: compiled.append(event))
+    try:
+        wait_for_card()
+        for turn, start in enumerate(range(0, steps, length)):
+            first = turn % len(names)
+            for name in names[first:] + names[:first]:
+                seconds[name] += _time_calls(contenders[name], min(length, steps - start), compiled)
+    finally:
+        if listener in callback_handler.start_callbacks:  # `torch.compiler.reset()` removes it.
+            callback_handler.remove_start_callback(listener)
+    return {name: statistics.fmean(found or [math.nan]) for name, found in seconds.items()}
 
 
 def stepper(recipe: Recipe[Any], job: Job) -> Callable[[], object]:
-    """The trainer's own step, data and all, as a function. K-FAC's dense start is part of it."""
+    """A function that takes the trainer's next step, from the first, and loads its data."""
     options = job.options
     device = distributed.choose_device(options.device)
     task = recipe.build_task(options, device)
@@ -61,13 +97,17 @@ def stepper(recipe: Recipe[Any], job: Job) -> Callable[[], object]:
 
 
 def time_jobs(recipe: Recipe[Any], jobs: Mapping[str, Job], steps: int) -> dict[str, float]:
-    # A throwaway round pays for what happens once in a process, such as choosing kernels.
-    steppers = {name: stepper(recipe, job) for name, job in jobs.items()}
-    time_interleaved(steppers, 1)
-    if any(job.options.compile for job in jobs.values()):  # New models would compile again.
-        return time_interleaved(steppers, steps)
-    del steppers
-    return time_interleaved({name: stepper(recipe, job) for name, job in jobs.items()}, steps)
+    """Seconds per step over each job's first steps, in which K-FAC refreshes most often."""
+    # Every arm compiles the same code again, and past this limit torch would run it eagerly.
+    with torch._dynamo.config.patch(recompile_limit=16 * len(jobs)):
+        # A throwaway step pays for what happens once in a process, such as choosing kernels.
+        time_interleaved({name: stepper(recipe, job) for name, job in jobs.items()}, 1)
+        torch.compiler.reset()
+        steppers = {name: stepper(recipe, job) for name, job in jobs.items()}
+        seconds = time_interleaved(steppers, steps)
+    if not all(map(math.isfinite, seconds.values())):
+        raise UsageError("every timed step compiled a graph: give more --timing-steps")
+    return seconds
 
 
 def describe_machine(device: torch.device) -> str:

@@ -15,8 +15,8 @@ from processes import DIGITS, ROOT, start, wait_for
 
 from kfac_train import cifar
 from kfac_train.compare import compare
-from kfac_train.comparison import ledger, report, search, study, targets
-from kfac_train.comparison.outcome import Arm, Outcome, Run, Trial
+from kfac_train.comparison import recipe_runs, recipe_study, report, search, targets
+from kfac_train.comparison.outcome import ArmResult, Outcome, RunResult, Trial
 from kfac_train.data import digits
 from kfac_train.recipes import recipe
 from kfac_train.runtime.errors import UsageError
@@ -28,7 +28,7 @@ def arguments(flags):
 
 
 def runs(scores, seed=0):
-    return [Run(steps, seed, score, 1.0, []) for steps, score in scores.items()]
+    return [RunResult(steps, seed, score, 1.0, []) for steps, score in scores.items()]
 
 
 @pytest.mark.parametrize(
@@ -66,8 +66,8 @@ def test_the_verdict_is_plain(pace, final, words):
 
 def findings(ours, theirs, pace=1):
     arms = [
-        Arm("kfac", True, 200, runs=ours, seconds_per_step=pace),
-        Arm("sgd", False, 200, runs=theirs, seconds_per_step=1),
+        ArmResult("kfac", True, 200, runs=ours, seconds_per_step=pace),
+        ArmResult("sgd", False, 200, runs=theirs, seconds_per_step=1),
     ]
     return report.findings(Outcome("", "", "", "accuracy", True, ["sgd"], arms))
 
@@ -79,9 +79,11 @@ def test_missing_the_target_on_every_seed_is_a_loss():
 
 
 def test_the_runs_own_clocks_give_no_verdict():
-    idle = [Run(steps, seed, steps / 250, steps, []) for steps in (100, 200) for seed in (1, 2)]
+    idle = [
+        RunResult(steps, seed, steps / 250, steps, []) for steps in (100, 200) for seed in (1, 2)
+    ]
     loaded = [dataclasses.replace(run, train_seconds=2 * run.steps) for run in idle]
-    arms = [Arm("kfac", True, 200, runs=idle), Arm("sgd", False, 200, runs=loaded)]
+    arms = [ArmResult("kfac", True, 200, runs=idle), ArmResult("sgd", False, 200, runs=loaded)]
     said = report.findings(Outcome("", "", "", "accuracy", True, ["sgd"], arms))
     assert "Undecided: kfac takes 0.50 of sgd's seconds by the runs' own clocks" in said
 
@@ -94,14 +96,14 @@ def test_a_baseline_that_levels_off_is_credited_like_any_arm():
 
 
 def test_the_search_finds_an_optimum_past_diverged_trials_and_flags_an_edge():
-    ranges, trials = {"base_lr": (1e-3, 10), "momentum": (0.5, 0.99)}, []
+    ranges, trials = {"lr": (1e-3, 10), "momentum": (0.5, 0.99)}, []
     for _ in range(12):
         settings = search.propose(ranges, trials, higher_is_better=False)
         rate, momentum = settings.values()
         loss = max(rate / 0.03, 0.03 / rate) ** 0.3 + momentum
         trials.append(Trial(settings, None if rate > 0.5 else loss))
     best = search.best(trials, higher_is_better=False).settings
-    assert 0.015 < best["base_lr"] < 0.06
+    assert 0.015 < best["lr"] < 0.06
     assert search.at_edge(best, ranges) == ["momentum"]
 
 
@@ -116,6 +118,8 @@ def test_the_quick_comparison_its_files_and_redrawing(monkeypatch, capsys):
     assert [arm.name for arm in outcome.arms if arm.uses_kfac] == ["kfac", "kfac-optimizer"]
     said = capsys.readouterr().out
     assert "wild diverged" in said and "test accuracy" in said and "covers 100.0% in kfac" in said
+    assert "kfac is SGD with the KFAC preconditioner" in said
+    assert "kfac-optimizer is KFACOptimizer, run with no search" in said
     with open("out/results.csv") as file:
         rows = {row["arm"]: row for row in csv.DictReader(file)}
     alone = cifar.RECIPE.run(
@@ -169,7 +173,7 @@ def test_an_arm_under_kl_has_its_clip_searched():
 def test_another_machine_keeps_the_scores_and_takes_its_own_times(monkeypatch):
     outcomes = []
     for machine in ("the first box", "the second box"):
-        for module in (ledger, study):
+        for module in (recipe_runs, recipe_study):
             monkeypatch.setattr(module, "describe_machine", lambda device, name=machine: name)
         compare(arguments("--arms sgd --max-steps 8 --curve-points 1 --confirm"))
         outcomes.append(Outcome.read(Path("out")).arm("sgd"))
@@ -203,20 +207,20 @@ def test_a_searched_rate_is_not_multiplied_by_accumulation_and_a_factory_is_an_a
     train, rates = recipe.Recipe.train, {}
 
     def watched(self, job, callbacks):
-        rates[job.options.optimizer] = job.options.lr / job.options.base_lr
+        rates[job.options.optimizer] = job.options.lr
         return train(self, job, callbacks)
 
     monkeypatch.setattr(recipe.Recipe, "train", watched)
     flags = "--arms sgd adamw --optimizer toys:counting_sgd --batches-per-allreduce 2 --trials 1"
     compare(arguments(f"{flags} --max-steps 2 --curve-points 1 --timing-steps 0"))
-    assert rates == {"sgd": 2, "adamw": 1, "toys:counting_sgd": 1}
-    text = Path("out/report.md").read_text()
-    assert text.count("`--lr ") == 2 and text.count("`--base-lr ") == 1
+    arms = Outcome.read(Path("out")).arms
+    assert rates == {arm.name: arm.settings["lr"] for arm in arms}
+    assert Path("out/report.md").read_text().count("`--lr ") == 3
 
 
-def test_users_names_stay_text_and_a_test_set_is_called_one(monkeypatch, capsys):
+def test_users_names_stay_text_and_a_test_set_is_called_one(monkeypatch):
     names = ["=1+1", "_a|b $x^$ <script>", "\x1b[2J[c](d)"]
-    arms = [Arm(name, False, 8, runs=[Run(8, 1, 0.5, 1.0, [])]) for name in names]
+    arms = [ArmResult(name, False, 8, runs=[RunResult(8, 1, 0.5, 1.0, [])]) for name in names]
     for arm in arms:
         arm.runs[0].curve.append({"step": 8, "loss": 1.0, "accuracy": 0.5})
     drawn, save = [], Figure.savefig
@@ -226,7 +230,8 @@ def test_users_names_stay_text_and_a_test_set_is_called_one(monkeypatch, capsys)
         drawn.extend(text.get_text() for text in figure.findobj(Text))
 
     monkeypatch.setattr(Figure, "savefig", watched)
-    report.publish(Outcome("$_$ *x*", "", "", "accuracy", True, names[:1], arms, "test"), Path())
+    outcome = Outcome("$_$ *x*", "", "", "accuracy", True, names[:1], arms, "test")
+    report.write_files(outcome, Path())
     assert {*names[:2], "test accuracy"} <= set(drawn)
     page = MarkdownIt().enable("table").render(Path("report.md").read_text())
     shown = [*names[:2], r"\x1b[2J[c](d)"]
@@ -234,7 +239,7 @@ def test_users_names_stay_text_and_a_test_set_is_called_one(monkeypatch, capsys)
     assert "<script>" not in page and "<h1>$_$ *x*</h1>" in page
     with open("results.csv") as file:
         assert [row["arm"] for row in csv.DictReader(file)] == ["'=1+1", *shown[1:]]
-    assert "\x1b" not in capsys.readouterr().out
+    assert "\x1b" not in report.for_terminal(outcome)
 
 
 def test_a_comparison_stored_without_machines_opens():

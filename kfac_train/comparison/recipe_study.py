@@ -1,6 +1,5 @@
-"""A comparison from start to end: search, scored runs, timing."""
+"""`compare` from start to end: the search, the scored runs and the timing pass."""
 
-import hashlib
 import math
 import shlex
 import statistics
@@ -12,23 +11,26 @@ from kfac_train.arms.factory import is_factory
 from kfac_train.arms.kfac_options import asks_for_curvature, flags_of_the_preconditioner_alone
 from kfac_train.arms.registry import ARMS, select_arm
 from kfac_train.comparison import search, targets
-from kfac_train.comparison.ledger import Ledger, began_under_release, job_key
+from kfac_train.comparison.ledger import key_of
 from kfac_train.comparison.options import CompareOptions
-from kfac_train.comparison.outcome import Arm, Outcome, Trial
+from kfac_train.comparison.outcome import ArmResult, Outcome
+from kfac_train.comparison.recipe_runs import RecipeRunner, job_key
 from kfac_train.comparison.timing import describe_machine, time_jobs
 from kfac_train.criteria import CriterionsFactory
 from kfac_train.data.examples import Examples, hold_out
 from kfac_train.recipes.recipe import SGD_SETTINGS, Recipe
 from kfac_train.runtime import console, distributed
 from kfac_train.runtime.errors import UsageError
-from kfac_train.settings.options import flag, released_values
+from kfac_train.settings.options import flag
 from kfac_train.training.plan import Plan
 
 Values = dict[str, Any]
 RATES = {"lr", "base_lr"}
+# `--refine` tries each of these settings this many times higher and lower.
+REFINEMENTS = {"lr": 2.0, "weight_decay": 3.0}
 
 
-def _reaching(own: Values, shared: Values) -> Values:
+def _shared_flags_for(own: Values, shared: Values) -> Values:
     """Shared K-FAC flags must not turn K-FAC on in a baseline, or reach an arm that lacks them."""
     if own.keys() & RATES:
         shared = {name: value for name, value in shared.items() if name not in RATES}
@@ -38,17 +40,22 @@ def _reaching(own: Values, shared: Values) -> Values:
     return {name: value for name, value in shared.items() if name not in unread}
 
 
-class Study:
+def _optimizer_title(options: Any) -> str:
+    if options.optimizer == "kfac":
+        return "KFACOptimizer" + ("" if options.uses_curvature else " without curvature")
+    names = {"sgd": "SGD", "adamw": "AdamW", "muon": "Muon", "soap": "SOAP"}
+    name = names.get(options.optimizer, options.optimizer)
+    return f"{name} with the KFAC preconditioner" if options.uses_curvature else name
+
+
+class RecipeStudy:
     def __init__(
         self, recipe: Recipe[Any], shared: Values, options: CompareOptions, folder: Path
     ) -> None:
         self.recipe = recipe
         self.options = options
         self.shared = shared
-        released = began_under_release(folder)
-        self.flags = {
-            name: self._settled(flags, released) for name, flags in self._arm_flags().items()
-        }
+        self.flags = self._arm_flags()
         self.baselines = list(options.baselines) or [
             "sgd" if "sgd" in self.flags else list(self.flags)[-1]
         ]
@@ -62,7 +69,8 @@ class Study:
         self.device = distributed.choose_device(job.options.device)
         self.task = recipe.build_task(job.options, self.device)
         self.full_steps = self._steps(self.flags[self.baselines[0]])
-        self.ledger = Ledger(recipe, folder, self._planned_steps())
+        self.runner = RecipeRunner(recipe, folder, self._planned_steps())
+        self.ledger = self.runner.ledger
 
     def _read(self, text: str, source: str) -> Values:
         try:
@@ -89,21 +97,12 @@ class Study:
             if not (name and colon):
                 raise UsageError(f'--arm {text!r} must look like "name: flags"')
             own[name] = own.get(name, built_in.get(name, {})) | self._read(rest, "--arm")
-        flags = {name: _reaching(values, self.shared) | values for name, values in own.items()}
+        flags = {
+            name: _shared_flags_for(values, self.shared) | values for name, values in own.items()
+        }
         if not flags:
             raise UsageError("--arms is empty: name some, or add one with --arm")
         return flags
-
-    def _settled(self, flags: Values, released: bool) -> Values:
-        """Fix how a rate is scaled, so that a searched one means what the default one does."""
-        if released:
-            as_then = released_values(self.recipe.options)
-            del as_then["base_lr"]
-            flags = as_then | flags
-            return flags if "lr" in flags else {"rate_scale": None} | flags
-        options = self.recipe.resolve(flags).options
-        scaled = "rate_scale" in options.implied
-        return flags if scaled else flags | {"rate_scale": options.rate_scale}
 
     def _steps(self, values: Values) -> int:
         options = self.recipe.resolve(values).options
@@ -121,13 +120,14 @@ class Study:
         return values | {"max_steps": self._steps(values)}
 
     def _planned_steps(self) -> int:
-        """A guess, since how many budgets an arm needs depends on its scores."""
+        """This is a guess, since how many budgets an arm needs depends on its scores."""
         options, name = self.options, self.baselines[0]
         searching = self._tuning_flags(name, options.search_flags, "--search-flags")["max_steps"]
         refining = self._tuning_flags(name, options.refine_flags, "--refine-flags")["max_steps"]
         scored = self.full_steps * options.seeds * (1 if len(options.budgets) == 1 else 1.3)
-        each = options.trials * searching + options.refine * 5 * refining + scored
-        return round(each * len(self.flags))
+        searched = sum(bool(self._ranges(name)) for name in self.flags)
+        tuning = options.trials * searching + options.refine * 5 * refining
+        return round(tuning * searched + scored * len(self.flags))
 
     def run(self, arguments: Sequence[str]) -> Outcome:
         console.say(f"Comparing {', '.join(self.flags)}: {self.task.description}")
@@ -140,11 +140,11 @@ class Study:
             higher_is_better=self.criterion.higher_is_better,
             baselines=self.baselines,
             arms=[
-                Arm(
+                ArmResult(
                     name,
                     job.options.uses_curvature,
                     self._steps(self.flags[name]),
-                    rate_flag="base_lr" if "rate_scale" in job.options.implied else "lr",
+                    optimizer=_optimizer_title(job.options),
                 )
                 for name, job in self.jobs.items()
             ],
@@ -155,75 +155,71 @@ class Study:
         for name in self.baselines:
             self._score(outcome.arm(name), 1.0)
         for arm in outcome.arms:
-            self._bracket_targets(outcome, arm)
+            targets.run_budgets(outcome, arm, self.options.budgets, self._score)
         if self.options.timing_steps:
             self._time(outcome)
         if self.options.confirm:
             self._confirm(outcome)
+        outcome.notes += self.ledger.notes()
         return outcome
 
-    def _tune(self, arm: Arm) -> None:
-        """Search what the arm's flags leave open, on data cut from the training set."""
-        options = self.jobs[arm.name].options
-        ranges = {
-            name: bounds
-            for name, bounds in self.recipe.search_ranges(options).items()
-            if name not in self.flags[arm.name]
-            and not (name == "base_lr" and "lr" in self.flags[arm.name])
-        }
-        arm.settings = {name: getattr(options, name) for name in ranges}
-        if self.options.trials and ranges:
+    def _ranges(self, name: str) -> dict[str, tuple[float, float]]:
+        """The settings that its flags leave open. An arm that sizes its own steps has none."""
+        options, flags = self.jobs[name].options, self.flags[name]
+        if options.lr is None:
+            return {}
+        fixed = flags.keys() | (RATES if flags.keys() & RATES else set())
+        ranges = self.recipe.search_ranges(options)
+        return {"lr" if n == "base_lr" else n: b for n, b in ranges.items() if n not in fixed}
+
+    def _tune(self, arm: ArmResult) -> None:
+        ranges = self._ranges(arm.name)
+        arm.settings = {name: getattr(self.jobs[arm.name].options, name) for name in ranges}
+        if ranges and self.options.trials:
             arm.ranges = ranges
             self._search(arm)
-            arm.at_edge = search.at_edge(arm.settings, ranges)
-        if self.options.refine:
+        if ranges and self.options.refine:
             self._refine(arm)
 
-    def _search(self, arm: Arm) -> None:
+    def _start_search(self, arm: ArmResult, base: Values, stage: str) -> search.Search:
+        def score(settings: search.Settings, label: str) -> float | None:
+            return self.runner.run(base | settings, label).score
+
+        return search.Search(arm, self.criterion.higher_is_better, score, stage)
+
+    def _search(self, arm: ArmResult) -> None:
         base = self._tuning_flags(arm.name, self.options.search_flags, "--search-flags")
         job = self.recipe.resolve(base | search.centre(arm.ranges))
-        identity = hashlib.sha256(repr((job_key(job), arm.ranges)).encode()).hexdigest()[:12]
-        higher = self.criterion.higher_is_better
-        for number in range(1, self.options.trials + 1):
-            label = f"{arm.name}, trial {number}"
-            # Proposals are kept, since another machine's rounding could make others.
-            settings = self.ledger.recall(f"{identity}-{number}", job)
-            if settings is None:
-                settings = search.propose(arm.ranges, arm.trials, higher)
-                self.ledger.remember(f"{identity}-{number}", job, settings, label)
-            arm.trials.append(Trial(settings, self.ledger.run(base | settings, label).score))
-        arm.settings = search.best(arm.trials, higher).settings
+        found = self._start_search(arm, base, "search")
+        for number in range(self.options.trials):
+            key = key_of(job_key(job), arm.ranges, number)
+            found.attempt(self.ledger.propose(key, self.runner.conditions(job), found.propose))
+        rates = filter(search.is_rate, search.at_edge(arm.settings, arm.ranges))
+        extended = [name for name in rates if found.extend([name], REFINEMENTS["lr"])]
+        arm.at_edge = [n for n in search.at_edge(arm.settings, arm.ranges) if n not in extended]
 
-    def _refine(self, arm: Arm) -> None:
-        """Try each of the rate and the weight decay higher and lower, and keep the best."""
+    def _refine(self, arm: ArmResult) -> None:
+        """Try the rate and the weight decay higher and lower, and keep the best."""
         base = self._tuning_flags(arm.name, self.options.refine_flags, "--refine-flags")
-        trials: list[Trial] = []
-
-        def attempt(settings: Values) -> None:
-            run = self.ledger.run(base | settings, f"{arm.name}, check {len(trials) + 1}")
-            trials.append(Trial(settings, run.score, "check"))
-            arm.settings = search.best(trials, self.criterion.higher_is_better).settings
-
-        attempt(start := arm.settings)
-        for name, factor in search.REFINEMENTS.items():
-            middle = arm.settings
-            for scale in (factor, 1 / factor) if name in middle else ():
-                attempt(middle | {name: float(f"{middle[name] * scale:.2g}")})
-        arm.trials += trials
+        found = self._start_search(arm, base, "check")
+        found.attempt(start := arm.settings)
+        for name, factor in REFINEMENTS.items():
+            if name in start:
+                found.try_both_sides(name, factor)
         moved = [name for name in start if start[name] != arm.settings[name]]
         arm.at_edge = sorted({*arm.at_edge, *moved})
 
-    def _scored_flags(self, arm: Arm, share: float) -> Values:
-        """A run of this share of the full length, with its whole schedule fitted into it."""
+    def _scored_flags(self, arm: ArmResult, share: float) -> Values:
+        """The flags for this share of the full length, with the whole schedule fitted into it."""
         options = self.jobs[arm.name].options
-        values = self.flags[arm.name] | arm.settings
+        values = self.flags[arm.name] | (arm.settings if arm.trials else {})
         values["max_steps"] = max(1, round(share * arm.full_steps))
         values["lr_decay"] = tuple(share * epoch for epoch in options.lr_decay)
         if options.warmup_epochs:
             values["warmup_epochs"] = share * options.warmup_epochs
         return values
 
-    def _score(self, arm: Arm, share: float) -> list[float | None]:
+    def _score(self, arm: ArmResult, share: float) -> list[float | None]:
         values = self._scored_flags(arm, share)
         steps = values["max_steps"]
         if not arm.runs_of(steps):
@@ -232,29 +228,9 @@ class Study:
                 label = f"{arm.name}, {steps} steps, seed {seed}"
                 points = self.options.curve_points
                 arm.runs.append(
-                    self.ledger.run(values | {"seed": seed}, label, curve_points=points)
+                    self.runner.run(values | {"seed": seed}, label, curve_points=points)
                 )
         return [run.score for run in arm.runs_of(steps)]
-
-    def _bracket_targets(self, outcome: Outcome, arm: Arm) -> None:
-        """Run only the budgets it takes to have every seed below each target, and above it."""
-        ladder = sorted({*self.options.budgets, 1.0})
-        start = ladder.index(1.0) if arm.name in self.baselines else (len(ladder) - 1) // 2
-        self._score(arm, ladder[start])
-        for baseline in self.baselines:
-            target = targets.target_of(outcome, baseline)
-            if target is None:
-                continue
-            # A baseline may reach its own target early too, if it levels off.
-            longer = [] if baseline == arm.name else ladder[start:]
-            for rungs, wanted in ((longer, True), (ladder[start::-1], False)):
-                for share in rungs:
-                    scores = self._score(arm, share)
-                    if all(
-                        targets.reaches(s, target, outcome.higher_is_better) == wanted
-                        for s in scores
-                    ):
-                        break
 
     def _time(self, outcome: Outcome) -> None:
         steps = min(self.options.timing_steps, self.full_steps)
@@ -264,19 +240,20 @@ class Study:
             )
             for arm in outcome.arms
         }
-        identity = repr((steps, outcome.machine, {name: job_key(j) for name, j in jobs.items()}))
-        key = "timing-" + hashlib.sha256(identity.encode()).hexdigest()[:12]
-        reference = jobs[self.baselines[0]]
-        seconds: Mapping[str, float] | None = self.ledger.recall(key, reference)
+        key = key_of("timing", steps, outcome.machine, {n: job_key(j) for n, j in jobs.items()})
+        conditions = self.runner.conditions(jobs[self.baselines[0]], *jobs.values())
+        seconds: Mapping[str, float] | None = self.ledger.recall(key, conditions)
         if seconds is None or self.options.retime:
             console.say(f"Timing {steps} steps of each arm, interleaved")
             seconds = time_jobs(self.recipe, jobs, steps)
-            self.ledger.remember(key, reference, seconds, "seconds per step")
+            self.ledger.remember(key, conditions, seconds, "seconds per step")
+        else:
+            outcome.notes.append("The timing pass was reused. --retime repeats it.")
         for arm in outcome.arms:
             arm.seconds_per_step = seconds[arm.name]
 
     def _confirm(self, outcome: Outcome) -> None:
-        """Two more runs, one after the other on a new seed, each by its own clock."""
+        """Run the first arm and the baseline to the target on a new seed, by their own clocks."""
         baseline = self.baselines[0]
         target = targets.target_of(outcome, baseline)
         if target is None:
@@ -289,7 +266,4 @@ class Study:
             values = self._scored_flags(arm, steps / arm.full_steps)
             values["seed"] = self.jobs[arm.name].options.seed + self.options.seeds + 1
             label = f"{arm.name}, end to end"
-            arm.confirmation = self.ledger.run(values, label, tag="-timed")
-            if arm.confirmation.machine not in ("", outcome.machine):
-                here = hashlib.sha256(outcome.machine.encode()).hexdigest()[:8]
-                arm.confirmation = self.ledger.run(values, label, tag=f"-timed-{here}")
+            arm.confirmation = self.runner.run(values, label, tag=f"-{key_of(outcome.machine)}")
