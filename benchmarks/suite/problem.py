@@ -1,0 +1,86 @@
+"""What a problem of the suite is, and the one loop that trains all of them."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+Batch = tuple[Tensor, ...]
+MakeOptimizer = Callable[[nn.Module, int], Optimizer]
+
+
+@dataclass
+class Problem:
+    """`held_out` has a "validation" batch, which searches use, and a "test" batch, for scores."""
+
+    make_model: Callable[[], nn.Module]
+    draw_batch: Callable[[], Batch]
+    loss: Callable[..., Tensor]
+    held_out: Mapping[str, Batch]
+    steps: int
+    batch: str
+    # Where a rate search starts. It goes on in either direction until the best is bracketed.
+    first_rate: float = 4e-3
+    # The held-out measure, where it is not the training loss.
+    score: Callable[..., Tensor] | None = None
+    is_pretrained: bool = field(default=False, kw_only=True)
+    # A noisy problem scores each trial of a search on several seeds.
+    search_seeds: int = field(default=1, kw_only=True)
+
+
+def split_examples(
+    examples: Batch, batch: int, held_out: int
+) -> tuple[Callable[[], Batch], dict[str, Batch]]:
+    """The last examples are held out. Batches are drawn from the rest, with replacement."""
+    count = len(examples[0]) - 2 * held_out
+
+    def draw_batch() -> Batch:
+        index = torch.randint(count, (batch,))
+        return tuple(part[index] for part in examples)
+
+    starts = {"validation": count, "test": count + held_out}
+    return draw_batch, {
+        name: tuple(part[start : start + held_out] for part in examples)
+        for name, start in starts.items()
+    }
+
+
+def training_steps(problem: Problem, model: nn.Module, optimizer: Any) -> Iterator[Tensor]:
+    """Takes one step for each item, which is that step's loss."""
+    while True:
+        optimizer.zero_grad()
+        loss = problem.loss(model, *problem.draw_batch())
+        loss.backward()
+        optimizer.step()
+        yield loss
+
+
+def train(problem: Problem, make_optimizer: MakeOptimizer, steps: int, seed: int) -> nn.Module:
+    torch.manual_seed(seed)
+    model = problem.make_model().train()
+    if not steps:
+        return model
+    optimizer: Any = make_optimizer(model, steps)
+    is_schedule_free = hasattr(optimizer, "eval")
+    if is_schedule_free:
+        optimizer.train()
+    for _, loss in zip(range(steps), training_steps(problem, model, optimizer)):
+        if not loss.isfinite():
+            raise FloatingPointError
+    if is_schedule_free:
+        # Its authors ask for BatchNorm's statistics to be taken anew at the averaged weights.
+        optimizer.eval()
+        with torch.no_grad():
+            for _ in range(50 * any("running_mean" in name for name in model.state_dict())):
+                problem.loss(model, *problem.draw_batch())
+    return model
+
+
+@torch.no_grad()
+def held_out_loss(problem: Problem, model: nn.Module, split: str) -> float:
+    measure = problem.score or problem.loss
+    return measure(model.eval(), *problem.held_out[split]).nan_to_num(math.inf, math.inf).item()

@@ -1,0 +1,144 @@
+"""The suite's problems and arms by name, and the record of finished runs."""
+
+import ast
+import functools
+import hashlib
+import json
+import math
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+import kfac_train
+from benchmarks.suite import images, rivals, synthetic, text
+from benchmarks.suite.problem import Problem, held_out_loss, train
+
+HERE = Path(__file__).parent
+RESULTS = HERE.parent / "results" / "suite"
+
+
+class Entry(NamedTuple):
+    title: str
+    build: Callable[[Path], Problem]
+    # No constant of the optimizer was chosen on a problem that is set aside.
+    is_set_aside: bool = False
+
+
+PROBLEMS = {
+    "mlp": Entry("MLP", images.mlp),
+    "cnn": Entry("CNN without norms", images.plain_cnn),
+    "vit": Entry("ViT", images.vit),
+    "llama": Entry("Llama, weights of 0.02", text.llama_small_weights),
+    "autoencoder": Entry("Autoencoder", images.autoencoder),
+    "regression": Entry("Regression, large targets", synthetic.large_targets),
+    "pinn": Entry("PINN", synthetic.pinn),
+    "minilm": Entry("Pretrained MiniLM", text.pretrained_encoder),
+    "pythia": Entry("Pretrained Pythia-14M", text.pretrained_language_model),
+    "lora": Entry("LoRA on Pythia-14M", text.lora),
+    "batch-norm-cnn": Entry("CNN with BatchNorm", images.batch_norm_cnn, True),
+    "llama-default": Entry("Llama, torch's weights", text.llama_default_weights, True),
+    "denoiser": Entry("Denoiser", images.denoiser, True),
+    "lstm": Entry("LSTM", text.lstm, True),
+    "resnet18": Entry("Pretrained ResNet-18", images.pretrained_resnet, True),
+}
+
+
+def untuned(model: nn.Module, steps: int) -> Optimizer:
+    return kfac_train.KFACOptimizer(model, total_steps=steps)
+
+
+def unscheduled(model: nn.Module, steps: int) -> Optimizer:
+    return kfac_train.KFACOptimizer(model)
+
+
+def at_rate(model: nn.Module, steps: int, lr: float, hold: float = 0.0) -> Optimizer:
+    return rivals.scheduled(kfac_train.KFACOptimizer(model, lr), steps, hold)
+
+
+OURS: dict[str, Callable[..., Optimizer]] = {
+    arm.__name__: arm for arm in (untuned, unscheduled, at_rate)
+}
+ARMS = OURS | {
+    name: getattr(rivals, name)
+    for name in ("adamw", "muon", "default_adamw", "prodigy", "schedule_free")
+}
+
+
+def _fingerprint(files: Iterable[Path]) -> str:
+    """A hash of what the files compute. Comments, docstrings and layout do not reach it."""
+    digest = hashlib.sha256()
+    for path in sorted(files):
+        tree = ast.parse(path.read_text())
+        for node in ast.walk(tree):
+            is_documented = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef)
+            if is_documented and ast.get_docstring(node):  # type: ignore[arg-type]
+                del node.body[0]  # type: ignore[attr-defined]
+        digest.update(ast.dump(tree).encode())
+    return digest.hexdigest()[:10]
+
+
+@functools.cache
+def code_of(arm: str) -> str:
+    package = Path(kfac_train.__file__).parent
+    ours = [*package.glob("optimizer/**/*.py"), *package.glob("curvature/**/*.py")]
+    return _fingerprint([HERE / "problem.py", HERE / "rivals.py", *(ours if arm in OURS else ())])
+
+
+class Runs:
+    """One problem's runs. A run is reused only for the same problem and the same code."""
+
+    def __init__(self, name: str, problem: Problem) -> None:
+        self.name, self.problem = name, problem
+        self.reused: set[str] = set()
+        self._path = RESULTS / f"{name}.jsonl"
+        model = train(problem, untuned, 0, seed=0)
+        self.first_loss = held_out_loss(problem, model, "test")
+        # The untrained losses stand for the model, the data and the size of a batch.
+        first_batch = problem.loss(model, *problem.draw_batch()).item()
+        self._identity = f"{self.first_loss:.4g} {first_batch:.4g}"
+        lines = self._path.read_text().splitlines() if self._path.exists() else []
+        self._stored = {json.dumps(row["run"]): row for row in map(json.loads, lines)}
+        self._new: set[str] = set()
+
+    def losses(
+        self, arm: str, settings: dict[str, Any], seed: int, steps: int | None = None
+    ) -> dict[str, float]:
+        """Seeds up to 0 are for searches, and are the only ones scored on validation data."""
+        steps = steps or self.problem.steps
+        run = [arm, dict(sorted(settings.items())), steps, seed, self._identity, code_of(arm)]
+        if (key := json.dumps(run)) not in self._stored:
+            splits = [s for s in self.problem.held_out if (s == "validation") == (seed <= 0)]
+            started = time.process_time()
+            try:
+                model = train(self.problem, functools.partial(ARMS[arm], **settings), steps, seed)
+                losses = {split: held_out_loss(self.problem, model, split) for split in splits}
+            except FloatingPointError:
+                losses = dict.fromkeys(splits, math.inf)
+            self._stored[key] = {"run": run, "losses": losses}
+            self._new.add(key)
+            RESULTS.mkdir(parents=True, exist_ok=True)
+            with self._path.open("a") as file:
+                file.write(json.dumps(self._stored[key]) + "\n")
+            print(self.name, *run[:4], losses, f"{time.process_time() - started:.1f} s", flush=True)
+        elif key not in self._new:
+            self.reused.add(key)
+        return self._stored[key]["losses"]
+
+    def forget_stale(self) -> None:
+        """Rewrite the record without the runs of other code."""
+        current = [
+            row
+            for row in self._stored.values()
+            if row["run"][4:] == [self._identity, code_of(row["run"][0])]
+        ]
+        self._path.write_text("".join(json.dumps(row) + "\n" for row in current))
+
+
+def single_thread() -> None:
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)

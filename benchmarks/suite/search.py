@@ -1,0 +1,43 @@
+"""The rivals' search: one setting at a time, on validation data, with the best rate bracketed."""
+
+import math
+from typing import Any
+
+from benchmarks.suite.runs import Runs
+
+ALTERNATIVES: dict[str, list[dict[str, Any]]] = {
+    "adamw": [{"hold": 0.5}, {"momentum": 0.8}, {"beta2": 0.95}, {"weight_decay": 0.1}],
+    "muon": [
+        {"hidden_only": True},
+        {"companion": 0.3},
+        {"companion": 3.0},
+        {"hold": 0.5},
+        {"momentum": 0.8},
+        {"weight_decay": 0.1},
+    ],
+}
+# Runs of pretrained models are long, so they try only the first few alternatives.
+ALTERNATIVES_IF_PRETRAINED = {"adamw": 1, "muon": 2}
+MAX_DOUBLINGS = 12
+
+
+def tuned_settings(runs: Runs, arm: str) -> dict[str, Any]:
+    """At the result, both half the rate and twice the rate are worse."""
+
+    def loss(settings: dict[str, Any]) -> float:
+        seeds = range(0, -runs.problem.search_seeds, -1)
+        return math.prod(runs.losses(arm, settings, seed)["validation"] for seed in seeds)
+
+    def best_rate(settings: dict[str, Any]) -> dict[str, Any]:
+        for factor in (2, 0.5):
+            for _ in range(MAX_DOUBLINGS):
+                if loss(other := settings | {"lr": settings["lr"] * factor}) >= loss(settings):
+                    break
+                settings = other
+        return settings
+
+    best = best_rate({"lr": runs.problem.first_rate * (2 if arm == "muon" else 1)})
+    count = ALTERNATIVES_IF_PRETRAINED[arm] if runs.problem.is_pretrained else None
+    for change in ALTERNATIVES[arm][:count]:
+        best = min(best, best | change, key=loss)
+    return best_rate(best)
