@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -60,8 +61,10 @@ class Side:
     def numel(self) -> int:
         return math.prod(self.shape)
 
-    def add_outer_products(self, sums: Tensor, rows: Tensor, weight: float = 1.0) -> None:
-        """sums += weight · Σ r rᵀ over rows shaped (groups, rows, dim)."""
+    def add_outer_products(
+        self, sums: Tensor, rows: Tensor, weight: float = 1.0, probe: Tensor | None = None
+    ) -> None:
+        """sums += weight · Σ r rᵀ over samples shaped (groups, samples, dim)."""
         if self.block_size == 1:
             sums.flatten(1).add_(rows.square().sum(1), alpha=weight)
             return
@@ -72,14 +75,53 @@ class Side:
             blocks = blocks.contiguous()
         sums.flatten(0, 1).baddbmm_(blocks.mT, blocks, alpha=weight)
 
-    def add_to_diagonal(self, sums: Tensor, counts: Tensor) -> None:
+    def add_to_diagonal(self, sums: Tensor, counts: Tensor, probe: Tensor | None = None) -> None:
         """Σ r rᵀ for one-hot rows, given how often each is hot."""
         counts = F.pad(counts, (0, self.padded_dim - self.dim))
         sums.diagonal(dim1=-2, dim2=-1).add_(counts.view(self.blocks, self.block_size))
 
+    def traces(self, factor: Tensor) -> Tensor:
+        """One for each group."""
+        return factor.diagonal(dim1=-2, dim2=-1).sum((1, 2))
+
     def mean_eigenvalues(self, factor: Tensor) -> Tensor:
-        """Trace over dimension, for each group."""
-        return factor.diagonal(dim1=-2, dim2=-1).sum((1, 2)) / self.dim
+        return self.traces(factor) / self.dim
+
+
+@dataclass(frozen=True)
+class SketchedSide(Side):
+    """A factor known only by its product with `block_size` probe vectors, and by its diagonal.
+
+    It is stored as (groups, 1, probes + 1, dim), with the diagonal last. Both are sums over samples,
+    so they add up over micro-batches and ranks as a dense factor does.
+    """
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        return self.groups, 1, self.block_size + 1, self.dim
+
+    def add_outer_products(
+        self, sums: Tensor, rows: Tensor, weight: float = 1.0, probe: Tensor | None = None
+    ) -> None:
+        if probe is None:
+            probe = cosine_basis(self.dim, self.block_size, rows).expand(len(rows), -1, -1)
+        sums[:, 0, :-1].baddbmm_(rows.bmm(probe.to(rows)).mT, rows, alpha=weight)
+        sums[:, 0, -1].add_(rows.square().sum(1), alpha=weight)
+
+    def add_to_diagonal(self, sums: Tensor, counts: Tensor, probe: Tensor | None = None) -> None:
+        probe = cosine_basis(self.dim, self.block_size, counts) if probe is None else probe[0]
+        sums[0, 0, :-1].addcmul_(probe.to(counts).mT, counts)
+        sums[0, 0, -1].add_(counts)
+
+    def traces(self, factor: Tensor) -> Tensor:
+        return factor[:, 0, -1].sum(1)
+
+
+def cosine_basis(size: int, rank: int, like: Tensor) -> Tensor:
+    """Orthonormal columns to start a subspace iteration from. They need no random generator."""
+    rows, columns = (torch.arange(n, device=like.device, dtype=like.dtype) for n in (size, rank))
+    basis = torch.outer(rows + 0.5, columns * (math.pi / size)).cos_()
+    return basis / torch.linalg.vector_norm(basis, dim=0)
 
 
 def multiply_right(matrix: Tensor, blocks: Tensor) -> Tensor:

@@ -23,22 +23,17 @@ class LayerReport:
     has_rows: bool = False  # Its factors are of its inputs and its outputs' gradients.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Report:
-    """Print it for a table. Memory is this rank's, worked out from shapes before it is taken."""
+    """Print it for a table. Memory is this rank's, and is known from shapes before it is taken."""
 
     layers: list[LayerReport]
     covered_weights: int
     trainable_weights: int
     factor_bytes: int
-    decomposition_bytes: int
-    solver_retries: int
-    solver_failures: int
-    # `KFACOptimizer` keeps momentum and Adam's moments too, and takes the other steps itself.
-    moment_bytes: int = 0
-    left_to: str = "the optimizer"
-    effort: str = ""
-    skipped_steps: int = 0  # For a non-finite gradient, since the optimizer was made.
+    decomposition_bytes: int = 0
+    solver_retries: int = 0
+    solver_failures: int = 0
 
     @property
     def covered_share(self) -> float:
@@ -46,7 +41,7 @@ class Report:
 
     @property
     def memory_bytes(self) -> int:
-        return self.factor_bytes + self.decomposition_bytes + self.moment_bytes
+        return self.factor_bytes + self.decomposition_bytes
 
     def summary(self) -> str:
         return (
@@ -54,17 +49,20 @@ class Report:
             f"weights, with {self.memory_bytes / 1e6:,.1f} MB of memory"
         )
 
-    def __str__(self) -> str:
+    def table(self, describe: Callable[[LayerReport], str]) -> list[str]:
         names = max((len(layer.name) for layer in self.layers), default=0)
         classes = max((len(layer.class_name) for layer in self.layers), default=0)
-        lines = [
-            f"{layer.name:{names}}  {layer.class_name:{classes}}  {layer.weights:>11,}  "
-            f"{'K-FAC' if layer.preconditioned else f'left to {self.left_to}'}: {layer.treatment}"
-            for layer in self.layers
+        return [
+            f"{x.name:{names}}  {x.class_name:{classes}}  {x.weights:>11,}  {describe(x)}"
+            for x in self.layers
         ]
+
+    def __str__(self) -> str:
+        lines = self.table(
+            lambda x: f"{'K-FAC' if x.preconditioned else 'left to the optimizer'}: {x.treatment}"
+        )
         solver = f"Solver: {self.solver_retries} retries, {self.solver_failures} failures"
-        skipped = [f"Skipped {self.skipped_steps} non-finite batches"] * bool(self.skipped_steps)
-        return "\n".join([*lines, self.summary(), self.effort or solver, *skipped])
+        return "\n".join([*lines, self.summary(), solver])
 
 
 class Treatment(NamedTuple):
@@ -78,6 +76,7 @@ def describe_layers(
     coverage: Coverage,
     optimized: Collection[Tensor],
     treatment_of: Callable[[Layer], Treatment],
+    other_rule: str = "",
 ) -> list[LayerReport]:
     """A row for each module's parameters that are treated alike. Each parameter counts once."""
     layer_of = {p: layer for layer in reversed(coverage.layers) for p in layer.parameters}
@@ -93,7 +92,7 @@ def describe_layers(
                 treatment = Treatment(False, "not in the optimizer")
             elif layer is None or not (layer.weight.requires_grad and layer.weight in optimized):
                 reason = coverage.reasons.get(module, "not part of a covered matrix")
-                treatment = Treatment(False, reason)
+                treatment = Treatment(False, other_rule + reason)
             else:
                 treatment = treatment_of(layer)
                 if treatment.preconditioned:

@@ -1,99 +1,95 @@
-"""Which parameters take which step, and the stacks behind the optimizer's state."""
+"""Which parameters take which rule, and the stacks that the matrices fall into."""
 
-import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from kfac_train.curvature.layers.layer import Layer
-from kfac_train.optimizer import adam, effort
-from kfac_train.optimizer.homes import Replicated, States, build_homes, state_key
-from kfac_train.optimizer.shards import local
-from kfac_train.optimizer.stack import state_shapes
+from kfac_train.curvature.ranks import Ranks
+from kfac_train.optimizer.attachment import Attachment, OptimizerSettings
+from kfac_train.optimizer.distributor import Distributor, ReplicaDistributor, ShardDistributor
+from kfac_train.optimizer.ladder import Ladder, Rung
+from kfac_train.optimizer.matrices import MatrixWeight
+from kfac_train.optimizer.stacks import WeightStack, build_stacks
+from kfac_train.optimizer.step_size import StepSize
+from kfac_train.optimizer.tensors import is_sharded, working_dtype
 
-# Marks the state of a matrix that takes AdamW's step because its first batch had few rows.
-FEW_ROWS = "few_rows"
+
+def placement_of(groups: Sequence[dict[str, Any]]) -> list[Any]:
+    """It changes when a parameter is moved, cast, laid out anew, frozen or thawed."""
+    return [[(p.dtype, p.device, p.stride(), p.requires_grad) for p in g["params"]] for g in groups]
 
 
 class Layout:
-    """Worked out from shapes. It takes no memory until it is bound to a state."""
+    """It follows from shapes and from the rungs, and holds none of the state."""
 
     def __init__(
-        self,
-        layers: Sequence[Layer],
-        groups: Sequence[dict[str, Any]],
-        states: States,
-        curvature: bool,
-        max_factor_dim: int,
+        self, attachment: Attachment, groups: Sequence[dict[str, Any]], settings: OptimizerSettings
     ) -> None:
-        self.curvature = curvature
+        self._attachment, self.placement = attachment, placement_of(groups)
         self.group_of = {p: i for i, g in enumerate(groups) for p in g["params"] if p.requires_grad}
-        layers = [layer for layer in layers if layer.weight in self.group_of]
-        effort.fit_sides(layers, max_factor_dim)
-        self._all_pieces: dict[Tensor, list[Layer]] = defaultdict(list)
-        for layer in layers:
-            self._all_pieces[layer.weight].append(layer)
-        self.few_rows = {w for w in self._all_pieces if states.get(w, {}).get(FEW_ROWS)}
-        self.layers = [layer for layer in layers if layer.weight not in self.few_rows]
-        self.pieces = {w: own for w, own in self._all_pieces.items() if w not in self.few_rows}
-        self.matrices: list[list[Tensor]] = [[] for _ in groups]
-        self.vectors: list[list[Tensor]] = [[] for _ in groups]
-        for parameter, index in self.group_of.items():
-            (self.matrices if parameter in self.pieces else self.vectors)[index].append(parameter)
-        self.homes: list[Replicated] = []
-        self._witnesses: list[tuple[Tensor, str, Tensor]] | None = None
-
-    def bind(self, states: States) -> None:
-        """Allocate the stacks, with whatever the states hold that fits."""
-        self.homes = build_homes(self.pieces, self.group_of, self.curvature)
-        for home in self.homes:
-            home.adopt(states)
-        for parameter in (p for vectors in self.vectors for p in vectors):
-            adam.prepare_state(parameter, states[parameter])
-            if parameter in self.few_rows:
-                states[parameter][FEW_ROWS] = True
-        self._witnesses = [
-            next((p, key, t) for key, t in states[p].items() if isinstance(t, Tensor))
-            for p in self.group_of
-        ]
-
-    def is_bound(self, states: States) -> bool:
-        """False once a framework has replaced the state's tensors, as when it moves them."""
-        return self._witnesses is not None and all(
-            states.get(parameter, {}).get(key) is tensor
-            for parameter, key, tensor in self._witnesses
+        self.layers_of = {p: attachment.layers[p] for p in self.group_of if p in attachment.layers}
+        self.layers: list[Layer] = [layer for own in self.layers_of.values() for layer in own]
+        self.vectors: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
+        for p, index in self.group_of.items():
+            if p not in self.layers_of:
+                self.vectors[index, p.dtype, p.device].append(p)
+        max_dense = settings.max_factor_dim if settings.curvature else 0
+        self.ladder = Ladder(
+            list(self.layers_of.values()), max_dense, settings.max_rows, settings.full_rank
         )
+        first = next(iter(self.layers_of or self.group_of or attachment.names), torch.empty(0))
+        fan_ins = [x.outputs if x.is_embedding else x.inputs for x, *_ in self.layers_of.values()]
+        self.device, self.dtype = first.device, working_dtype(first.dtype.to_real())
+        self.step_size = StepSize(fan_ins, self.device, self.dtype)
+        self.weight_count = max(1, sum(p.numel() for p in self.group_of))
+        self.is_sharded = any(map(is_sharded, self.group_of))
+        self.position = {weight: index for index, weight in enumerate(self.layers_of)}
+        self.matrices: dict[Tensor, MatrixWeight] = {}
+        self._replicas: Ranks | None = None
+        self._stacks: list[tuple[Distributor, list[WeightStack]]] | None = None
 
-    def portable(self, states: States) -> dict[Tensor, dict[str, Any]]:
-        """Sharded weights' states, spread evenly over the ranks. It is a collective."""
-        return {w: state for home in self.homes for w, state in home.portable(states).items()}
+    def rungs_of(self, choice: Sequence[Rung]) -> dict[Tensor, Rung]:
+        return dict(zip(self.layers_of, choice))
 
-    def misfit(self, parameter: Tensor, state: dict[str, Any]) -> str | None:
-        """Why a saved state cannot be this parameter's, if so."""
-        wanted = {name: tuple(parameter.shape) for name in adam.MOMENTS}
-        if parameter in self._all_pieces and not state.get(FEW_ROWS):
-            wanted = {
-                state_key("momentum", x, self._all_pieces): state_shapes(x, False)["momentum"]
-                for x in self._all_pieces[parameter]
-            }
-        for key, shape in wanted.items():
-            if key not in state:
-                return f"it has no {key!r}"
-            if state[key].shape != shape:
-                return f"its {key!r} has the shape {tuple(state[key].shape)}, not {shape}"
-        return None
+    def set_rungs(self, rungs: Mapping[Tensor, Rung]) -> bool:
+        """Returns whether any has changed. Statistics that were gathered for the old one are void."""
+        changed = [
+            weight
+            for weight in self.layers_of
+            if weight not in self.matrices or self.matrices[weight].rung != rungs[weight]
+        ]
+        for weight in changed:
+            self.matrices[weight] = matrix = MatrixWeight(self.layers_of[weight], rungs[weight])
+            self._stacks = None
+            for layer, piece in zip(matrix.layers, matrix.pieces):
+                if piece.rule.factors:
+                    axes = piece.input_axis, 3 - piece.input_axis
+                    sides = tuple(piece.rule.factor_on(axis).side(layer.groups) for axis in axes)
+                    if sides != layer.sides:
+                        layer.input_side, layer.output_side = sides
+                        self._attachment.statistics[layer].clear()
+                        self._attachment.statistics[layer].probes = [None, None]
+        return bool(changed)
 
-    def memory_bytes(self) -> dict[str, int]:
-        """This rank's, by kind: "factor", "root" and "moment"."""
-        owned = [layer for home in self.homes for stack in home.stacks for layer in stack.layers]
-        sizes = dict.fromkeys(("factor", "root", "moment"), 0)
-        for layer in owned if self.homes else self.layers:
-            for name, shape in state_shapes(layer, self.curvature).items():
-                kind = name.split("_")[-1]
-                sizes[kind if kind in sizes else "moment"] += (
-                    math.prod(shape) * layer.dtype.itemsize
-                )
-        sizes["moment"] += sum(2 * local(p).nbytes for vectors in self.vectors for p in vectors)
-        return sizes
+    def share_among(self, replicas: Ranks | None) -> None:
+        """The ranks that hold the same whole weights and gradients, if there are several."""
+        if replicas is not self._replicas:
+            self._replicas, self._stacks = replicas, None
+
+    def stacks(self) -> list[tuple[Distributor, list[WeightStack]]]:
+        if self._stacks is None:
+            by_mesh = defaultdict(list)
+            for weight, matrix in self.matrices.items():
+                by_mesh[getattr(weight, "device_mesh", None)].append(matrix)
+            self._stacks = []
+            for mesh, members in by_mesh.items():
+                distributor = ShardDistributor(mesh) if mesh is not None else Distributor()
+                if mesh is None and self._replicas:
+                    distributor = ReplicaDistributor(self._replicas)
+                stacks = build_stacks(members, self.group_of, distributor.size)
+                self._stacks.append((distributor, stacks))
+        return self._stacks

@@ -1,247 +1,166 @@
-"""K-FAC as a torch optimizer, for loops that belong to a framework."""
+"""K-FAC as a torch optimizer."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable
+import sys
+from collections.abc import Callable, Iterable
+from numbers import Integral
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from kfac_train.curvature.layers.layer import Layer
-from kfac_train.curvature.observer import Observer
-from kfac_train.curvature.ranks import Ranks, group_of
-from kfac_train.curvature.report import Report, Treatment, describe_layers
+from kfac_train.curvature.batching import norms_of, to_device
+from kfac_train.curvature.caller import warn
+from kfac_train.curvature.factors import MAX_FACTOR_DIM, MAX_ROWS
+from kfac_train.curvature.ranks import Ranks
 from kfac_train.curvature.stacks import compiled
-from kfac_train.optimizer import effort, first_batch
-from kfac_train.optimizer.layout import FEW_ROWS, Layout
-from kfac_train.optimizer.progress import Options, Progress
-from kfac_train.optimizer.shards import (
-    ranks_of,
-    refuse_other_parallelism,
-)
+from kfac_train.optimizer import saving, schedule, state, step_size
+from kfac_train.optimizer.attachment import Attachment, OptimizerSettings, WatchedList, identity_of
+from kfac_train.optimizer.distributor import compare_ranks, ranks_of, refuse_other_parallelism
+from kfac_train.optimizer.guard import SKIPS, SkipCounter
+from kfac_train.optimizer.ladder import is_refresh_due
+from kfac_train.optimizer.layout import Layout, placement_of
+from kfac_train.optimizer.matrices import FACTORS
+from kfac_train.optimizer.refresh import hand_out_probes
+from kfac_train.optimizer.report import OptimizerReport, build_report
+from kfac_train.optimizer.rules.matrix import MatrixRule
 from kfac_train.optimizer.step import Step
-from kfac_train.optimizer.whitening import whitened_step
-from kfac_train.preconditioner.settings import MAX_FACTOR_DIM, MAX_ROWS, Settings
-
-# A first batch can be missed, as when a framework shards the model after the optimizer is made.
-STEPS_TO_WAIT_FOR_ROWS = 2
+from kfac_train.optimizer.tensors import local
 
 
 class KFACOptimizer(torch.optim.Optimizer):
-    """Stands where AdamW stood, with its rate, schedule and decay.
+    """A second-order optimizer that stands where AdamW stood, and can size its own steps.
 
-        optimizer = KFACOptimizer(model, lr=3e-4, weight_decay=0.1)
+        optimizer = KFACOptimizer(model, total_steps=2000)   # It chooses the rate and the schedule.
+        optimizer = KFACOptimizer(model)                     # Any scheduler gives the shape.
+        optimizer = KFACOptimizer(model.parameters(), 3e-4)  # AdamW's rate.
 
     A matrix's momentum is whitened by K-FAC's two factors, orthogonalised, and whitened again.
     Everything else takes AdamW's step. A batch with a non-finite gradient is skipped.
 
     Args:
-        model: Plain, compiled, wrapped in DDP, or already sharded with `fully_shard`.
-        lr: As in AdamW: a matrix's step has a root mean square of about 0.2 × `lr`.
-        params: Parameters or groups, as for any torch optimizer. By default, the model's.
-        weight_decay: As in AdamW.
-        update_freq: Steps between refreshes of the factors. By default it is chosen from the
-            layers' shapes and the rows of the first batch.
-        adam_for_few_rows: Whether that choice may leave a large model's matrices to AdamW, where
-            the batch is too small to be worth their step.
-        process_group: The ranks that train this model. By default DDP's, the mesh's, or all.
+        model: A model, which may be compiled, wrapped in DDP or sharded with `fully_shard`. Or
+            parameters or groups, as for any torch optimizer.
+        lr: A rate, as for AdamW. By default the steps are sized from curvature.
         betas: The decay of momentum, and of second moments.
         eps: For AdamW's steps.
+        weight_decay: As for AdamW. By default it is 0.01 with a rate, and is chosen without one.
+        total_steps: The length of the run. With it, the warm-up and the decay need no scheduler.
+        params: Parameters or groups, if `model` is a model and they are not simply all of its own.
+        full_rank: Whether to put every matrix on the top rung, however small the batch.
+        update_freq: Steps between refreshes of the factors. By default it rises from 10 to 40.
+        process_group: The ranks that train this model. By default DDP's, the mesh's, or all.
         curvature: With `False` nothing is whitened, which shows what curvature is worth.
-        max_rows: Rows sampled from each call of a layer for a refresh; `None` uses all.
-        max_factor_dim: A wider side is block-diagonal, or diagonal past eight blocks.
+        max_rows: Samples taken from each call of a layer for a refresh. `None` takes all.
+        max_factor_dim: A wider factor is kept at a low rank.
         skip_layers: Regular expressions searched for in module names and class names. What they
             match takes AdamW's step.
-        compile: Whether to compile the matrices' step.
+        compile: Whether to compile the matrices' directions.
     """
 
     def __init__(
         self,
-        model: nn.Module,
-        lr: float | Tensor = 1e-3,
-        *,
-        params: ParamsT | None = None,
-        weight_decay: float = 0.01,
-        update_freq: int | None = None,
-        adam_for_few_rows: bool = True,
-        process_group: Any = None,
+        model: nn.Module | ParamsT | None = None,
+        lr: float | Tensor | None = None,
         betas: tuple[float, float] = (0.9, 0.99),
         eps: float = 1e-8,
+        weight_decay: float | None = None,
+        *,
+        total_steps: int | None = None,
+        params: ParamsT | None = None,
+        full_rank: bool = False,
+        update_freq: int | None = None,
+        process_group: Any = None,
         curvature: bool = True,
         max_rows: int | None = MAX_ROWS,
         max_factor_dim: int = MAX_FACTOR_DIM,
         skip_layers: Iterable[str] | None = None,
         compile: bool = False,
     ) -> None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(
-                f"KFACOptimizer takes the model itself, not {type(model).__name__}: write "
-                "KFACOptimizer(model, lr), and give any groups of parameters as params="
-            )
-        _check_hyperparameters(lr=lr, weight_decay=weight_decay, eps=eps, betas=betas)
-        period = 1 if update_freq is None else update_freq
-        Settings(update_freq=period, max_rows=max_rows, max_factor_dim=max_factor_dim)
-        refuse_other_parallelism(model)
-        defaults = {"lr": lr, "weight_decay": weight_decay, "betas": tuple(betas), "eps": eps}
-        super().__init__(model.parameters() if params is None else params, defaults)
+        if isinstance(model, nn.Module):
+            params = model.parameters() if params is None else params
+        elif (model is None) == (params is None):
+            raise TypeError("KFACOptimizer takes a model, or parameters, or a model and params=")
+        else:
+            model, params = None, params if model is None else model
+        _check_counts(total_steps=total_steps, update_freq=update_freq, max_rows=max_rows)
+        _check_counts(max_factor_dim=max_factor_dim)
         skipped = [skip_layers] if isinstance(skip_layers, str) else list(skip_layers or ())
-        self._process_group = group_of(model) if process_group is None else process_group
-        may_leave = adam_for_few_rows and curvature and update_freq is None
-        self._attach(
-            model,
-            Options(update_freq, curvature, max_rows, max_factor_dim, skipped, compile, may_leave),
+        settings = OptimizerSettings(
+            total_steps,
+            update_freq,
+            full_rank,
+            curvature,
+            max_rows,
+            max_factor_dim,
+            skipped,
+            compile,
         )
-
-    def _attach(self, model: nn.Module, options: Options) -> None:
-        self._options = options
-        self._observer = Observer(model, options.skip_layers, options.max_rows, split_fused=True)
-        self._rule = compiled(whitened_step) if options.compile else whitened_step
-        self._progress = Progress.saved_in(self.state)
-        self._form: Hashable = None
-        self._layout = Layout([], [], {}, options.curvature, options.max_factor_dim)
-        self._skipped: Tensor | int = 0
-        self._diagnostics: dict[str, float] = {}
-        self._follow_model()
+        if weight_decay is None and lr is not None:
+            weight_decay = step_size.DEFAULT_WEIGHT_DECAY
+        defaults = {"lr": schedule.NOMINAL_LR if lr is None else lr, "weight_decay": weight_decay}
+        defaults |= {"betas": tuple(betas), "eps": eps, **schedule.GROUP_DEFAULTS}  # type: ignore[dict-item]
+        super().__init__(params, defaults)  # type: ignore[arg-type]
+        self._start(model, settings, process_group)
         self._prepare_step()
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy is attached to a copy of the model."""
-        return super().__getstate__() | {"attached": (self._observer.model, self._options)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        attached = state.pop("attached", None)
-        super().__setstate__(state)
-        if attached:
-            self._process_group = None
-            if _is_built(attached[0]):
-                self._attach(*attached)
-            else:  # The model holds this optimizer, and is itself still being copied.
-                self._postponed = attached
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("_observer", "_layout") and "_postponed" in vars(self):
-            self._attach(*vars(self).pop("_postponed"))
-        return object.__getattribute__(self, name)
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        for option in ("maximize", "amsgrad"):
-            if isinstance(param_group, dict) and param_group.get(option):
-                raise ValueError(f"KFACOptimizer has no {option} option")
-        super().add_param_group(param_group)
-        if "_observer" in vars(self):
-            self._follow_model()
-            self._prepare_step()
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """Also forgets the rows that came with the gradients."""
-        self._restart_rows()
-        super().zero_grad(set_to_none)
-
-    def _follow_model(self) -> Layout:
-        """The layout for the model and the groups as they now are."""
-        parameters = [p for group in self.param_groups for p in group["params"]]
-        is_new = self._observer.follow_model(parameters)
-        form = [(id(p), p.shape, p.dtype, p.device, p.requires_grad) for p in parameters]
-        if is_new or (len(self.param_groups), *form) != self._form:
-            if self._layout.is_bound(self.state):
-                self.state.update(self._layout.portable(self.state))
-            self._skipped = 0
-            self._form = (len(self.param_groups), *form)
-            self._lay_out()
-        return self._layout
-
-    def _lay_out(self) -> None:
-        options, layers = self._options, self._observer.layers
-        self._layout = Layout(
-            layers, self.param_groups, self.state, options.curvature, options.max_factor_dim
-        )
-        self._observer.recorder.forget_misfits()
-
-    def _bind(self) -> None:
-        """To the state as it now is, which says which matrices have few rows."""
-        self._lay_out()
-        self._layout.bind(self.state)
-        self._progress.save(self.state, self._layout.pieces)
-
-    def _period(self) -> int:
-        """Zero until the first batch has set it."""
-        return self._options.update_freq or self._progress.period
-
-    def _is_due(self) -> bool:
-        return self._options.curvature and effort.is_due(self._progress.step, self._period() or 1)
-
-    def _prepare_step(self) -> None:
-        observer = self._observer
-        # The first batch also shows its rows and its precision.
-        wanted = (self._is_due() or not self._progress.period) and self._layout.layers
-        own = {p for g in self.param_groups for p in g["params"]} if wanted else set()
-        own -= self._layout.few_rows
-        observer.capture.want(
-            [layer for layer in observer.layers if layer.weight in own], are_all=True
-        )
-        self._restart_rows()
-        observer.timer.enabled = False
-
-    def _restart_rows(self) -> None:
-        self._observer.recorder.restart(self._progress.step, dist.get_rank() if _has_job() else 0)
 
     @torch._disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step. With a process group, every rank must call it."""
-        if not self._observer.is_attached:
+        if self._is_closed:
             raise RuntimeError("this KFACOptimizer has been closed")
         with torch.enable_grad():
             loss = closure() if closure else None
-        with torch.no_grad():
-            layout = self._follow_model()
-            if not (is_bound := layout.is_bound(self.state)):
-                self._progress = Progress.saved_in(self.state)
-            # Looked up now, since a framework may make its process group after the optimizer.
-            ranks = ranks_of(list(layout.group_of), self._process_group)
-            is_first = not self._progress.period
-            is_real = not is_first or self._choose_effort(layout, ranks)
-            if not is_bound or (is_first and not layout.is_bound(self.state)):
-                self._bind()
-            if is_real:
-                self._step(self._layout, ranks)
-        self._prepare_step()
+        attachment, layout = self._follow_model()
+        device = "cpu" if layout.device.type == "meta" else layout.device.type
+        with torch.no_grad(), torch.autocast(device, enabled=False):
+            number = state.steps_taken(layout, self.state)
+            if not number and self._is_empty_step(attachment, layout):
+                self._keeper.conform(self.state)
+                return loss
+            skip, gradient_rms = self._screen_gradients(attachment, layout)
+            is_refresh = self._choose_rungs(attachment, layout)
+            for group in self.param_groups:
+                schedule.settle_meaning(group)
+            sizes = self._sizes(layout, number)
+
+            step = Step(
+                attachment, layout, self.param_groups, self.state, sizes, skip, self._direction
+            )
+            step.step_matrices(is_refresh, self._ranks)
+            step.step_vectors(gradient_rms)
+            attachment.buffers.repair(skip)
+
+            self._finish_step(attachment, layout, step, number + 1)
+            counts = self.state[next(iter(layout.group_of))][SKIPS]
+            self._skips.count(counts, skip.to(counts), getattr(self, "found_inf", None) is not None)
         return loss
 
-    def _choose_effort(self, layout: Layout, ranks: Ranks) -> bool:
-        """From the first batch. False for the empty step by which a framework builds a state."""
-        first_batch.check_parameters(self._observer.model, layout.group_of)
-        statistics = self._observer.recorder.statistics
-        batch = first_batch.measure([statistics[layer] for layer in layout.layers], ranks)
-        if layout.layers and not any(batch.rows.values()):
-            if not any(group["lr"] for group in self.param_groups):
-                return False
-            if self._progress.step < STEPS_TO_WAIT_FOR_ROWS:
-                return True
-        may_leave = self._options.adam_for_few_rows
-        left = first_batch.leave_to_adam(batch, layout.group_of) if may_leave else set()
-        self.state.update({weight: {FEW_ROWS: True} for weight in left})
-        kept = [layer for layer in layout.layers if layer.weight not in left]
-        self._progress.period = effort.choose_period(kept, batch.rows)
-        self._progress.in_bfloat16 = batch.in_bfloat16
-        return True
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """It also forgets the statistics that came with the gradients."""
+        if self._attachment is None or self._layout is None:
+            self._prepare_step()
+        elif self._attachment.is_measuring:
+            self._attachment.forget_batch(state.steps_taken(self._layout, self.state))
+        super().zero_grad(set_to_none)
 
-    def _step(self, layout: Layout, ranks: Ranks) -> None:
-        progress = self._progress
-        step = Step(self._observer, layout, self.param_groups, self.state, ranks)
-        decay = effort.factor_decay(self._period()) if self._is_due() else None
-        step.take(self._rule, factor_decay=decay, in_bfloat16=progress.in_bfloat16)
-        self._skipped = self._skipped + (~step.is_finite).long()
-        self._diagnostics |= step.measures
-        progress.step += bool(layout.layers)  # Only matrices' states hold the count.
-        progress.save(self.state, layout.pieces)
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict):
+            if param_group.get("lr", 0) is None:
+                param_group["lr"] = schedule.NOMINAL_LR
+            _check_group(self.defaults | param_group)
+        super().add_param_group(param_group)
+        if "_settings" in vars(self):
+            self._prepare_step()
 
     def state_dict(self) -> dict[str, Any]:
-        """As any optimizer's. Under `fully_shard`, every rank must call it."""
         live = self.state
-        if self._layout.is_bound(live):
-            self.state = {**live, **self._layout.portable(live)}  # type: ignore[assignment]
+        if live and not self._is_closed:
+            layout = self._follow_model()[1]
+        elif (layout := self._layout) is None:  # type: ignore[assignment]
+            return super().state_dict()
+        self.state = {p: saving.exported(layout, p, own) for p, own in live.items()}  # type: ignore[assignment]
         try:
             return super().state_dict()
         finally:
@@ -249,100 +168,266 @@ class KFACOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As any optimizer's, but factors keep their precision. A misfit changes nothing."""
-        layout, saved = self._follow_model(), {}
+        """As any optimizer's. A state that does not fit is refused by name, and changes nothing."""
+        (attachment, layout), states = self._follow_model(), {}
 
         def set_aside(optimizer: Any, final: dict[str, Any]) -> dict[str, Any]:
-            """torch would cast the tensors to their parameter's type."""
-            keys = [key for group in final["param_groups"] for key in group["params"]]
-            parameters = [p for group in self.param_groups for p in group["params"]]
-            for key, parameter in zip(keys, parameters) if len(keys) == len(parameters) else ():
-                if state := final["state"].get(key):
-                    if parameter.requires_grad and (why := layout.misfit(parameter, state)):
-                        raise ValueError(
-                            f"the saved state of parameter {key} is not this KFACOptimizer's: {why}"
-                            ". The model, skip_layers or the optimizer's class differs"
-                        )
-                    saved[parameter] = dict(state)
-            return final | {"state": {}}
-
-        def put_back(optimizer: Any) -> None:
-            self.state.update(saved)
-            self._progress = Progress.saved_in(self.state)
-            marked = [weight for weight, state in saved.items() if state.get(FEW_ROWS)]
-            if marked and not self._options.adam_for_few_rows:
-                # They are whitened from now on, and need the first steps' dense refreshes.
-                self.state.update({weight: {} for weight in marked})
-                self._progress = Progress()
-            if saved:
-                self._bind()
-            else:
-                self._lay_out()
+            """torch would cast every tensor to its parameter's type."""
+            saved, groups = dict(final["state"]), final["param_groups"]
+            if [len(g["params"]) for g in groups] != [len(g["params"]) for g in self.param_groups]:
+                return final  # torch refuses it.
+            keys = (key for group in groups for key in group["params"])
+            for key, parameter in zip(keys, (p for g in self.param_groups for p in g["params"])):
+                try:
+                    if own := saved.pop(key, None):
+                        states[parameter] = saving.imported(layout, parameter, own)
+                except state.StateMisfit as why:
+                    name = attachment.names[parameter]
+                    raise ValueError(
+                        f"the saved state of {name!r} is not this KFACOptimizer's: {why}"
+                    ) from None
+            if missing := {name for name in ("betas", "eps") for g in groups if name not in g}:
+                raise ValueError(
+                    f"the saved state is not a KFACOptimizer's: its groups have no {min(missing)!r}"
+                )
+            return final | {
+                "state": saved,
+                "param_groups": [schedule.GROUP_DEFAULTS | g for g in groups],
+            }
 
         with (
             self.register_load_state_dict_pre_hook(set_aside),
-            self.register_load_state_dict_post_hook(put_back, prepend=True),
+            self.register_load_state_dict_post_hook(
+                lambda _: self.state.update(states), prepend=True
+            ),
         ):
             super().load_state_dict(state_dict)
         self._prepare_step()
 
+    def rate_in_use(self) -> float:
+        """The first group's coming step, as the rate at which AdamW's steps would be as long.
+
+        It is the median over the matrices. It waits for the device, so call it only to log.
+        """
+        layout = self._follow_model()[1]
+        if layout.device.type == "meta":
+            return math.nan
+        size = self._sizes(layout, state.steps_taken(layout, self.state))[0]
+        return float(size.rate * size.matrix_lengths.median()) / step_size.ADAMW_LENGTH
+
+    def report(self) -> OptimizerReport:
+        """The rate in use, and each layer's rule and cost."""
+        attachment, layout = self._follow_model()
+        group, rate = self.param_groups[0], f"{self.rate_in_use():.3g}"
+        if schedule.is_named(group):
+            rate = f"the rate in use is {rate}, for lr={float(group['lr']):.3g}"
+        elif state.steps_taken(layout, self.state):
+            rate = f"the rate in use is {rate}, chosen automatically"
+        else:
+            rate = "the rate will be chosen automatically"
+        return build_report(attachment, layout, self.state, rate, self._settings.max_rows)
+
     def request_diagnostics(self) -> None:
-        """Measure the coming step. Call it before the backward pass; it changes no result."""
-        self._observer.timer.start()
+        """Measure the coming step. Call it before the backward pass. It changes no result."""
+        self._follow_model()[0].observer.timer.start()
         self._diagnostics = {}
 
     def diagnostics(self) -> dict[str, float]:
         """Angles, conditions, scales and times of the step last asked about."""
         return dict(self._diagnostics)
 
-    def _treatment(self, layer: Layer) -> Treatment:
-        if layer.weight in self._layout.few_rows:
-            return Treatment(False, "too few rows in a batch")
-        if not self._options.curvature:
-            return Treatment(True, "orthogonalised, with no factors")
-        has_rows = layer not in self._observer.coverage.found_by_use
-        if self._progress.step:
-            has_rows = self.state.get(layer.weight, {}).get("has_rows", has_rows)
-        source = "its rows" if has_rows else "its own gradient"
-        return Treatment(True, f"factors from {source}; {layer.describe_factors()}", has_rows)
-
-    def report(self) -> Report:
-        """Each weight's treatment, the effort, and this rank's memory for all of the state."""
-        layout, model = self._follow_model(), self._observer.model
-        rows = describe_layers(model, self._observer.coverage, layout.group_of, self._treatment)
-        memory, period = layout.memory_bytes(), self._period()
-        refreshing = f"every {period} steps" if period else "at a period that the first batch sets"
-        has_factors = layout.curvature and layout.layers
-        return Report(
-            layers=rows,
-            covered_weights=sum(row.weights for row in rows if row.preconditioned),
-            trainable_weights=sum(p.numel() for p in model.parameters() if p.requires_grad),
-            factor_bytes=memory["factor"],
-            decomposition_bytes=memory["root"],
-            moment_bytes=memory["moment"],
-            solver_retries=0,
-            solver_failures=0,
-            left_to="AdamW",
-            skipped_steps=0 if getattr(self._skipped, "is_meta", False) else int(self._skipped),
-            effort=f"Factors are refreshed {refreshing}" if has_factors else "No curvature",
-        )
-
     def close(self) -> None:
-        """Detach from the model."""
-        self._observer.close()
+        """Take the hooks off the model. The state can still be saved."""
+        if self._attachment:
+            self._attachment.close()
+        self._is_closed = True
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """It lets `GradScaler.step` hand over `found_inf`, where it would wait to read it.
+
+        Lightning takes the same flag to mean that gradients cannot be unscaled and clipped first.
+        Ours can, so only the scaler is told.
+        """
+        return sys._getframe(1).f_globals.get("__name__") == "torch.amp.grad_scaler"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of an optimizer that was given a model is attached to a copy of that model."""
+        return super().__getstate__() | {"attached": (self._model, self._settings._asdict())}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        attached = state.pop("attached", None)
+        super().__setstate__(state)
+        if attached:
+            self._start(attached[0], OptimizerSettings(**attached[1]), None)
+            # A model that holds its optimizer is itself still being copied.
+            if attached[0] is not None and _is_built(attached[0]):
+                self._prepare_step()
+
+    def _start(self, model: nn.Module | None, settings: OptimizerSettings, group: Any) -> None:
+        self._model, self._settings, self._process_group = model, settings, group
+        self._direction = compiled(_direction) if settings.compile else _direction
+        self._attachment: Attachment | None = None
+        self._layout: Layout | None = None
+        self._skips, self._is_closed = SkipCounter(), False
+        self._diagnostics: dict[str, float] = {}
+
+    def _let_go(self) -> None:
+        if self._attachment:
+            self._attachment.close()
+        self._attachment = self._layout = None
+        vars(self).pop("_keeper", None)
+
+    def _follow_model(self) -> tuple[Attachment, Layout]:
+        """For the parameters, and the rungs in the state, as they now are."""
+        groups = self.param_groups
+        if self._attachment is None or self._attachment.identity != identity_of(groups):
+            self._let_go()
+            self._attachment = Attachment(self._model, groups, self._settings)
+            for group in groups:
+                group["params"] = WatchedList(group["params"], self._let_go)
+            state.drop_resized(self._attachment.names, self.state)
+        if self._layout is None or self._layout.placement != placement_of(groups):
+            self._layout = Layout(self._attachment, groups, self._settings)
+            self._keeper = state.StateKeeper(self._layout, self._attachment.names)
+            self._ranks: Ranks | None = None
+            self._knows_ranks = False
+        self._layout.set_rungs(state.rungs_in(self._layout, self.state))
+        return self._attachment, self._layout
+
+    def _is_empty_step(self, attachment: Attachment, layout: Layout) -> bool:
+        """`torch.distributed.checkpoint` builds a state by a step with no batch, at a rate of 0."""
+        if all(parameter.grad is None for parameter in layout.group_of):
+            _warn_if_model_trains_others(attachment, layout)
+            return True
+        has_batch = any(own.samples_offered for own in attachment.statistics.values())
+        return not has_batch and not any(group["lr"] for group in self.param_groups)
+
+    def _screen_gradients(self, attachment: Attachment, layout: Layout) -> tuple[Tensor, Tensor]:
+        """Whether to skip this step, as 0 or 1, and the root mean square of the whole gradient."""
+        grads = [local(p.grad) for p in layout.group_of if p.grad is not None]
+        if (scale := getattr(self, "grad_scale", None)) is not None:
+            for dtype, device in {(grad.dtype, grad.device) for grad in grads}:
+                alike = [grad for grad in grads if (grad.dtype, grad.device) == (dtype, device)]
+                torch._foreach_div_(alike, scale.to(device).view(()))
+        squares = norms_of(grads).to(layout.device, layout.dtype).square().sum()
+        if not self._knows_ranks:
+            self._meet_ranks(attachment, layout, squares)
+        if layout.is_sharded and self._ranks:  # Each rank has seen only its own shards.
+            mesh = next(p.device_mesh for p in layout.group_of if hasattr(p, "device_mesh"))
+            squares = self._ranks.sum_numbers(squares) * (mesh.size(-1) / self._ranks.world_size)
+        is_bad = ~squares.isfinite()
+        if (found := getattr(self, "found_inf", None)) is not None:
+            is_bad |= found.to(layout.device).view(()) > 0
+        return is_bad.float(), (squares / layout.weight_count).sqrt()
+
+    def _meet_ranks(self, attachment: Attachment, layout: Layout, squares: Tensor) -> None:
+        """At the first step, since a framework may wrap the model after the optimizer is made."""
+        refuse_other_parallelism(attachment.model)
+        group = self._process_group or attachment.process_group
+        ranks, self._knows_ranks = ranks_of(list(layout.group_of), group), True
+        if ranks.world_size > 1:
+            description = str([(attachment.names[p], tuple(p.shape)) for p in layout.group_of])
+            same_parameters, same_gradient = compare_ranks(ranks, description, squares)
+            self._ranks = ranks if same_parameters or layout.is_sharded else None
+            layout.share_among(ranks if same_gradient and not layout.is_sharded else None)
+
+    def _choose_rungs(self, attachment: Attachment, layout: Layout) -> bool:
+        """New weights get their rung from this batch. Returns whether it can refresh the factors."""
+        new = [w for w in layout.layers_of if not state.saved_rung(self.state.get(w, {}))]
+        is_refresh = attachment.is_measuring and attachment.measured_layers >= set(layout.layers)
+        if new and is_refresh and len(layout.ladder.choices) > 1:
+            counts = [attachment.statistics[layer].samples_offered for layer in layout.layers]
+            if self._ranks:
+                summed = self._ranks.sum_numbers(to_device(counts, layout.device, torch.float32))
+                counts = summed.tolist()
+            chosen = layout.rungs_of(layout.ladder.choose(dict(zip(layout.layers, counts))))
+            rungs = state.rungs_in(layout, self.state) | {weight: chosen[weight] for weight in new}
+            is_planned, is_refresh = True, not layout.set_rungs(rungs)
+        else:
+            is_planned = len(layout.ladder.choices) == 1
+        self._keeper.conform(self.state)
+        for weight in new:
+            self.state[weight]["is_planned"] = is_planned
+        return is_refresh
+
+    def _sizes(self, layout: Layout, number: int) -> list[step_size.GroupSize]:
+        states = [self.state.get(weight, {}) for weight in layout.layers_of]
+        scales = [own.get(step_size.SCALES) for own in states]
+        limit = step_size.MAX_LENGTHENING if self._settings.curvature else 1.0
+        limit = min([limit, *(own.get("max_lengthening", limit) for own in states)])
+        total_steps = self._settings.total_steps
+        return layout.step_size.for_groups(self.param_groups, scales, number, total_steps, limit)
+
+    def _finish_step(self, attachment: Attachment, layout: Layout, step: Step, count: int) -> None:
+        for parameter in layout.group_of:
+            self.state[parameter]["steps_taken"] = count
+        if (timer := attachment.observer.timer).enabled:
+            seconds = {f"seconds/{name}": value for name, value in timer.seconds.items()}
+            self._diagnostics, timer.enabled = step.diagnostics | seconds, False
+        if count - 1 == self._settings.total_steps:
+            warn(
+                f"KFACOptimizer has gone past total_steps={count - 1}, so its steps now stay at the "
+                "tiny size that they ended with. Give it the true length of the run."
+            )
+        self._arm_hooks(attachment, layout, count)
+
+    @torch.no_grad()
+    def _prepare_step(self) -> None:
+        if not self._is_closed:
+            attachment, layout = self._follow_model()
+            if any(self.state.values()):
+                self._keeper.conform(self.state)
+            self._arm_hooks(attachment, layout, state.steps_taken(layout, self.state))
+
+    def _arm_hooks(self, attachment: Attachment, layout: Layout, number: int) -> None:
+        """They measure the coming batch if it is to refresh the factors or to choose a rung."""
+        is_due = is_refresh_due(number, self._settings.update_freq) or not all(
+            self.state.get(weight, {}).get("is_planned") for weight in layout.layers_of
+        )
+        was_measuring = attachment.is_measuring
+        attachment.measure(layout.layers if is_due else (), number, self._settings.curvature)
+        for layer in layout.layers if was_measuring else ():
+            attachment.statistics[layer].probes = [None, None]
+        for distributor, stacks in layout.stacks() if is_due and self._settings.curvature else ():
+            for stack in stacks:
+                if stack.has_probes and all(
+                    FACTORS in self.state.get(w, ()) for w in stack.weights
+                ):
+                    factors = distributor.whole_factors(stack, stack.packed(self.state, FACTORS))
+                    hand_out_probes(stack, factors, attachment.statistics)
+
+
+def _direction(rule: MatrixRule, *arguments: Any) -> Any:
+    return rule.direction(*arguments)
 
 
 def _is_built(module: nn.Module) -> bool:
     return "_modules" in vars(module) and all(map(_is_built, module.children()))
 
 
-def _has_job() -> bool:
-    return dist.is_available() and dist.is_initialized()
+def _warn_if_model_trains_others(attachment: Attachment, layout: Layout) -> None:
+    if any(p.grad is not None and p not in layout.group_of for p in attachment.model.parameters()):
+        warn(
+            "none of KFACOptimizer's parameters is one that the model trains: make the "
+            "optimizer after adding adapters or assigning new weights. Wrappers that flatten "
+            "parameters, such as DeepSpeed's, are not supported."
+        )
 
 
-def _check_hyperparameters(betas: tuple[float, float], **values: Any) -> None:
+def _check_counts(**values: Any) -> None:
     for name, value in values.items():
-        if not isinstance(value, Tensor) and not 0 <= value < math.inf:
+        if value is not None and not (isinstance(value, Integral) and value >= 1):
+            raise ValueError(f"{name} must be an integer from 1 up, not {value!r}")
+
+
+def _check_group(group: dict[str, Any]) -> None:
+    for option in ("maximize", "amsgrad"):
+        if group.get(option):
+            raise ValueError(f"KFACOptimizer has no {option} option")
+    for name in ("lr", "weight_decay", "eps"):
+        value = group[name]
+        if not (value is None or isinstance(value, Tensor) or 0 <= value < math.inf):
             raise ValueError(f"{name} must be a number from 0 up, not {value!r}")
-    if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+    if len(betas := group["betas"]) != 2 or not all(0 <= beta < 1 for beta in betas):
         raise ValueError(f"betas must be two numbers, each at least 0 and below 1, not {betas!r}")

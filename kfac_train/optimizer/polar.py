@@ -1,31 +1,53 @@
-"""The nearest orthogonal matrix, roughly, by a Newton-Schulz iteration that needs no host."""
+"""The orthogonal factor of a matrix's polar decomposition, roughly, by Newton-Schulz iteration.
+
+The polynomial is Muon's (Jordan et al., 2024). Each round multiplies small singular values by 3.4,
+and keeps large ones between 0.7 and 1.2.
+"""
 
 import torch
 from torch import Tensor
 
-NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-NEWTON_SCHULZ_STEPS = 5
+A, B, C = 3.4445, -4.7750, 2.0315
+# From this aspect ratio up, the rounds are cheaper on the Gram matrix than on the matrix itself.
+GRAM_ASPECT = 2
+# With more rounds on it, rounding errors in the Gram matrix would grow without bound.
+MAX_GRAM_ROUNDS = 3
 
 
-def fastest_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16, as in `torch.optim.Muon`, except on a CPU that would only emulate it.
-
-    There it is several times slower than float32, which would handicap Muon in a comparison.
-    """
-    native = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
-    return torch.bfloat16 if device.type != "cpu" or native() else torch.float32
+def _uses_gram(short: int, long: int, rounds: int) -> bool:
+    return long >= GRAM_ASPECT * short and rounds <= MAX_GRAM_ROUNDS
 
 
-def orthogonalise(matrices: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """For a stack of them, shaped (count, rows, columns). The default dtype is the fastest.
+def polar_flops(short: int, long: int, rounds: int) -> int:
+    if _uses_gram(short, long, rounds):
+        return 4 * short**2 * long + 2 * (4 * rounds - 3) * short**3
+    return rounds * (4 * short**2 * long + 2 * short**3)
 
-    This is the iteration of Muon (Jordan et al., 2024). Singular values end between 0.7 and 1.2.
-    """
-    tall = matrices.shape[1] > matrices.shape[2]
-    x = (matrices.mT if tall else matrices).to(dtype or fastest_dtype(matrices.device))
-    x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp_min(1e-7)
-    a, b, c = NEWTON_SCHULZ
-    for _ in range(NEWTON_SCHULZ_STEPS):
-        gram = x.bmm(x.mT)
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.mT if tall else x
+
+def polar(x: Tensor, rounds: int) -> Tensor:
+    """For matrices shaped (B, rows, columns), with norms near 1."""
+    is_wide = x.shape[1] <= x.shape[2]
+
+    def gram_of(x: Tensor) -> Tensor:
+        return x.bmm(x.mT) if is_wide else x.mT.bmm(x)
+
+    def times(square: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        return (square, x) if is_wide else (x, square)
+
+    # The Gram matrix's norm bounds the top singular value more tightly than the matrix's own does.
+    gram = gram_of(x)
+    scale = torch.linalg.vector_norm(gram, dim=(1, 2), keepdim=True).clamp_min_(1e-20).rsqrt_()
+    gram = gram.mul_(scale.square())
+    if _uses_gram(*sorted(x.shape[1:]), rounds):  # type: ignore[call-arg, misc]
+        identity = A * torch.eye(gram.shape[1], dtype=x.dtype, device=x.device)
+        for number in range(rounds):
+            change = gram.baddbmm(gram, gram, beta=B, alpha=C).add_(identity)
+            total = total.bmm(change) if number else change * scale  # type: ignore[has-type] # noqa: F821
+            if number < rounds - 1:
+                gram = change.bmm(gram).bmm(change)
+        return torch.bmm(*times(total, x))
+    x = x * scale
+    for number in range(rounds):
+        gram = gram_of(x) if number else gram
+        x = x.baddbmm(*times(gram.baddbmm(gram, gram, beta=B, alpha=C), x), beta=A)
+    return x

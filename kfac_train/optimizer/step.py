@@ -1,110 +1,201 @@
-"""One step of `KFACOptimizer`, top to bottom. It never waits for the device."""
+"""One step of `KFACOptimizer`: size, gather, refresh, direction, apply. It never waits for the device."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kfac_train.curvature.batching import are_finite, to_device
-from kfac_train.curvature.observer import Observer
+from kfac_train.curvature.diagnostics import measure_layer
 from kfac_train.curvature.ranks import Ranks
-from kfac_train.curvature.stacks import scaled_slots
-from kfac_train.optimizer.adam import adam_step
-from kfac_train.optimizer.homes import States
+from kfac_train.optimizer import refresh, schedule, step_size
+from kfac_train.optimizer.apply import apply_steps
+from kfac_train.optimizer.attachment import Attachment
+from kfac_train.optimizer.factors import Tensors
 from kfac_train.optimizer.layout import Layout
-from kfac_train.optimizer.shards import is_distributed, local
-from kfac_train.optimizer.stack import MomentStack
+from kfac_train.optimizer.matrices import FACTORS, MOMENTS, Piece
+from kfac_train.optimizer.rules import adamw
+from kfac_train.optimizer.stacks import WeightStack
+from kfac_train.optimizer.state import States
+from kfac_train.optimizer.step_size import SCALES, GroupSize
+from kfac_train.optimizer.tensors import local
 
-# AdamW's steps have about this root mean square, in units of the rate.
-STEP_RMS = 0.2
+# Without a named rate, `eps` is meant for a gradient of this root mean square, and scales with it.
+USUAL_GRADIENT = 1e-3
 
 
 class Step:
     def __init__(
         self,
-        observer: Observer,
+        attachment: Attachment,
         layout: Layout,
         groups: Sequence[dict[str, Any]],
         states: States,
-        ranks: Ranks,
+        sizes: Sequence[GroupSize],
+        skip: Tensor,
+        direction: Callable[..., tuple[Tensor, Tensors]],
     ) -> None:
-        self._layout, self._groups, self._states, self._ranks = layout, groups, states, ranks
-        self._timer, self._statistics = observer.timer, observer.recorder.statistics
-        self._constants: dict[Hashable, Tensor] = {}
-        self.measures: dict[str, float] = {}
-        grads = [local(p.grad) for p in layout.group_of if p.grad is not None]
-        self.is_finite = are_finite(grads).all().to(ranks.device)
-        if any(map(is_distributed, layout.group_of)):  # Replicas see one gradient; shards do not.
-            self.is_finite = ranks.sum_numbers((~self.is_finite).float()) == 0
+        """Nothing changes if `skip` is 1. `direction` calls a rule, and may be compiled."""
+        self._attachment, self._layout, self._groups = attachment, layout, groups
+        self._states, self._sizes, self._skip, self._direction = states, sizes, skip, direction
+        self._timer = attachment.observer.timer
+        self._output: Tensor | None = None
+        self._new_scales: dict[WeightStack, Tensor] = {}
+        self.diagnostics: dict[str, float] = {}
 
-    def take(
-        self, rule: Callable[..., Any], *, factor_decay: float | None, in_bfloat16: bool
-    ) -> None:
-        """With a `factor_decay`, the factors are refreshed."""
-        layout, device = self._layout, self._ranks.device
-        if factor_decay is not None:
-            self._sum_statistics()
-        for group, matrices, vectors in zip(self._groups, layout.matrices, layout.vectors):
-            _decay([local(w) for w in matrices if w.grad is not None], group, self.is_finite)
-            adam_step(vectors, self._states, group, self.is_finite)
-        with torch.autocast("cpu" if device.type == "meta" else device.type, enabled=False):
-            for home in layout.homes:
-                grads = home.gradients()
-                targets = home.targets(grads)
-                for stack in home.stacks:
-                    if any(layer.weight in grads for layer in stack.layers):
-                        self._step_stack(stack, grads, targets, rule, factor_decay, in_bfloat16)
-                home.deliver(targets)
-        if self._timer.enabled:
-            self.measures |= {f"seconds/{name}": s for name, s in self._timer.seconds.items()}
+    def step_matrices(self, is_refresh: bool, ranks: Ranks | None) -> None:
+        """A refresh first sums the batch's statistics over `ranks`."""
+        if is_refresh:
+            self._output = self._sum_statistics(ranks)
+        changed = [FACTORS, MOMENTS] if is_refresh else [MOMENTS]
+        for distributor, all_stacks in self._layout.stacks():
+            stacks = [stack for own in all_stacks if (stack := own.with_gradients())]
+            for stack in stacks:
+                stack.advance_momentum(
+                    self._states, self._beta(stack, 0), self._skip.to(stack.device)
+                )
+            results = distributor.run(stacks, self._gather, self._compute, ["momentum", *changed])
+            for stack, result in results:
+                for name in changed:
+                    stack.store(self._states, name, result[name])
+                self._apply(stack, result["momentum"])
+            if is_refresh and stacks:
+                self._store_scales(stacks, distributor.summed)
 
-    def _sum_statistics(self) -> None:
-        statistics = [self._statistics[layer] for layer in self._layout.layers]
-        for own in statistics:
-            self._states[own.layer.weight]["has_rows"] |= own.packed is not None
-        with self._timer.phase("factors"):
-            self._ranks.sum_packed(statistics)
+    def _gather(self, stack: WeightStack) -> Tensors:
+        return stack.gather(
+            self._states, self._beta(stack, 0), with_weights=self._output is not None
+        )
 
-    def _step_stack(
+    def _compute(self, stack: WeightStack, tensors: Tensors) -> Tensors:
+        """On whole weights, at the stack's owner. The direction takes the place of "momentum"."""
+        beta2 = torch.full((), self._beta(stack, 1), dtype=stack.state_dtype, device=stack.device)
+        measures = []
+        for number, piece in enumerate(stack.pieces):
+            gradient, momentum = piece.read(tensors["gradient"]), piece.read(tensors["momentum"])
+            is_active = refresh.are_active(gradient, self._skip.to(stack.device))
+            if self._output is not None and piece.factors:
+                with self._timer.phase("decomposition"):
+                    statistics = [
+                        self._attachment.statistics[m.layers[number]] for m in stack.members
+                    ]
+                    traces = refresh.refresh_factors(
+                        piece,
+                        statistics,
+                        tensors[FACTORS],
+                        gradient,
+                        is_active,
+                        stack.product_dtype,
+                    )
+            signal = None
+            if self._output is not None:
+                signal = momentum.float().square().sum((1, 2)) / gradient.float().square().sum(
+                    (1, 2)
+                )
+            roots = {axis: own.read(tensors[FACTORS]) for axis, own in piece.factors.items()}
+            with self._timer.phase("preconditioning"):
+                direction, moments = self._direction(
+                    piece.rule,
+                    momentum,
+                    gradient,
+                    roots,
+                    piece.moments.read(tensors[MOMENTS]),
+                    beta2,
+                )
+            piece.moments.write(tensors[MOMENTS], moments, is_active)
+            if self._output is not None:
+                weights = piece.read(tensors["weight"])
+                sensitivity = traces * refresh.alignment(piece, roots, direction) if roots else None
+                measures.append(
+                    refresh.measure_piece(weights, sensitivity, signal, len(stack.members))
+                )
+            if self._timer.measures_layers:
+                self._diagnose(stack, number, piece, gradient, direction, roots)
+            if len(stack.pieces) == 1 and piece.is_in_memory_order:
+                tensors["momentum"] = direction.view(tensors["momentum"].shape)
+            else:
+                piece.write(tensors["momentum"], direction)
+        if self._output is not None:
+            old = torch.stack([self._states[weight][SCALES] for weight in stack.weights])
+            self._new_scales[stack] = step_size.updated_scales(
+                old, torch.stack(measures).to(old), self._output.to(old), self._skip.to(old)
+            )
+        return tensors
+
+    def _apply(self, stack: WeightStack, directions: Tensor) -> None:
+        size, steps = self._sizes[stack.group_index], directions.to(stack.state_dtype)
+        steps.mul_(self._lengths(stack).view(-1, *[1] * (steps.ndim - 1)))
+        weights = [local(weight) for weight in stack.weights]
+        states, skip = [self._states[w] for w in stack.weights], self._skip.to(stack.device)
+        apply_steps(weights, states, stack.unstacked(steps), size.rate, size.matrix_decay, skip)
+
+    def step_vectors(self, gradient_rms: Tensor) -> None:
+        for (index, _, device), members in self._layout.vectors.items():
+            if not (weights := [weight for weight in members if weight.grad is not None]):
+                continue
+            group, size, skip = self._groups[index], self._sizes[index], self._skip.to(device)
+            states, eps = [self._states[weight] for weight in weights], group["eps"]
+            if not schedule.is_named(group):
+                eps = gradient_rms * (eps / USUAL_GRADIENT)
+            steps = adamw.directions(weights, states, group["betas"], eps, skip)
+            if size.vector_length is not None:
+                torch._foreach_mul_(steps, size.vector_length.to(steps[0]))
+            targets = [adamw.as_real(weight) for weight in weights]
+            apply_steps(targets, states, steps, size.rate, size.vector_decay, skip)
+
+    def _beta(self, stack: WeightStack, which: int) -> float:
+        return float(self._groups[stack.group_index]["betas"][which])
+
+    def _lengths(self, stack: WeightStack) -> Tensor:
+        lengths, position = self._sizes[stack.group_index].matrix_lengths, self._layout.position
+        return torch.stack([lengths[position[weight]] for weight in stack.weights]).to(stack.device)
+
+    def _sum_statistics(self, ranks: Ranks | None) -> Tensor:
+        """Returns the output's squared gradient and its variance, as `OutputMeter` sums them."""
+        attachment = self._attachment
+        statistics = [attachment.statistics[layer] for layer in self._layout.layers]
+        attachment.seen_by_hooks.update(own.layer for own in statistics if own.samples_offered)
+        attachment.has_measured = True
+        output = attachment.outputs.totals(self._layout.device).to(self._layout.dtype)
+        if attachment.observer.recorder.saw_derivatives:
+            # The loss is of the output's derivatives, so the gradient at the output says nothing.
+            output = torch.zeros_like(output)
+        if ranks:
+            with self._timer.phase("factors"):
+                ranks.sum_packed(statistics)
+                output = ranks.sum_numbers(output)
+        return output
+
+    def _store_scales(self, stacks: list[WeightStack], summed: Callable[[Tensor], Tensor]) -> None:
+        """Each stack's come from its owner, and the other ranks add zeros."""
+        targets = [self._states[weight][SCALES] for stack in stacks for weight in stack.weights]
+        parts = [
+            self._new_scales[stack].to(targets[0])
+            if stack in self._new_scales
+            else targets[0].new_zeros(len(stack.members), step_size.SCALE_COUNT)
+            for stack in stacks
+        ]
+        torch._foreach_copy_(targets, list(summed(torch.cat(parts)).unbind()))
+
+    def _diagnose(
         self,
-        stack: MomentStack,
-        grads: Mapping[Tensor, Tensor],
-        targets: Mapping[Tensor, Tensor],
-        rule: Callable[..., Any],
-        factor_decay: float | None,
-        in_bfloat16: bool,
+        stack: WeightStack,
+        number: int,
+        piece: Piece,
+        gradient: Tensor,
+        direction: Tensor,
+        roots: dict[int, Tensors],
     ) -> None:
-        if (key := (stack.group_index, stack.device, stack.dtype)) not in self._constants:
-            self._constants[key] = _constants(self._groups[stack.group_index], *key[1:])
-        betas, scale = self._constants[key][:2], self._constants[key][2]
-        gradients, is_finite = stack.read(stack.views(grads)), self.is_finite.to(stack.device)
-        if factor_decay is not None:
-            statistics = [self._statistics[layer] for layer in stack.layers]
-            with self._timer.phase("decomposition"):
-                stack.refresh(statistics, gradients, is_finite, factor_decay, in_bfloat16)
-        with self._timer.phase("preconditioning"):
-            update = stack.advance(rule, gradients, betas, is_finite, in_bfloat16)
-            torch._foreach_add_(*scaled_slots(stack.views(targets), update, scale))
-        if self._timer.measures_layers:
-            self.measures |= stack.measure(gradients, update, scale)
-
-
-def _constants(group: dict[str, Any], device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Both betas and the step's scale, as a tensor, so that a compiled step serves every rate."""
-    rate = group["lr"]
-    if not isinstance(rate, Tensor):
-        return to_device([*group["betas"], -STEP_RMS * rate], device, dtype)
-    constants = to_device([*group["betas"], -STEP_RMS], device, dtype)
-    constants[2].mul_(rate.to(device, non_blocking=True).view(()))
-    return constants
-
-
-def _decay(weights: list[Tensor], group: dict[str, Any], is_finite: Tensor) -> None:
-    if not group["weight_decay"]:
-        return
-    for device in {weight.device for weight in weights}:
-        own = [weight for weight in weights if weight.device == device]
-        dtype = torch.promote_types(own[0].dtype, torch.float32)
-        shrink = is_finite.to(device, dtype) * group["lr"] * group["weight_decay"]
-        torch._foreach_mul_(own, (1 - shrink).view(()))
+        count, axes = len(stack.members), (piece.input_axis, 3 - piece.input_axis)
+        lengths = self._lengths(stack) * self._sizes[stack.group_index].rate
+        for index, member in enumerate(stack.members):
+            own, step = gradient.chunk(count)[index], direction.chunk(count)[index]
+            factors, shifts = [], []
+            for axis in axes if roots else ():
+                factor = roots[axis]["factor"].chunk(count)[index]
+                is_square = factor.shape[1] == factor.shape[2]
+                factors.append(factor[:, None] if is_square else factor.mT[..., None])
+                shifts.append(factor.new_full((len(factor),), piece.rule.factor_on(axis).damping))
+            if own.isfinite().all():
+                name = member.layers[number].name
+                self.diagnostics |= measure_layer(name, own, step, lengths[index], factors, shifts)

@@ -112,7 +112,7 @@ class Recorder:
         if not statistics.accepts(source + penalty):
             return None
         statistics.backward_pass = backward_pass
-        statistics.rows_offered += rows
+        statistics.samples_offered += rows
         statistics.examples += examples
         statistics.saw_bfloat16 |= grad.dtype == torch.bfloat16
         if batch is not None:

@@ -76,13 +76,15 @@ class Statistics:
 
     def __init__(self, layer: Layer) -> None:
         self.layer = layer
+        # For each side that is sketched, the vectors to multiply it with: (groups, dim, probes).
+        self.probes: list[Tensor | None] = [None, None]
         self.clear()
 
     def clear(self) -> None:
         self.packed: Tensor | None = None
         self.source = 0  # Of the rows held: a lower number is a better source.
         self.backward_pass = -1
-        self.rows_offered = 0.0  # With padding, so known without asking the device.
+        self.samples_offered = 0.0  # With padding, so known without asking the device.
         self.examples = 0
         self.batches: dict[int, Tensor] = {}
         self.saw_bfloat16 = False
@@ -126,8 +128,9 @@ class Statistics:
         else:
             count.add_(weight * inputs.shape[1])
         rows = (gradients, inputs) if place.transposed else (inputs, gradients)
-        for side, side_sums, side_rows in zip(layer.sides, sums, rows):
-            side.add_outer_products(side_sums, side_rows, weight)
+        for side, side_sums, side_rows, probe in zip(layer.sides, sums, rows, self.probes):
+            own = None if probe is None else probe[place.groups]
+            side.add_outer_products(side_sums, side_rows, weight, own)
 
     def add_lookup(
         self,
@@ -149,6 +152,7 @@ class Statistics:
             is_token = tokens != padding_idx
             kept, rows = kept * is_token, rows * is_token[index, None]
         counts = kept.new_zeros(token_side.dim).index_add_(0, tokens, kept)
-        token_side.add_to_diagonal(token_sums, counts)
+        token_side.add_to_diagonal(token_sums, counts, self.probes[transposed])
         rows = F.pad(rows, (0, width_side.dim - rows.shape[1]))  # A tied head may have a bias.
-        width_side.add_outer_products(width_sums, rows[None], len(tokens) / len(index))
+        weight, probe = len(tokens) / len(index), self.probes[not transposed]
+        width_side.add_outer_products(width_sums, rows[None], weight, probe)

@@ -1,0 +1,118 @@
+"""The optimizer's hold on a model: its layers, and the hooks that measure a batch."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from kfac_train.curvature.layers.layer import Layer
+from kfac_train.curvature.observer import Observer
+from kfac_train.curvature.ranks import group_of
+from kfac_train.optimizer.distributor import refuse_other_parallelism
+from kfac_train.optimizer.guard import BufferGuard
+from kfac_train.optimizer.modules import as_one_module, find_models
+from kfac_train.optimizer.outputs import OutputMeter
+
+
+class OptimizerSettings(NamedTuple):
+    """The keywords of `KFACOptimizer` that hold for all parameter groups."""
+
+    total_steps: int | None
+    update_freq: int | None
+    full_rank: bool
+    curvature: bool
+    max_rows: int | None
+    max_factor_dim: int
+    skip_layers: list[str]
+    compile: bool
+
+
+class WatchedList(list[Tensor]):
+    """A group's parameters, with a callback for when one is replaced.
+
+    accelerate replaces them just before it shards a model, so that the whole weights can be freed.
+    """
+
+    def __init__(self, parameters: list[Tensor], on_change: Callable[[], None]) -> None:
+        super().__init__(parameters)
+        self._on_change = weakref.WeakMethod(on_change)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        super().__setitem__(index, value)
+        if on_change := self._on_change():
+            on_change()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return list, (), None, iter(self)
+
+
+def _close(meter: "weakref.ref[OutputMeter]") -> None:
+    if (alive := meter()) is not None:
+        alive.close()
+
+
+def _has_gradients(observer: "weakref.ref[Observer]") -> bool:
+    alive = observer()
+    return alive is not None and any(
+        layer.weight.grad is not None or alive.recorder.live_weight(layer).grad is not None
+        for layer in alive.layers
+    )
+
+
+class Attachment:
+    """It lasts until it is closed or dropped, and for as long as the parameters stay the same."""
+
+    def __init__(
+        self, model: nn.Module | None, groups: Sequence[dict[str, Any]], settings: OptimizerSettings
+    ) -> None:
+        names = {
+            parameter: name or f"group {number}, parameter {index}"
+            for number, group in enumerate(groups)
+            for index, parameter in enumerate(group["params"])
+            for name in (group["param_names"][index] if "param_names" in group else "",)
+        }
+        self.identity = identity_of(groups)
+        self.models = find_models(model, list(names))
+        for found in self.models:
+            refuse_other_parallelism(found)
+        self.process_group = next(filter(None, map(group_of, self.models)), None)
+        whole = as_one_module(self.models, names)
+        self.observer = Observer(whole, settings.skip_layers, settings.max_rows, split_fused=True)
+        self.model, self.statistics = self.observer.model, self.observer.recorder.statistics
+        self.names = names | {p: name for name, p in self.model.named_parameters() if p in names}
+        self.layers: dict[Tensor, list[Layer]] = defaultdict(list)
+        for layer in self.observer.layers:
+            self.layers[layer.weight].append(layer)
+        observer = weakref.ref(self.observer)
+        self.outputs = OutputMeter(
+            self.model, self.observer.capture, lambda: _has_gradients(observer)
+        )
+        self._remove_hooks = weakref.finalize(self, _close, weakref.ref(self.outputs))
+        self.buffers = BufferGuard(self.model)
+        # Whether the hooks are measuring the batch of the coming step.
+        self.is_measuring = False
+        self.measured_layers: set[Layer] = set()
+        self.seen_by_hooks: set[Layer] = set()
+        self.has_measured = False
+
+    def measure(self, layers: Collection[Layer], step: int, with_hooks: bool) -> None:
+        """Make the coming step a refresh of these layers. Without curvature, it needs no hooks."""
+        self.is_measuring, self.measured_layers = bool(layers), set(layers)
+        self.observer.capture.want(layers if with_hooks else (), are_all=True)
+        self.forget_batch(step)
+
+    def forget_batch(self, step: int) -> None:
+        has_job = dist.is_available() and dist.is_initialized()
+        self.observer.recorder.restart(step, dist.get_rank() if has_job else 0)
+        self.outputs.restart()
+
+    def close(self) -> None:
+        self.observer.close()
+        self._remove_hooks()
+
+
+def identity_of(groups: Sequence[dict[str, Any]]) -> list[Any]:
+    return [(id(p), p.shape) for group in groups for p in group["params"]]

@@ -1,0 +1,172 @@
+"""The ladder of ranks: which rule a matrix gets, from shapes and the batch, and never from a clock."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from kfac_train.curvature.layers.layer import Layer
+from kfac_train.optimizer.factors import DenseFactor, DiagonalFactor, Factor, LowRankFactor
+from kfac_train.optimizer.rules.embedding import Embedding
+from kfac_train.optimizer.rules.full_rank import FullRank
+from kfac_train.optimizer.rules.low_rank import LowRank
+from kfac_train.optimizer.rules.matrix import MatrixRule
+from kfac_train.optimizer.rules.muon import Muon
+
+FULL_RANK = 0
+RANKS = (256, 192, 128, 96, 64, 48, 32, 24, 16, 12, 8)
+# Our arithmetic may be this share of the forward and backward passes', or else a fixed amount.
+SHARE_OF_PASSES = 0.3
+FLOPS_ALWAYS_ALLOWED = 3e9
+# A rank of k costs this many times k operations for each weight.
+FLOPS_PER_RANK = 24
+# Beside momentum, the state may hold this many numbers for each weight, or else a fixed amount.
+NUMBERS_PER_WEIGHT = 1.9
+NUMBERS_ALWAYS_ALLOWED = 1 << 20
+# Multiples of the mean eigenvalue.
+INPUT_DAMPING, OUTPUT_DAMPING = 0.1, 0.3
+# A side up to this wide is always dense. Past that, a long side is low-rank even on the top rung.
+SMALL_SIDE = 64
+DENSE_ASPECT = 2
+LONG_RANK = 32
+# A side wider than this is taken for a vocabulary, and is diagonal.
+VOCABULARY = 20_000
+MAX_EMBEDDING_RANK = 16
+# The steps between refreshes, from each of these steps on.
+PERIODS = ((1000, 40), (200, 20), (0, 10))
+
+
+class Rung(NamedTuple):
+    """With a matrix's shape, it fixes the rule and the form of the state."""
+
+    rank: int  # FULL_RANK on the top rung.
+    max_dense: int  # The widest dense factor. It is 0 without curvature.
+
+
+def is_refresh_due(step: int, update_freq: int | None) -> bool:
+    """Curvature changes fastest at the start, so steps 1, 2, 4, ... of the first period count."""
+    period = update_freq or next(period for start, period in PERIODS if step >= start)
+    return step % period == 0 or (step < period and step.bit_count() == 1)
+
+
+def is_stored_transposed(layer: Layer) -> bool:
+    """Whether its inputs are the outer axis in memory, as in an embedding or GPT-2's Conv1D."""
+    view = layer.view(torch.empty(layer.weight_shape, device="meta"))
+    return view.ndim == 3 and min(view.shape[1:]) > 1 and view.stride(1) < view.stride(2)
+
+
+def _factor(size: int, short: int, damping: float, rung: Rung) -> Factor:
+    if size > VOCABULARY:
+        return DiagonalFactor(size, damping)
+    if rung.rank == FULL_RANK:
+        is_dense = size <= max(SMALL_SIDE, DENSE_ASPECT * short)
+        rank = min(max(short, 8), max(LONG_RANK, short // 4))
+    else:
+        is_dense, rank = size <= 2 * rung.rank, rung.rank
+    if size == 1 or (is_dense and size <= rung.max_dense):
+        return DenseFactor(size, damping)
+    return LowRankFactor(size, damping, min(rank, size // 2))
+
+
+def rule_for(layer: Layer, rung: Rung) -> MatrixRule:
+    short = min(layer.outputs, layer.inputs)
+    outputs = _factor(layer.outputs, short, OUTPUT_DAMPING, rung)
+    inputs = _factor(layer.inputs, short, INPUT_DAMPING, rung)
+    if layer.is_embedding:
+        inputs = DiagonalFactor(layer.inputs, INPUT_DAMPING)
+    order = -1 if is_stored_transposed(layer) else 1
+    shape = (layer.outputs, layer.inputs)[::order]
+    factors = (outputs, inputs)[::order] if rung.max_dense else None
+    neuron_axis = 1 if (order == 1) != layer.is_embedding else 2
+    if layer.is_embedding:
+        return Embedding(shape, neuron_axis, factors)
+    if factors is None:
+        return Muon(shape, neuron_axis, None)
+    if rung.rank == FULL_RANK:
+        return FullRank(shape, neuron_axis, factors)
+    return LowRank(shape, neuron_axis, factors, min(rung.rank, max(1, short // 2)))
+
+
+def flops_of(layer: Layer, rule: MatrixRule, samples: float) -> float:
+    """Of one step, with a refresh in every ten."""
+    factors = rule.factors or ()
+    refresh = sum(factor.refresh_flops(samples) for factor in factors)
+    refresh += rule.whitening_flops()  # For the sensitivity.
+    return layer.groups * (rule.step_flops() + refresh / PERIODS[-1][1])
+
+
+def numbers_of(layer: Layer, rule: MatrixRule) -> int:
+    """In the rule's state, beside momentum."""
+    shapes = [rule.moment_shapes(), *(factor.shapes() for factor in rule.factors or ())]
+    return layer.groups * sum(rows * columns for own in shapes for rows, columns in own.values())
+
+
+class Ladder:
+    """The choices for a set of weights, from the dearest to the cheapest.
+
+    Each choice gives all weights one rank, apart from those whose top rung is no dearer than that.
+    """
+
+    def __init__(
+        self,
+        weights: Sequence[Sequence[Layer]],
+        max_dense: int,
+        max_rows: int | None,
+        full_rank: bool,
+    ) -> None:
+        """Each weight comes as the layers that it is cut into."""
+        self._weights, self._max_rows = weights, max_rows or 1024
+        self._max_dense, self._full_rank = max_dense, full_rank
+        self._known: dict[object, tuple[float, int]] = {}
+        top = self._fit_memory([Rung(FULL_RANK, max_dense)] * len(weights))
+        self.choices = [top]
+        if max_dense and not full_rank and self._total(top) > FLOPS_ALWAYS_ALLOWED:
+            self.choices += [self._fit_memory(self._at_rank(top, rank)) for rank in RANKS]
+
+    def refuses(self, rung: Rung) -> bool:
+        """Whether the optimizer's settings rule out a rung that a saved state has."""
+        if self._full_rank and rung.rank != FULL_RANK:
+            return True
+        return rung.max_dense > self._max_dense or (self._max_dense > 0 and not rung.max_dense)
+
+    def _cost(self, layers: Sequence[Layer], rung: Rung) -> tuple[float, int]:
+        """Operations in a step, and numbers in the state."""
+        key = rung, *((layer.view_shape, layer.is_embedding) for layer in layers)
+        if key not in self._known:
+            rules = [(layer, rule_for(layer, rung)) for layer in layers]
+            flops = sum(flops_of(*pair, self._max_rows) for pair in rules)
+            self._known[key] = flops, sum(numbers_of(*pair) for pair in rules)
+        return self._known[key]
+
+    def _total(self, rungs: Sequence[Rung], part: int = 0) -> float:
+        return sum(self._cost(*pair)[part] for pair in zip(self._weights, rungs))
+
+    def _at_rank(self, top: Sequence[Rung], rank: int) -> list[Rung]:
+        rungs = []
+        for layers, best in zip(self._weights, top):
+            short = min(min(layer.outputs, layer.inputs) for layer in layers)
+            is_table = layers[0].is_embedding or layers[0].outputs > VOCABULARY
+            own = best._replace(rank=min(rank, MAX_EMBEDDING_RANK if is_table else short // 4) or 1)
+            allowed = (
+                FLOPS_PER_RANK * (own.rank if is_table else rank) * layers[0].weight_shape.numel()
+            )
+            is_cheap = short <= 2 * RANKS[-1] or self._cost(layers, best)[0] <= allowed
+            rungs.append(best if is_cheap else own)
+        return rungs
+
+    def _fit_memory(self, rungs: list[Rung]) -> list[Rung]:
+        """Make the widest dense factors low-rank until the state is at most 1.5 times AdamW's."""
+        weights = sum(layers[0].weight_shape.numel() for layers in self._weights)
+        limit = max(NUMBERS_ALWAYS_ALLOWED, NUMBERS_PER_WEIGHT * weights)
+        while self._total(rungs, 1) > limit and (widest := max(r.max_dense for r in rungs)) > 1:
+            rungs = [rung._replace(max_dense=min(rung.max_dense, widest // 2)) for rung in rungs]
+        return rungs
+
+    def choose(self, samples: Mapping[Layer, float]) -> list[Rung]:
+        """The dearest choice that a batch with this many samples in each layer pays for."""
+        usual = statistics.median([count for count in samples.values() if count] or [0])
+        layers = [x for layers in self._weights for x in layers if not x.is_embedding]
+        passes = sum(6 * (samples.get(x) or usual) * x.view_shape.numel() for x in layers)
+        budget = max(FLOPS_ALWAYS_ALLOWED, SHARE_OF_PASSES * passes)
+        return next((c for c in self.choices if self._total(c) <= budget), self.choices[-1])

@@ -1,0 +1,117 @@
+"""`KFACOptimizer.report()`: the rate in use, and each layer's rule and cost."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from kfac_train.curvature.layers.layer import Layer
+from kfac_train.curvature.report import Report, Treatment, describe_layers
+from kfac_train.optimizer.attachment import Attachment
+from kfac_train.optimizer.guard import SKIPS
+from kfac_train.optimizer.ladder import flops_of
+from kfac_train.optimizer.layout import Layout
+from kfac_train.optimizer.matrices import FACTORS, MatrixWeight
+from kfac_train.optimizer.state import States, entries_of, saved_rung
+from kfac_train.optimizer.tensors import is_sharded
+
+ADAMW = "AdamW"
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerReport(Report):
+    """Print it for a table. `memory_bytes` counts all of this rank's state."""
+
+    rate: str
+    # The number of weights under each rule.
+    rules: dict[str, int] = field(default_factory=dict)
+    # Floating-point operations in a step, with refreshes averaged in.
+    step_flops: float = 0.0
+    skipped_steps: int = 0
+    notes: tuple[str, ...] = ()
+    moment_bytes: int = 0
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.factor_bytes + self.moment_bytes
+
+    def summary(self) -> str:
+        total = max(1, self.trainable_weights)
+        shares = ", ".join(f"{count / total:.1%} {rule}" for rule, count in self.rules.items())
+        return (
+            f"KFACOptimizer: {self.rate}. Curvature covers {self.covered_share:.1%} of "
+            f"{self.trainable_weights:,} trainable weights ({shares}), with "
+            f"{self.memory_bytes / 1e6:,.1f} MB of state and {_flops(self.step_flops)} a step."
+        )
+
+    def __str__(self) -> str:
+        skipped = f"Skipped {self.skipped_steps} non-finite batches."
+        lines = [self.summary(), *self.notes, *[skipped] * bool(self.skipped_steps)]
+        return "\n".join([*lines, *self.table(lambda layer: layer.treatment)])
+
+
+def _flops(count: float) -> str:
+    return f"{count / 1e9:,.1f} GFLOP" if count >= 1e9 else f"{count / 1e6:,.2f} MFLOP"
+
+
+def _has_samples(attachment: Attachment, layer: Layer) -> bool:
+    if attachment.has_measured:
+        return layer in attachment.seen_by_hooks
+    return layer not in attachment.observer.coverage.found_by_use
+
+
+def build_report(
+    attachment: Attachment, layout: Layout, states: States, rate: str, max_rows: int | None
+) -> OptimizerReport:
+    """Until a batch has chosen the rungs, it shows the dearest."""
+    top = layout.rungs_of(layout.ladder.choices[0])
+    saved = {weight: saved_rung(states.get(weight, {})) for weight in top}
+    matrices = {w: MatrixWeight(layout.layers_of[w], saved[w] or top[w]) for w in top}
+    flops = {
+        weight: sum(flops_of(x, p.rule, max_rows or 0) for x, p in zip(m.layers, m.pieces))
+        for weight, m in matrices.items()
+    }
+
+    def treatment(layer: Layer) -> Treatment:
+        piece = matrices[layer.weight].pieces[0]
+        text, has_samples = f"{piece.rule.name}, {_flops(flops[layer.weight])}", False
+        if piece.factors:
+            has_samples = _has_samples(attachment, layer)
+            inputs, outputs = map(piece.rule.factor_on, (piece.input_axis, 3 - piece.input_axis))
+            source = "its inputs and output gradients" if has_samples else "its own gradient"
+            text += f"; factors from {source}; inputs {inputs}, outputs {outputs}"
+        return Treatment(True, text, has_samples)
+
+    coverage = attachment.observer.coverage
+    rows = describe_layers(attachment.model, coverage, layout.group_of, treatment, f"{ADAMW}: ")
+    rules, sizes = Counter[str](), Counter[bool]()
+    for parameter in layout.group_of:
+        matrix = matrices.get(parameter)
+        rules[matrix.pieces[0].rule.name if matrix else ADAMW] += parameter.numel()
+        for name, entry in entries_of(parameter, matrix, is_first=False).items():
+            share = _own_share(parameter) if entry.follows else 1
+            sizes[name == FACTORS] += round(share * entry.shape.numel() * entry.dtype.itemsize)
+
+    notes = []
+    if len(layout.ladder.choices) > 1 and not all(saved.values()):
+        notes.append("The first batch will choose the rungs. These are the dearest.")
+    if attachment.has_measured and layout.layers and not attachment.seen_by_hooks:
+        notes.append("No statistics were gathered: no forward pass was seen to use these weights.")
+    counts = [state[SKIPS] for state in states.values() if SKIPS in state]
+    total = sum(rules.values())
+    return OptimizerReport(
+        layers=rows,
+        covered_weights=total - rules[ADAMW],
+        trainable_weights=total,
+        factor_bytes=sizes[True],
+        moment_bytes=sizes[False],
+        rate=rate,
+        rules=dict(rules.most_common()),
+        step_flops=sum(flops.values()),
+        skipped_steps=sum(int(own[0]) for own in counts if not own.is_meta),
+        notes=tuple(notes),
+    )
+
+
+def _own_share(parameter: Tensor) -> float:
+    return 1 / parameter.device_mesh.size(-1) if is_sharded(parameter) else 1  # type: ignore[attr-defined]

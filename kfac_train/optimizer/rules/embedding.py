@@ -1,0 +1,39 @@
+"""An embedding's rule: whiten along the width, and give each token a step of its own size.
+
+    U = M · (G + damping)^(-1/2)
+
+It has no polar step, with which embeddings learn more slowly than under AdamW. The factor of the
+tokens is not applied either, since the scale of each token would undo it.
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from kfac_train.optimizer.factors import Tensors
+from kfac_train.optimizer.rules.matrix import MatrixRule, to_unit_norm
+
+
+@dataclass(frozen=True)
+class Embedding(MatrixRule):
+    @property
+    def name(self) -> str:
+        return "embedding"
+
+    def step_flops(self) -> int:
+        width = self.factor_on(3 - self.neuron_axis).step_flops() if self.factors else 0
+        return width * self.shape[0] * self.shape[1]
+
+    def direction(
+        self,
+        momentum: Tensor,  # (B, tokens, width)
+        gradient: Tensor,  # Not read, because a token keeps moving between its occurrences.
+        roots: dict[int, Tensors],
+        moments: Tensors,  # "neurons": (B, tokens, 1)
+        beta2: Tensor,  # ()
+    ) -> tuple[Tensor, Tensors]:
+        x, width_axis = to_unit_norm(momentum), 3 - self.neuron_axis
+        if roots:
+            x = self.factor_on(width_axis).whiten(roots[width_axis], x, width_axis, twice=True)
+        x, neurons = self.normalise_neurons(x, None, moments["neurons"], beta2)
+        return x, {"neurons": neurons}

@@ -1,0 +1,42 @@
+"""The top rung: whiten the momentum, orthogonalise it, and whiten it again.
+
+    U = L · polar(L · M · R) · R,  with L = (G + damping)^(-1/4) and R = (A + damping)^(-1/4)
+
+G and A are K-FAC's factors (Martens and Grosse, arXiv 1503.05671), and M is Nesterov momentum.
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from kfac_train.optimizer.factors import Tensors
+from kfac_train.optimizer.polar import polar, polar_flops
+from kfac_train.optimizer.rules.matrix import MatrixRule, to_unit_norm
+
+# Whitening has flattened the spectrum already, so this many rounds do as well as Muon's five.
+ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class FullRank(MatrixRule):
+    @property
+    def name(self) -> str:
+        return "full rank"
+
+    def step_flops(self) -> int:
+        return 2 * self.whitening_flops() + polar_flops(min(self.shape), max(self.shape), ROUNDS)
+
+    def direction(
+        self,
+        momentum: Tensor,  # (B, rows, columns)
+        gradient: Tensor,  # (B, rows, columns)
+        roots: dict[
+            int, Tensors
+        ],  # L under 1, for (rows, rows). R under 2, for (columns, columns).
+        moments: Tensors,  # "neurons": (B, rows, 1), or (B, 1, columns) for a transposed weight.
+        beta2: Tensor,  # ()
+    ) -> tuple[Tensor, Tensors]:
+        x = self.whiten(to_unit_norm(momentum), roots)
+        x = self.whiten(polar(x, ROUNDS), roots)
+        x, neurons = self.normalise_neurons(x, gradient, moments["neurons"], beta2)
+        return x, {"neurons": neurons}

@@ -1,0 +1,69 @@
+"""The lower rungs: the top rung's rule, worked out in the top k directions only.
+
+    U = L · clip(L · M · R) · R
+
+L and R are roots of low-rank factors. Where `polar` levels all singular values, `clip` lowers the k
+largest to the size of the rest. It tracks their directions by one round of subspace iteration in
+each step, starting from the last step's.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kfac_train.optimizer.factors import Shapes, Tensors, orthonormalise, precise, started
+from kfac_train.optimizer.rules.matrix import MatrixRule, squares_along, to_unit_norm
+
+# The rest is taken to hold at least this share of the squared norm, which rounding cannot resolve.
+MIN_REST = 0.01
+LEVEL = 1.0
+# A multiple of the mean squared singular value. It keeps the basis whole if the matrix has low rank.
+SHIFT = 0.05
+
+
+def clip_top_singular_values(x: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
+    """x is (B, rows, columns), and is overwritten. `basis` is (B, the shorter side, k)."""
+    is_wide = x.shape[1] <= x.shape[2]
+    wide, (short, rank) = x if is_wide else x.mT, basis.shape[1:]
+    total = squares_along(x, 1).to(basis.dtype).sum(1, keepdim=True)
+    image = wide.bmm(basis.to(x.dtype).mT.bmm(wide).mT).to(basis.dtype)
+    image = image.addcmul_(basis, total + 1e-20, value=SHIFT / short)
+    basis = orthonormalise(precise(image))[0].to(basis.dtype)
+
+    directions = basis.to(x.dtype)
+    top = directions.mT.bmm(wide)  # (B, k, the longer side)
+    squares = squares_along(top, 1).to(basis.dtype)
+    rest = torch.maximum(total - squares.sum(1, keepdim=True), MIN_REST * total) / (short - rank)
+    top = top.mul_(((LEVEL * rest / (squares + 1e-30)).sqrt().clamp_max(1) - 1).to(x.dtype))
+    return x.baddbmm_(*((directions, top) if is_wide else (top.mT, directions.mT))), basis
+
+
+@dataclass(frozen=True)
+class LowRank(MatrixRule):
+    rank: int
+
+    @property
+    def name(self) -> str:
+        return f"rank {self.rank}"
+
+    def moment_shapes(self) -> Shapes:
+        return super().moment_shapes() | {"singular_vectors": (min(self.shape), self.rank)}
+
+    def step_flops(self) -> int:
+        return 2 * self.whitening_flops() + 8 * self.rank * self.shape[0] * self.shape[1]
+
+    def direction(
+        self,
+        momentum: Tensor,  # (B, rows, columns)
+        gradient: Tensor,  # (B, rows, columns)
+        roots: dict[int, Tensors],  # Each has a basis (B, side, k) and a root (B, k, k) within it.
+        moments: Tensors,  # "neurons", and "singular_vectors": (B, the shorter side, k).
+        beta2: Tensor,  # ()
+    ) -> tuple[Tensor, Tensors]:
+        x = self.whiten(to_unit_norm(momentum), roots)
+        x, vectors = clip_top_singular_values(x, started(moments["singular_vectors"]))
+        x, neurons = self.normalise_neurons(
+            self.whiten(x, roots), gradient, moments["neurons"], beta2
+        )
+        return x, {"neurons": neurons, "singular_vectors": vectors}

@@ -1,0 +1,66 @@
+"""What a parameter group's `lr` means: a rate that the user named, or only a schedule's shape."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+# The `lr` of a group that has none. Schedulers scale it, which gives the shape of the schedule.
+# It is a number that nobody would type, so a group whose peak differs from it has a named rate.
+NOMINAL_LR = 2.0**-10
+GROUP_DEFAULTS: dict[str, Any] = {"lr_is_named": None, "highest_lr": 0.0}
+# The step size warms up by itself over this share of `total_steps`, or else over a few steps.
+WARMUP_SHARE = 0.05
+WARMUP_STEPS = 10
+HOLD_SHARE = 0.0
+# With no schedule of any kind, steps shrink as the inverse square root of time from this step on.
+SETTLING_STEP = 30
+
+
+def peak_rate(group: dict[str, Any]) -> float | Tensor:
+    """torch's schedulers leave their peak in the group. Otherwise it is the highest rate so far."""
+    peak = group.get("max_lr", group.get("initial_lr", group["lr"]))
+    return peak if isinstance(peak, Tensor) else max(peak, group["highest_lr"])
+
+
+def settle_meaning(group: dict[str, Any]) -> None:
+    """Called at each step. The first call decides, so that later changes only shape the schedule."""
+    if group["lr_is_named"] is None:
+        group["lr_is_named"] = is_named(group)
+    if not isinstance(group["lr"], Tensor):
+        group["highest_lr"] = max(group["highest_lr"], float(group["lr"]))
+
+
+def is_named(group: dict[str, Any]) -> bool:
+    if group["lr_is_named"] is not None:
+        return bool(group["lr_is_named"])
+    peak = group.get("max_lr", group.get("initial_lr", group["lr"]))
+    return isinstance(peak, Tensor) or peak != NOMINAL_LR
+
+
+def planned_shape(step: int, total_steps: int) -> float:
+    """A linear warm-up and a linear decay. Past the end, it stays at the last step's value."""
+    warmup = max(1.0, WARMUP_SHARE * total_steps)
+    decay = max(1.0, total_steps - max(warmup, HOLD_SHARE * total_steps))
+    return min(1.0, (step + 1) / warmup, max(1, total_steps - step) / decay)
+
+
+def settling(group: dict[str, Any], step: int, total_steps: int | None) -> float:
+    if total_steps or "initial_lr" in group:
+        return 1.0
+    return math.sqrt(SETTLING_STEP / max(step, SETTLING_STEP))
+
+
+def automatic_shape(group: dict[str, Any], step: int, total_steps: int | None) -> float:
+    """Where a scheduler and our own schedule both apply, the lower wins, so none applies twice."""
+    own = planned_shape(step, total_steps) if total_steps else min(1.0, (step + 1) / WARMUP_STEPS)
+    scheduled = float(group["lr"]) / NOMINAL_LR
+    return min(scheduled, own * settling(group, step, total_steps))
+
+
+def named_rate(group: dict[str, Any], step: int, total_steps: int | None) -> float | Tensor:
+    if not total_steps:
+        return group["lr"]
+    planned = peak_rate(group) * planned_shape(step, total_steps)
+    rate = group["lr"]
+    return rate.minimum(planned) if isinstance(rate, Tensor) else min(rate, planned)
