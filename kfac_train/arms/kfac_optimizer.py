@@ -20,7 +20,6 @@ def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
             params=groups,
             betas=(float(options.momentum), float(options.beta2)),
             update_freq=options.kfac_update_freq or None,
-            adam_for_few_rows=options.adam_for_few_rows,
             curvature=options.uses_curvature,
             max_rows=options.kfac_max_rows or None,
             max_factor_dim=options.kfac_max_factor_dim,
