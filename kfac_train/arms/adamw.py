@@ -15,7 +15,7 @@ def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
     betas = float(options.momentum), float(options.beta2)
     groups = parameter_groups(model, options)
     fused = all(suits_fused_kernels(p) for group in groups for p in group["params"])
-    return AdamW(groups, options.peak_rate, betas, fused=fused)
+    return AdamW(groups, betas=betas, fused=fused)
 
 
 def only(tables: Mapping[TaskKind, Mapping[str, Any]], *names: str) -> dict[TaskKind, Any]:
@@ -25,26 +25,33 @@ def only(tables: Mapping[TaskKind, Mapping[str, Any]], *names: str) -> dict[Task
 
 ARM = Arm(
     name="adamw",
+    title="AdamW",
     optimizer="adamw",
     build=build,
-    trainer_lr=0.1,
     shards=True,
     defaults={
-        "cifar": {"base_lr": 0.029, "momentum": 0.82, "weight_decay": 0.03},
+        "cifar": {"lr": 0.029, "momentum": 0.82, "weight_decay": 0.03},
         "cifar-small": {"weight_decay": 0.003},
-        "imagenet": {"base_lr": 1e-3, "momentum": 0.9, "weight_decay": 0.05},
-        "image-fine-tuning": {"base_lr": 3e-3, "momentum": 0.9, "weight_decay": 0.01},
-        "lm": {"base_lr": 0.011, "momentum": 0.76, "weight_decay": 0.021, "beta2": 0.983},
-        # 1e-3 scores better on a short run of DPO, but is far above what fine-tuning usually bears.
-        "text-fine-tuning": {"base_lr": 3e-4, "momentum": 0.9, "weight_decay": 0.0},
+        "imagenet": {"lr": 1e-3, "momentum": 0.9, "weight_decay": 0.05},
+        "image-fine-tuning": {"lr": 3e-3, "momentum": 0.9, "weight_decay": 0.01},
+        "lm": {"lr": 0.011, "momentum": 0.76, "weight_decay": 0.021, "beta2": 0.983},
+        # The rates of TRL's SFT and DPO trainers. Higher ones can ruin a large pretrained model.
+        "text-fine-tuning": {"lr": 2e-5, "momentum": 0.9, "weight_decay": 0.0},
+        "preference-tuning": {"lr": 1e-6},
     },
     search={
-        "cifar": {"base_lr": (0.003, 0.3), "momentum": (0.4, 0.96), "weight_decay": (0.003, 1)},
+        "cifar": {"lr": (0.003, 0.3), "momentum": (0.4, 0.96), "weight_decay": (0.003, 1)},
         "lm": {
-            "base_lr": (0.0015, 0.04),
+            "lr": (0.0015, 0.04),
             "momentum": (0.5, 0.96),
             "weight_decay": (0.005, 1),
             "beta2": (0.9, 0.998),
+        },
+        # A small model or an adapter does best far above the cautious default.
+        "text-fine-tuning": {
+            "lr": (1e-6, 3e-3),
+            "momentum": (0.5, 0.96),
+            "weight_decay": (1e-3, 0.3),
         },
     },
 )

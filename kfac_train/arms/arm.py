@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from kfac_train.arms.kfac_options import KFAC_OFF
 from kfac_train.arms.options import UpdateOptions
 
-# What defaults are tuned for. "cifar-small" and "lm-transformer" go on top of "cifar" and "lm".
+# What defaults are tuned for. A kind such as "cifar-small" goes on top of a more general one.
 TaskKind = Literal[
     "cifar",
     "cifar-small",
@@ -19,8 +19,10 @@ TaskKind = Literal[
     "lm",
     "lm-transformer",
     "text-fine-tuning",
+    "preference-tuning",
 ]
 Ranges = Mapping[str, tuple[float, float]]
+OPTIONAL_SETTINGS = ("momentum", "nesterov", "beta2", "muon_companion_lr")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,12 +30,15 @@ class Arm:
     """Each module in `arms` has one, named `ARM`.
 
     Attributes:
+        title: Its name in full, for the console and for reports.
         optimizer: The value of `--optimizer` that selects it.
         uses_curvature: Whether K-FAC is on. Two arms may share an optimizer and differ in this.
         defaults: For each kind of task, values or functions of the options so far.
         search: For each kind of task, the range of each setting that `compare` searches.
         decay_range: The weight decays to search, where `search` is silent.
-        trainer_lr: `Trainer`'s default rate, which knows no task.
+        own_defaults: The values that apply when no task is known, as under `Trainer`. A rate or a
+            weight decay of `None` leaves the choice to the optimizer.
+        reads: Which of `OPTIONAL_SETTINGS` its builder uses.
         scales_default_rate: Whether a default rate grows with processes and accumulated batches.
             That suits only a step that is proportional to the gradient.
         shards: Whether it works under `--parallel fsdp`.
@@ -41,13 +46,17 @@ class Arm:
     """
 
     name: str
+    title: str
     optimizer: str
     uses_curvature: bool = False
     build: Callable[[nn.Module, UpdateOptions], Optimizer]
     defaults: Mapping[TaskKind, Mapping[str, Any]]
     search: Mapping[TaskKind, Ranges] = field(default_factory=dict)
     decay_range: tuple[float, float] = (1e-3, 0.3)
-    trainer_lr: float = 1e-3
+    own_defaults: Mapping[str, Any] = field(
+        default_factory=lambda: {"lr": 1e-3, "weight_decay": 5e-4}
+    )
+    reads: tuple[str, ...] = ("momentum", "beta2")
     scales_default_rate: bool = False
     shards: bool = False
     keeps_own_settings: bool = False
@@ -69,7 +78,7 @@ class Arm:
         """Its own, or else each rate ten times up and down from its default."""
         if kind in self.search:
             return self.search[kind]
-        centre = self.defaults[kind]
+        centre = {name: v for name, v in self.defaults.get(kind, {}).items() if v is not None}
         rates = [name for name in centre if name.endswith(("lr", "_step_size"))]
         ranges = {name: (centre[name] / 10, centre[name] * 10) for name in rates}
         others = {"momentum": (0.5, 0.96), "weight_decay": self.decay_range}

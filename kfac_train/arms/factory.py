@@ -37,7 +37,7 @@ def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
     if options.input_lr_scale != 1:
         raise UsageError(f"--input-lr-scale cannot reach {name}, which makes its own groups")
     factory = getattr(name, "function", None) or import_object(name, "--optimizer")
-    keywords = {"lr": options.peak_rate, "weight_decay": options.weight_decay}
+    keywords = {"lr": options.lr, "weight_decay": options.weight_decay}
     wanted = "is called as factory(model, lr=..., weight_decay=...)"
     try:
         signature = inspect.signature(factory)
@@ -59,10 +59,12 @@ def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
 
 ARM = Arm(
     name="factory",
+    title="your own optimizer",
     optimizer="package.module:factory",
     build=build,
-    defaults=adamw.only(adamw.ARM.defaults, "base_lr", "weight_decay"),
-    search=adamw.only(adamw.ARM.search, "base_lr", "weight_decay"),
+    defaults=adamw.only(adamw.ARM.defaults, "lr", "weight_decay"),
+    search=adamw.only(adamw.ARM.search, "lr", "weight_decay"),
+    reads=(),
     shards=True,
     keeps_own_settings=True,
 )

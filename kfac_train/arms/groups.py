@@ -18,7 +18,8 @@ def parameter_groups(
 ) -> list[dict[str, Any]]:
     """The trainable parameters. Those in `apart` have the rate given there, and their own groups.
 
-    The logged rate is the first group's, so the groups that have the peak rate come first.
+    The logged rate is the first group's, so the groups that have the peak rate come first. A rate
+    or a weight decay that is left to the optimizer is left out of the groups.
     """
     apart = apart or {}
     scaled = _input_weights(model) if options.input_lr_scale != 1 else set()
@@ -27,8 +28,12 @@ def parameter_groups(
         if parameter.requires_grad:
             decayed = options.decay_all or parameter.ndim > 1
             scale = options.input_lr_scale if parameter in scaled else 1
-            rate = apart.get(parameter, options.peak_rate) * scale
-            empty = {"params": [], "lr": rate, "weight_decay": options.weight_decay * decayed}
+            rate = apart.get(parameter, options.lr)
+            empty: dict[str, Any] = {"params": []}
+            if rate is not None:
+                empty["lr"] = float(rate) * scale
+            if options.weight_decay is not None or not decayed:
+                empty["weight_decay"] = options.weight_decay if decayed else 0.0
             key = parameter in apart, parameter in scaled, decayed
             groups.setdefault(key, empty)["params"].append(parameter)
     if not groups:

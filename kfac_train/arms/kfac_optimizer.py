@@ -1,4 +1,4 @@
-"""`KFACOptimizer`. Its rate and decay mean what AdamW's do."""
+"""`KFACOptimizer`. It sizes its own steps and chooses its decay, so no task has defaults for it."""
 
 from torch import nn
 from torch.optim import Optimizer
@@ -16,10 +16,12 @@ def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
     try:
         return KFACOptimizer(
             model,
-            options.peak_rate,
+            options.lr,
+            weight_decay=options.weight_decay,
             params=groups,
             betas=(float(options.momentum), float(options.beta2)),
             update_freq=options.kfac_update_freq or None,
+            full_rank=options.kfac_full_rank,
             curvature=options.uses_curvature,
             max_rows=options.kfac_max_rows or None,
             max_factor_dim=options.kfac_max_factor_dim,
@@ -32,37 +34,11 @@ def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
 
 ARM = Arm(
     name="kfac-optimizer",
+    title="KFACOptimizer",
     optimizer="kfac",
     uses_curvature=True,
     build=build,
-    # All are searched but "imagenet", at three times AdamW's rate, and "text-fine-tuning", at its.
-    # Matrices are left to AdamW only in fine-tuning, where the rates suit it.
-    defaults={
-        "cifar": {"base_lr": 0.042, "momentum": 0.81, "weight_decay": 0.039, "input_lr_scale": 3.0},
-        "imagenet": {"base_lr": 3e-3, "momentum": 0.9, "weight_decay": 0.05},
-        "image-fine-tuning": {
-            "base_lr": 3.8e-3,
-            "momentum": 0.9,
-            "weight_decay": 0.01,
-            "adam_for_few_rows": True,
-        },
-        "lm": {"base_lr": 0.034, "momentum": 0.87, "weight_decay": 0.0075, "input_lr_scale": 3.0},
-        "text-fine-tuning": {
-            "base_lr": 3e-4,
-            "momentum": 0.9,
-            "weight_decay": 0.0,
-            "adam_for_few_rows": True,
-        },
-    },
-    search={
-        "cifar": {"base_lr": (0.007, 0.25), "momentum": (0.3, 0.95), "weight_decay": (0.003, 0.5)},
-        # AdamW's ranges. Derived ones would centre on our searched rate, which is a head start.
-        "image-fine-tuning": {
-            "base_lr": (3e-4, 0.03),
-            "momentum": (0.5, 0.96),
-            "weight_decay": (1e-3, 0.3),
-        },
-        "lm": {"base_lr": (0.007, 0.2), "momentum": (0.5, 0.97), "weight_decay": (0.002, 0.3)},
-    },
+    own_defaults={"lr": None, "weight_decay": None},
+    defaults={},
     shards=True,
 )

@@ -14,6 +14,14 @@ RELATIVE_DAMPING = 0.3
 FACTOR_DECAY = 0.5
 FIXED_STEP_SIZE = 0.1
 KFAC_OFF = {"kfac_update_freq": 0}
+# The `--kfac-*` flags that `KFACOptimizer` reads.
+_OPTIMIZER_FLAGS = (
+    "kfac_update_freq",
+    "kfac_full_rank",
+    "kfac_skip_layers",
+    "kfac_max_rows",
+    "kfac_max_factor_dim",
+)
 
 
 @dataclass(kw_only=True)
@@ -22,27 +30,42 @@ class KFACOptions:
 
     kfac_update_freq: int | None = option(
         None,
-        "steps between decompositions; 0 turns K-FAC off; "
-        f"by default {engine.UPDATE_FREQ} with sgd (5 for lm's transformer), its own choice with "
-        "--optimizer kfac, and 0 otherwise",
+        "steps between decompositions of the curvature, where 0 turns K-FAC off; by default "
+        f"{engine.UPDATE_FREQ} with sgd (5 for lm's own models), automatic with --optimizer kfac, "
+        "and 0 otherwise",
         NON_NEGATIVE,
     )
     kfac_factor_update_freq: int | None = option(
-        None, "steps between factor updates; by default --kfac-update-freq"
+        None,
+        "steps between factor updates; by default --kfac-update-freq",
+        follows="kfac_update_freq",
     )
-    kfac_damping: float | None = option(None, "absolute damping, in place of the relative one")
+    kfac_damping: float | None = option(
+        None, "absolute damping, in place of the relative one", yields_to=("kfac_relative_damping",)
+    )
     kfac_relative_damping: float | None = option(
         None,
         f"damping in mean eigenvalues of each factor; by default {RELATIVE_DAMPING}",
+        yields_to=("kfac_damping",),
     )
-    kfac_factor_decay: float = option(FACTOR_DECAY, "weight of the past in the factors")
+    kfac_factor_decay: float = option(FACTOR_DECAY, "decay of the factors' running averages")
     kfac_step_control: engine.StepControl | None = option(
-        None, "what sets the step's length; by default fixed, or kl with --kfac-kl-clip"
+        None,
+        "what sets the step's length; by default fixed, or kl with --kfac-kl-clip",
+        yields_to=("kfac_kl_clip",),
     )
     kfac_step_size: float | None = option(
-        None, f"length under fixed ({FIXED_STEP_SIZE}) or graft ({engine.STEP_SIZES['graft']})"
+        None,
+        f"each layer's step length; by default {FIXED_STEP_SIZE} under fixed control, and "
+        f"{engine.STEP_SIZES['graft']} under graft",
+        yields_to=("kfac_kl_clip",),
+        goes_with="kfac_step_control",
     )
-    kfac_kl_clip: float | None = option(None, "bound on the sum of lr² v·g; selects kl")
+    kfac_kl_clip: float | None = option(
+        None,
+        "bound on lr² times the preconditioned gradient's product with the raw one; selects kl",
+        goes_with="kfac_step_control",
+    )
     kfac_method: engine.Method = option("inverse", "Cholesky or eigendecomposition")
     kfac_max_rows: int = option(
         engine.MAX_ROWS, "rows sampled per layer for a factor update; 0 uses all", NON_NEGATIVE
@@ -50,14 +73,25 @@ class KFACOptions:
     kfac_max_factor_dim: int = option(
         engine.MAX_FACTOR_DIM, "a wider factor is blocked or diagonal", on_resume="refuse"
     )
+    kfac_full_rank: bool = option(
+        False, "with --optimizer kfac, use full-rank curvature however small the batch is"
+    )
     kfac_skip_layers: tuple[str, ...] = option(
-        (), "regular expressions on layer and class names", on_resume="refuse"
+        (),
+        "layers to leave out, as regular expressions on layer and class names",
+        on_resume="refuse",
     )
     kfac_strategy: engine.Strategy | None = option(
-        None, "how ranks share the work; by default comm-opt", on_resume="ignore"
+        None,
+        "how ranks share the work; by default comm-opt",
+        on_resume="ignore",
+        yields_to=("kfac_grad_worker_fraction",),
     )
     kfac_grad_worker_fraction: float | None = option(
-        None, "share of ranks that hold each decomposition; selects hybrid-opt", on_resume="ignore"
+        None,
+        "share of ranks that hold each decomposition; selects hybrid-opt",
+        on_resume="ignore",
+        goes_with="kfac_strategy",
     )
     kfac_backend: Literal["native", "kfac-pytorch"] = option(
         "native", "our engine, or an installed kfac-pytorch", on_resume="refuse"
@@ -79,15 +113,23 @@ class KFACScheduleOptions:
     kfac_damping_decay: tuple[float, ...] = option(
         (), "epochs at which the damping changes", NON_NEGATIVE
     )
-    kfac_damping_alpha: float = option(0.5, "the damping's factor at each", POSITIVE)
+    kfac_damping_alpha: float = option(
+        0.5, "multiplies the damping at each of those epochs", POSITIVE
+    )
     kfac_update_freq_decay: tuple[float, ...] = option(
         (), "epochs at which the steps between decompositions change", NON_NEGATIVE
     )
-    kfac_update_freq_alpha: float = option(10.0, "their factor at each", POSITIVE)
-    kfac_factor_update_freq_decay: tuple[float, ...] = option(
-        (), "the same for factor updates; by default they follow the above", NON_NEGATIVE
+    kfac_update_freq_alpha: float = option(
+        10.0, "multiplies those steps at each of those epochs", POSITIVE
     )
-    kfac_factor_update_freq_alpha: float = option(10.0, "their factor at each", POSITIVE)
+    kfac_factor_update_freq_decay: tuple[float, ...] = option(
+        (),
+        "epochs at which the steps between factor updates change; by default the same ones",
+        NON_NEGATIVE,
+    )
+    kfac_factor_update_freq_alpha: float = option(
+        10.0, "multiplies those steps at each of those epochs", POSITIVE
+    )
 
 
 def asks_for_curvature(values: Mapping[str, Any], *, by_default: bool) -> bool:
@@ -123,9 +165,8 @@ def implied_values(options: KFACOptions) -> dict[str, Any]:
 
 def flags_of_the_preconditioner_alone() -> dict[str, Any]:
     """Those that `--optimizer kfac` does not read, with their defaults."""
-    shared = ("kfac_update_freq", "kfac_skip_layers", "kfac_max_rows", "kfac_max_factor_dim")
     every = [*fields(KFACOptions), *fields(KFACScheduleOptions)]
-    return {field.name: field.default for field in every if field.name not in shared}
+    return {field.name: field.default for field in every if field.name not in _OPTIMIZER_FLAGS}
 
 
 def in_flag_terms(message: str) -> str:

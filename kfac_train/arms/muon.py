@@ -16,20 +16,21 @@ from kfac_train.curvature.wrappers import class_names
 
 
 def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
-    by_pieces = options.muon_rule == "pieces"
-    hidden = _hidden_matrices(model) - (_other_input_weights(model) if by_pieces else set())
-    companion_rate = options.muon_companion_lr * (options.rate_scale or 1)
+    hidden = _hidden_matrices(model) - (
+        set() if options.muon_input_layers else _other_input_weights(model)
+    )
+    companion_rate = options.muon_companion_lr * options.rate_scale
     rest: dict[Tensor, float] = {p: companion_rate for p in model.parameters() if p not in hidden}
     groups = parameter_groups(model, options, apart=rest)
     for group in groups:
         group["muon"] = group["params"][0] in hidden
     return Muon(
         groups,
-        lr=options.peak_rate,
+        lr=groups[0]["lr"],
         momentum=float(options.momentum),
         nesterov=options.nesterov and options.momentum > 0,
         betas=(0.9, options.beta2),
-        cuts=_cuts(model) if by_pieces else {},
+        cuts=_cuts(model),
         compile=options.compile,
     )
 
@@ -99,58 +100,67 @@ def _cuts(model: nn.Module) -> dict[Tensor, Cut]:
 
 ARM = Arm(
     name="muon",
+    title="Muon",
     optimizer="muon",
     build=build,
-    trainer_lr=0.1,
+    own_defaults={"lr": 0.02, "weight_decay": 5e-4},
+    reads=("momentum", "nesterov", "beta2", "muon_companion_lr"),
     shards=True,
     defaults={
         "cifar": {
-            "base_lr": 0.09,
+            "lr": 0.09,
             "momentum": 0.86,
             "weight_decay": 0.0086,
             "muon_companion_lr": 0.084,
             "input_lr_scale": 3.0,
         },
-        "cifar-small": {"base_lr": 0.18},
+        "cifar-small": {"lr": 0.18},
         "imagenet": {
-            "base_lr": 0.01,
+            "lr": 0.01,
             "momentum": 0.9,
             "weight_decay": 0.01,
             "muon_companion_lr": 1e-3,
         },
         "image-fine-tuning": {
-            "base_lr": 0.03,
+            "lr": 0.03,
             "momentum": 0.9,
             "weight_decay": 0.0,
             "muon_companion_lr": 3e-3,
         },
         "lm": {
-            "base_lr": 0.043,
+            "lr": 0.043,
             "momentum": 0.89,
             "weight_decay": 0.021,
             "muon_companion_lr": 0.014,
             "input_lr_scale": 3.0,
         },
-        # Not measured.
+        # These give steps about as long as AdamW's defaults do, in a model of width 1,000.
         "text-fine-tuning": {
-            "base_lr": 3e-4,
+            "lr": 2e-4,
             "momentum": 0.9,
             "weight_decay": 0.0,
-            "muon_companion_lr": 5e-5,
+            "muon_companion_lr": 2e-5,
         },
+        "preference-tuning": {"lr": 1e-5, "muon_companion_lr": 1e-6},
     },
     search={
         "cifar": {
-            "base_lr": (0.015, 0.5),
+            "lr": (0.015, 0.5),
             "momentum": (0.3, 0.95),
             "weight_decay": (0.002, 0.3),
             "muon_companion_lr": (0.003, 0.3),
         },
         "lm": {
-            "base_lr": (0.006, 0.15),
+            "lr": (0.006, 0.15),
             "momentum": (0.5, 0.97),
             "weight_decay": (0.002, 0.3),
             "muon_companion_lr": (0.002, 0.06),
+        },
+        "text-fine-tuning": {
+            "lr": (1e-5, 0.03),
+            "momentum": (0.5, 0.96),
+            "weight_decay": (1e-3, 0.3),
+            "muon_companion_lr": (1e-6, 3e-3),
         },
     },
 )

@@ -13,59 +13,68 @@ class OptimizerOptions:
 
     optimizer: str = option("sgd", "a name, or package.module:factory", on_resume="refuse")
     lr: float | None = option(
-        None, "peak rate, as given; only plain sgd's default is scaled as --base-lr", NON_NEGATIVE
+        None,
+        "the peak learning rate; without it, --optimizer kfac sizes its own steps",
+        NON_NEGATIVE,
+        yields_to=("base_lr",),
     )
     base_lr: float | None = option(
         None,
         "in place of --lr: a rate to multiply by processes and accumulated batches",
         NON_NEGATIVE,
-        released=0.1,
+        yields_to=("lr",),
     )
-    rate_scale: int | None = option(None, "lr over base_lr", POSITIVE, hidden=True)
     input_lr_scale: float = option(
         1.0,
         "multiplies the rate of untied embeddings and of a first convolution",
         POSITIVE,
         on_resume="refuse",
-        released=1.0,
     )
     momentum: float = option(0.9, "momentum, or the first beta", FRACTION)
     nesterov: bool = option(True, "Nesterov's form of momentum, for sgd and muon")
-    beta2: float = option(0.99, "the second beta, also in Muon's companion", FRACTION)
-    weight_decay: float = option(5e-4, "L2 for sgd; decoupled for the others", NON_NEGATIVE)
-    decay_all: bool = option(False, "decay biases and norm scales too", on_resume="refuse")
-    adam_for_few_rows: bool = option(
-        False, "let kfac give AdamW's step to large matrices, if the batch is too small for its own"
+    beta2: float = option(0.99, "Adam's second beta, in every optimizer that has one", FRACTION)
+    weight_decay: float | None = option(
+        None,
+        "an L2 penalty for sgd, and decoupled for the others; without it, --optimizer kfac chooses",
+        NON_NEGATIVE,
     )
+    decay_all: bool = option(False, "decay biases and norm scales too", on_resume="refuse")
     muon_companion_lr: float = option(
         3e-3, "AdamW's rate for the first and last layers and vectors under muon", NON_NEGATIVE
     )
-    muon_rule: Literal["pieces", "whole"] = option(
-        "pieces",
-        "whole takes fused projections as one matrix, and the first convolution too",
+    muon_input_layers: bool = option(
+        False,
+        "let Muon, and not AdamW, update the first convolution and position embeddings",
         on_resume="refuse",
-        released="whole",
-        hidden=True,
     )
     clip_grad_norm: float = option(0.0, "clip the raw gradient's norm; 0 is off", NON_NEGATIVE)
     ema_decay: float = option(
         0.0, "score and save a running average of the weights; 0 is off", FRACTION
     )
     lr_schedule: Literal["linear", "cosine", "step", "wsd"] | None = option(
-        None, "decay after the warm-up; by default linear, or step with --lr-decay"
+        None,
+        "decay after the warm-up; by default linear, or step with --lr-decay",
+        yields_to=("lr_decay",),
     )
-    lr_decay: tuple[float, ...] = option((), "epochs at which the rate steps down", NON_NEGATIVE)
-    lr_alpha: float = option(0.1, "the rate's factor at each of them", POSITIVE)
+    lr_decay: tuple[float, ...] = option(
+        (), "epochs at which the rate steps down", NON_NEGATIVE, goes_with="lr_schedule"
+    )
+    lr_alpha: float = option(0.1, "multiplies the rate at each epoch of --lr-decay", POSITIVE)
     cooldown_fraction: float = option(
         0.2, "last share of the run, over which wsd's steady rate falls to zero", FRACTION
     )
     warmup_fraction: float = option(0.1, "share of the run spent warming up", FRACTION)
-    warmup_epochs: float | None = option(None, "in place of --warmup-fraction", NON_NEGATIVE)
+    warmup_epochs: float | None = option(
+        None,
+        "epochs spent warming up, in place of --warmup-fraction",
+        NON_NEGATIVE,
+        yields_to=("warmup_fraction",),
+    )
 
     @property
-    def peak_rate(self) -> float:
-        assert self.lr is not None, "TrainingOptions resolves it"
-        return float(self.lr)
+    def rate_scale(self) -> int:
+        """What `--base-lr` was multiplied by to give `lr`, or 1 for a rate given as it is."""
+        return round(self.lr / self.base_lr) if self.lr and self.base_lr else 1
 
 
 @dataclass(kw_only=True)
@@ -73,9 +82,7 @@ class SpeedOptions:
     """precision and compilation"""
 
     precision: Literal["fp32", "bf16", "fp16"] = option("fp32", "autocast type of the forward pass")
-    tf32: bool = option(
-        True, "let CUDA multiply float32 matrices in TensorFloat-32", released=False
-    )
+    tf32: bool = option(True, "let CUDA multiply float32 matrices in TensorFloat-32")
     compile: bool = option(False, "run model and update through torch.compile", on_resume="ignore")
     cuda_graphs: bool = option(
         False, "--compile, and replay the model as CUDA graphs: for small nets", on_resume="ignore"

@@ -16,7 +16,7 @@ def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
     fused = not any(getattr(module, "sparse", False) is True for module in model.modules())
     fused &= all(suits_fused_kernels(p) for group in groups for p in group["params"])
     nesterov = options.nesterov and momentum > 0
-    optimizer = SGD(groups, options.peak_rate, momentum, nesterov=nesterov, fused=fused)
+    optimizer = SGD(groups, momentum=momentum, nesterov=nesterov, fused=fused)
     if fused and momentum:
         optimizer.register_step_pre_hook(_start_momentum_at_zero)
     return optimizer
@@ -32,21 +32,29 @@ def _start_momentum_at_zero(optimizer: Optimizer, *_: object) -> None:
 
 ARM = Arm(
     name="sgd",
+    title="SGD",
     optimizer="sgd",
     build=build,
-    trainer_lr=0.1,
+    own_defaults={"lr": 0.1, "weight_decay": 5e-4},
+    reads=("momentum", "nesterov"),
     scales_default_rate=True,
     defaults={
-        "cifar": {"base_lr": 0.23, "momentum": 0.89, "weight_decay": 5e-4},
+        "cifar": {"lr": 0.23, "momentum": 0.89, "weight_decay": 5e-4},
         "cifar-small": {"weight_decay": 1e-4},
-        "imagenet": {"base_lr": 0.025, "momentum": 0.9, "weight_decay": 5e-4},
-        "image-fine-tuning": {"base_lr": 0.1, "momentum": 0.9, "weight_decay": 1e-4},
-        "lm": {"base_lr": 0.5, "momentum": 0.86, "weight_decay": 1e-5},
-        "text-fine-tuning": {"base_lr": 0.03, "momentum": 0.9, "weight_decay": 0.0},
+        "imagenet": {"lr": 0.025, "momentum": 0.9, "weight_decay": 5e-4},
+        "image-fine-tuning": {"lr": 0.1, "momentum": 0.9, "weight_decay": 1e-4},
+        "lm": {"lr": 0.5, "momentum": 0.86, "weight_decay": 1e-5},
+        "text-fine-tuning": {"lr": 2e-3, "momentum": 0.9, "weight_decay": 0.0},
+        "preference-tuning": {"lr": 1e-4},
     },
     search={
-        "cifar": {"base_lr": (0.04, 2), "momentum": (0.5, 0.97), "weight_decay": (1e-4, 1e-2)},
-        "lm": {"base_lr": (0.1, 3), "momentum": (0.5, 0.97), "weight_decay": (1e-5, 3e-3)},
+        "cifar": {"lr": (0.04, 2), "momentum": (0.5, 0.97), "weight_decay": (1e-4, 1e-2)},
+        "lm": {"lr": (0.1, 3), "momentum": (0.5, 0.97), "weight_decay": (1e-5, 3e-3)},
+        "text-fine-tuning": {
+            "lr": (1e-4, 0.3),
+            "momentum": (0.5, 0.96),
+            "weight_decay": (1e-6, 3e-3),
+        },
     },
     decay_range=(1e-6, 3e-3),
 )

@@ -22,7 +22,7 @@ def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
             "kfac_train checkout"
         ) from None
     betas = float(options.momentum), float(options.beta2)
-    optimizer = SOAP(parameter_groups(model, options), options.peak_rate, betas)
+    optimizer = SOAP(parameter_groups(model, options), betas=betas)
     optimizer.register_step_pre_hook(_start_densely)
     return optimizer
 
@@ -36,9 +36,11 @@ def _start_densely(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 
 ARM = Arm(
     name="soap",
+    title="SOAP",
+    own_defaults={"lr": 3e-3, "weight_decay": 5e-4},
     optimizer="soap",
     build=build,
     defaults=adamw.ARM.defaults,
-    search={**adamw.ARM.search, "lm": {**adamw.ARM.search["lm"], "base_lr": (0.003, 0.08)}},
+    search={**adamw.ARM.search, "lm": {**adamw.ARM.search["lm"], "lr": (0.003, 0.08)}},
     compared_by_default=False,
 )

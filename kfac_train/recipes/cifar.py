@@ -25,7 +25,9 @@ class CifarOptions(RecipeOptions):
     dataset: Literal["cifar10", "cifar100", "digits"] = option(
         "cifar10", "digits is scikit-learn's 8x8 set, which needs no network", on_resume="refuse"
     )
-    data_dir: str = option("data", "where the data is, or is downloaded to", on_resume="ignore")
+    data_dir: str = option(
+        "data", "where the data is, or is downloaded to", on_resume="ignore", once=True
+    )
     download: bool = option(True, "fetch the data if it is not there", on_resume="ignore")
     max_shift: int = option(2, "augmentation's largest shift, in pixels", NON_NEGATIVE)
 

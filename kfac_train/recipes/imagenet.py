@@ -28,20 +28,25 @@ class ImageOptions(RecipeOptions):
     """images and fine-tuning"""
 
     train_dir: str | None = option(
-        None, "a folder with one folder of images for each class, or one with train and val"
+        None,
+        "a folder with one folder of images for each class, or one with train and val",
+        once=True,
     )
-    val_dir: str | None = option(None, "the same for validation; without it, a share is held out")
-    val_share: float = option(0.1, "that share", OPEN_FRACTION)
+    val_dir: str | None = option(
+        None,
+        "the same for validation; without it, a share is held out",
+        goes_with="train_dir",
+        once=True,
+    )
+    val_share: float = option(0.1, "that share", OPEN_FRACTION, on_resume="refuse")
     image_size: int | None = option(
         None,
         f"side of the square that the model sees; by default the weights' own, or {STANDARD_SIZE}",
         POSITIVE,
-        released=STANDARD_SIZE,
     )
     eval_transform: Literal["weights", "standard"] = option(
         "weights",
         "resize and crop as --weights were scored, where that is known, or in the standard way",
-        released="standard",
     )
     augmentation: Augmentation = option(
         "crop", "crop: random resized crop and flip; trivial: that and TrivialAugment"
@@ -51,6 +56,7 @@ class ImageOptions(RecipeOptions):
         None,
         "start from a torchvision name (DEFAULT), a .pt or .safetensors file, or a timm "
         "repository on Hugging Face, with a new head",
+        once=True,
     )
     freeze: tuple[str, ...] = option(
         (), "regular expressions on the names of parameters to keep fixed", on_resume="refuse"
@@ -167,7 +173,6 @@ def build_task(options: ImageOptions, device: torch.device) -> Task:
 
     seen_as = {"name": options.model, "size": size, "augmentation": options.augmentation}
     seen_as |= normalisation._asdict() | {"crop": crop and list(crop)}
-    rescaled = "float, 32-bit and 12-bit images were read as black or white, and are now scaled"
     return Task(
         f"{options.model} on {len(splits[0]):,} images in {len(classes):,} classes"
         + _understood(listings, splits, seen_as),
@@ -178,7 +183,6 @@ def build_task(options: ImageOptions, device: torch.device) -> Task:
         may_idle=":" in options.model,
         fingerprints=fingerprints,
         resolved={"image_size": size},
-        corrections=[rescaled] if any(listing.deep for listing in listings) else [],
     )
 
 

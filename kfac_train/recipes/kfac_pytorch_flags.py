@@ -72,6 +72,7 @@ BACKEND_DEFAULTS = {
 _EXAMPLES = {
     "kfac_backend": "kfac-pytorch",
     "seed": 42,
+    "lr_schedule": "step",
     "warmup_epochs": 5.0,
     "momentum": 0.9,
     "nesterov": False,
@@ -91,7 +92,7 @@ KAISA = {
 }
 # Values that were tuned for its factors, and so do not carry over.
 _NOT_PORTABLE = re.compile(
-    r"kfac_(damping|kl_clip|factor|method|step)|(base_lr|lr|rate_scale|momentum|weight_decay|preset)$"
+    r"kfac_(damping|kl_clip|factor|method|step)|(base_lr|lr|momentum|weight_decay|preset)$"
 )
 
 
@@ -103,7 +104,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     for name, alias in ALIASES.items():
         keywords: dict[str, Any] = {"action": "store_true"}
         if isinstance(alias.takes, list):
-            keywords = {"type": alias.takes[0], "nargs": "+", "metavar": "X"}
+            keywords = {"type": alias.takes[0], "nargs": "+", "action": "extend", "metavar": "X"}
         elif alias.takes:
             keywords = {"type": alias.takes, "metavar": "X"}
         text = (

@@ -33,10 +33,10 @@ class LMOptions(TextOptions):
     """corpus, tokenizer, and our own models: transformer and llama"""
 
     text_field: str = option(
-        "text", "the field of a row that holds its document; '' reads JSON as text", released=""
+        "text", "the field of a row that holds its document; '' reads JSON as text"
     )
     val_tokens: int = option(
-        2_000_000, "score at most this many validation tokens; 0 for all", NON_NEGATIVE, released=0
+        2_000_000, "score at most this many validation tokens; 0 for all", NON_NEGATIVE
     )
     vocab_size: int | None = option(
         None,
@@ -188,7 +188,6 @@ def build_task(options: LMOptions, device: torch.device) -> Task:
         callbacks=[LanguageState(corpus.tokenizer, context, corpus.vocab_size)],
         fingerprints=dict(zip(("--data", "--val-data"), corpus.fingerprints)),
         resolved={"context": context},
-        may_pad=(len(corpus.train) - 1) % context > 0,  # Only the last window can be short.
         may_idle=options.model not in OWN_MODELS or options.criterion == "adaptive_loss",
     )
 

@@ -14,11 +14,6 @@ from kfac_train.runtime import console
 from kfac_train.runtime.errors import UsageError
 from kfac_train.training import Callback, Trainer
 
-CORRECTION = (
-    "a prompt and its answer now get the tokens of their whole text, with the template's own end "
-    "of turn, and with any system, input and tool fields. Scores may differ from earlier ones"
-)
-
 
 class WithoutDropout(Callback):
     """Dropout would swamp the small differences in log-probability that these losses compare."""
@@ -60,7 +55,6 @@ def build_task(options: TextOptions, device: torch.device) -> Task:
         callbacks=[LanguageState(tokenizer, context), WithoutDropout()],
         fingerprints={flag: p.fingerprint() for flag, p in zip(("--data", "--val-data"), sets)},
         resolved={"context": context},
-        corrections=[CORRECTION] if any(pairs.corrected for pairs in sets) else [],
     )
 
 
@@ -71,5 +65,5 @@ RECIPE = Recipe(
     build_task=build_task,
     criteria={name: name for name in ("dpo", "simpo", "cpo", "orpo")},
     defaults={"epochs": 1, "batch_size": 8, "clip_grad_norm": 1.0},
-    task_kinds=lambda values: ["text-fine-tuning"],
+    task_kinds=lambda values: ["text-fine-tuning", "preference-tuning"],
 )

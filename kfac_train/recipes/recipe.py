@@ -3,35 +3,29 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import torch
 
 from kfac_train.arms.arm import TaskKind
+from kfac_train.arms.kfac_options import flags_of_the_preconditioner_alone
 from kfac_train.arms.registry import ARMS, select_arm
 from kfac_train.criteria import CriterionConfig, CriterionsFactory
 from kfac_train.recipes import kfac_pytorch_flags
-from kfac_train.recipes.config_file import read_config
 from kfac_train.runtime.allocator import keep_freed_memory
-from kfac_train.runtime.errors import UsageError
-from kfac_train.settings import command_line
+from kfac_train.runtime.errors import UsageError, first_line
+from kfac_train.settings import command_line, config_file, merge
 from kfac_train.settings.options import OptionType, flag, option, option_types
 from kfac_train.training import Callback, Trainer
 from kfac_train.training.checkpoints import settings as stored_settings
-from kfac_train.training.options import TrainingOptions
-from kfac_train.training.run import job_values
+from kfac_train.training.options import TrainingOptions, check_one_rate
+from kfac_train.training.run import TrainingRun, job_values
 from kfac_train.training.task import Job, Task
 
 __all__ = ["Job", "Recipe", "RecipeOptions", "Task"]
 
 SGD_SETTINGS = ("lr", "base_lr", "momentum", "weight_decay")
-# A default on the left gives way when the user sets something on the right.
-_DISPLACED_BY = {
-    "base_lr": ("lr",),
-    "kfac_step_size": ("kfac_step_control", "kfac_kl_clip"),
-    "kfac_damping": ("kfac_relative_damping",),
-    "warmup_epochs": ("warmup_fraction",),
-}
 
 
 @dataclass(kw_only=True)
@@ -72,7 +66,11 @@ class Recipe(Generic[_Options]):
     def parser(self) -> command_line.Parser:
         parser = command_line.Parser(f"kfac_train.{self.name}", self.description)
         parser.add_argument(
-            "--config", metavar="FILE", help="TOML, or a run's config.json; flags override it"
+            "--config",
+            metavar="FILE",
+            action="append",
+            help="flags as TOML, or a run's config.json; later files override earlier ones, "
+            "and flags override them all",
         )
         command_line.add_options(parser, self.options, self._describe_default, TrainingOptions)
         group = parser.add_argument_group("options of the criteria: " + ", ".join(self.criteria))
@@ -94,56 +92,72 @@ class Recipe(Generic[_Options]):
         return {"criterion": next(iter(self.criteria)), **self.defaults}
 
     def _describe_default(self, field: dataclasses.Field[Any]) -> str:
-        if field.name == "base_lr":
-            return ""
-        name = "base_lr" if field.name == "lr" else field.name
-        shared = self._base_defaults().get(name, field.default)
-        kinds = self.task_kinds(self._base_defaults())[:1]
-        tuned = {arm.name: arm.defaults_for(kinds, self.defaults) for arm in ARMS.values()}
-        if by_arm := {arm: table[name] for arm, table in tuned.items() if name in table}:
-            return ", ".join(f"{arm} {command_line.show(value)}" for arm, value in by_arm.items())
-        return "" if shared is None else command_line.show(shared)
+        base = self._base_defaults()
+        shared = base.get(field.name, field.default)
+        kinds = self.task_kinds(base)
+        tuned = {arm.name: arm.defaults_for(kinds, base) for arm in ARMS.values()}
+        by_arm = [
+            f"{arm} {command_line.show(table[field.name])}"
+            for arm, table in tuned.items()
+            if table.get(field.name) is not None
+        ]
+        for_all = [] if shared is None else [command_line.show(shared)]
+        if by_arm and for_all and len(by_arm) < len(tuned):
+            return ", ".join([*by_arm, f"others {for_all[0]}"])
+        return ", ".join(by_arm or for_all)
 
     def read_flags(self, arguments: Sequence[str]) -> dict[str, Any]:
-        """The values that a command line gives, in our own flags and without defaults."""
-        values = self._read(arguments)
-        if "config" not in values:
-            return values
-        from_file = read_config(values.pop("config"), self.options, self.parser(), self._read)
-        return stored_settings.beneath(values, from_file) | values
+        """The values that a command line gives: its config files in order, and then its flags."""
+        flags = self._read(arguments)
+        check_one_rate(flags)
+        layers = [*map(self._read_config, flags.pop("config", ())), flags]
+        values = merge.merge(self.options, *layers)
+        # Each NAME=VALUE pair is a setting of its own, so a later layer replaces only its names.
+        pairs = [pair for layer in layers for pair in layer.get("criterion_option", ())]
+        if by_name := {flag(pair.partition("=")[0]): pair for pair in pairs}:
+            values["criterion_option"] = tuple(by_name.values())
+        return values
 
     def _read(self, arguments: Sequence[str]) -> dict[str, Any]:
         values = command_line.parsed(self.parser(), arguments)
         translated = self.name in kfac_pytorch_flags.KAISA
         return kfac_pytorch_flags.translate(values) if translated else values
 
-    def _defaults_for(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Later layers win: the recipe's, its arm's, the variant's, the backend's, the preset's."""
-        preset = kfac_pytorch_flags.KAISA[self.name] if "preset" in given else {}
-        if given.get("optimizer", "sgd") != "sgd":  # The preset's rates and K-FAC are for SGD.
+    def _read_config(self, name: str) -> dict[str, Any]:
+        try:
+            content = config_file.read_config(Path(name))
+            if stored_settings.is_a_runs_config(content):
+                content = stored_settings.for_a_new_run(content, self.options)
+            else:
+                check_one_rate(content)
+            return self._read(config_file.as_words(content, self.parser()))
+        except (OSError, ValueError) as error:
+            raise UsageError(f"--config {name}: {first_line(error)}") from None
+
+    def _default_layers(self, asked: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+        """The defaults that suit what was asked for, from the most general to the most specific."""
+        base = self._base_defaults()
+        if asked.keys() & flags_of_the_preconditioner_alone().keys():
+            base["optimizer"] = "sgd"  # Those flags ask for `KFAC`, whatever the recipe prefers.
+        preset = kfac_pytorch_flags.KAISA[self.name] if "preset" in asked else {}
+        if asked.get("optimizer", "sgd") != "sgd":  # The preset's rates and K-FAC are for SGD.
             preset = {n: v for n, v in preset.items() if not n.startswith(("kfac_", *SGD_SETTINGS))}
-        values, asked = self._base_defaults(), {**preset, **given}
-        chosen = values | asked
-        arm = select_arm(given)
+        chosen = {**base, **preset, **asked}
+        arm, kinds = select_arm(chosen), self.task_kinds(chosen)
         theirs = chosen.get("kfac_backend") == "kfac-pytorch"
         # kfac-pytorch's step is close to SGD's in length, so SGD's rates suit it.
-        tuned = ARMS["sgd"] if theirs and arm.name == "kfac" else arm
-        values |= tuned.defaults_for(self.task_kinds(chosen), chosen)
-        values |= self.variants(chosen)
-        if theirs:
-            values |= kfac_pytorch_flags.BACKEND_DEFAULTS
-        if not (arm.scales_default_rate or asked.keys() & {"lr", "base_lr"}):
-            values["rate_scale"] = 1
-        values |= preset
-        for name, rivals in _DISPLACED_BY.items():
-            if any(asked.get(rival) not in (None, "fixed") for rival in rivals):
-                values.pop(name, None)
-        return values
+        tuned = (ARMS["sgd"] if theirs and arm.name == "kfac" else arm).defaults_for(kinds, chosen)
+        if "kfac_step_size" in tuned:
+            tuned["kfac_step_control"] = "fixed"  # The length was tuned for this control only.
+        if arm.scales_default_rate and "text-fine-tuning" not in kinds:
+            tuned["base_lr"] = tuned.pop("lr")
+        backend = kfac_pytorch_flags.BACKEND_DEFAULTS if theirs else {}
+        return [arm.own_defaults, base, tuned, self.variants(chosen), backend, preset]
 
     def resolve(self, given: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> Job:
-        """Fill in a stored run's settings, then the selected arm's defaults, and check it all."""
-        chosen = stored_settings.inherited(given, stored or {}, self.options) | dict(given)
-        values = self._defaults_for(chosen) | chosen
+        """Merge the given values over a stored run's settings and the defaults, and check them."""
+        inherited = stored_settings.inherited(given, stored or {}, self.options)
+        values = merge.resolve(self.options, self._default_layers, inherited, given)
         values.pop("preset", None)
         own = option_types(self.options)
         options = self.options(**{name: value for name, value in values.items() if name in own})
@@ -152,7 +166,11 @@ class Recipe(Generic[_Options]):
 
     def search_ranges(self, options: RecipeOptions) -> Mapping[str, tuple[float, float]]:
         """What to search for the arm that these options select."""
-        return options.arm.search_ranges(self.task_kinds(vars(options))[0], options)
+        ranges = dict(options.arm.search_ranges(self.task_kinds(vars(options))[0], options))
+        if "lr" in ranges:  # The range moves with a default rate that was scaled.
+            low, high = ranges["lr"]
+            ranges["lr"] = low * options.rate_scale, high * options.rate_scale
+        return ranges
 
     def _criterion(
         self, options: RecipeOptions, values: dict[str, Any], given: Mapping[str, Any]
@@ -215,6 +233,10 @@ class RecipeTrainer(Trainer):
             kfac_pytorch_flags.advise(self._name, self._given, job.options)
         task = self._recipe.build_task(job.options, self.device)
         return dataclasses.replace(task, callbacks=[*task.callbacks, *self._more_callbacks])
+
+    def _warn_of_unused(self, run: TrainingRun) -> None:
+        if self._job is None:  # A resolved job lists every setting, and not only those given.
+            super()._warn_of_unused(run)
 
     def _identity(self) -> dict[str, Any]:
         return self._given

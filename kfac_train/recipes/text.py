@@ -21,9 +21,15 @@ PRETRAINED_CONTEXT = 256
 class TextOptions(RecipeOptions):
     """data"""
 
-    data: str | None = option(None, "a file, or a folder or pattern of train and valid files")
-    val_data: str | None = option(None, "the validation set: a file, a folder or a pattern")
-    val_share: float = option(0.1, "share of --data held out if there is none", OPEN_FRACTION)
+    data: str | None = option(
+        None, "a file, or a folder or pattern of train and valid files", once=True
+    )
+    val_data: str | None = option(
+        None, "the validation set: a file, a folder or a pattern", goes_with="data", once=True
+    )
+    val_share: float = option(
+        0.1, "share of --data held out if there is none", OPEN_FRACTION, on_resume="refuse"
+    )
     encoding: str | None = option(None, "of text that is not UTF-8 or UTF-16", on_resume="ignore")
     context: int | None = option(
         None,

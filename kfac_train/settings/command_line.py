@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from kfac_train.runtime import console
 from kfac_train.runtime.errors import DivergedError, UsageError
-from kfac_train.settings.options import OptionType, flag, option_types
+from kfac_train.settings.options import OptionType, flag, option_types, suggestion
 
 
 class Parser(argparse.ArgumentParser):
@@ -27,8 +27,33 @@ class Parser(argparse.ArgumentParser):
             **{"usage": "%(prog)s [flags]", **keywords},
         )
 
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        values, unknown = self.parse_known_args(args, namespace)
+        if unknown:
+            name = next((word for word in unknown if word.startswith("-")), "").partition("=")[0]
+            hint = suggestion(name, self._option_string_actions)
+            self.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
+        return values
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see {self.prog} --help)")
+
+
+class _OneValue(argparse.Action):
+    """argparse would drop the first of two values in silence."""
+
+    def __init__(self, *args: Any, once: bool, **keywords: Any) -> None:
+        super().__init__(*args, **keywords)
+        self.once = once
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, name: str | None = None) -> None:
+        before = getattr(namespace, self.dest, value)
+        if str(before) != str(value):
+            twice = f"{name} was given twice, as {before} and as {value}"
+            if self.once:
+                parser.error(f"{twice}, and takes one value")
+            console.warn(f"{twice}. The last one applies")
+        setattr(namespace, self.dest, value)
 
 
 def show(value: Any) -> str:
@@ -51,6 +76,8 @@ def add_flag(group: Any, kind: OptionType, field: dataclasses.Field[Any], defaul
         }
     if kind.many:
         keywords |= {"nargs": "*", "action": "extend"}
+    elif kind.scalar is not bool:
+        keywords |= {"action": _OneValue, "once": field.metadata.get("once", False)}
     group.add_argument(flag(field.name), **keywords)
 
 

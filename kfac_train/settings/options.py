@@ -1,12 +1,13 @@
 """Typed, checked option dataclasses: each default and help text is written once."""
 
 import dataclasses
+import difflib
 import functools
 import importlib
 import math
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple
 
 from kfac_train.runtime.errors import UsageError, first_line
@@ -22,31 +23,57 @@ NON_NEGATIVE = Rule(lambda value: value >= 0, "0 or more")
 FRACTION = Rule(lambda value: 0 <= value < 1, "at least 0 and below 1")
 OPEN_FRACTION = Rule(lambda value: 0 < value < 1, "between 0 and 1")
 
+# Other programs' names for our settings, which spelling alone would not find.
+_SYNONYMS = {
+    "learning_rate": "lr",
+    "wd": "weight_decay",
+    "output_dir": "log_dir",
+    "gradient_accumulation_steps": "batches_per_allreduce",
+    "max_grad_norm": "clip_grad_norm",
+}
+
 
 def option(
     default: Any,
     help: str,
     rule: Rule | None = None,
     *,
-    on_resume: str = "warn",
-    released: Any = dataclasses.MISSING,
+    on_resume: Literal["warn", "refuse", "ignore"] = "warn",
+    yields_to: tuple[str, ...] = (),
+    goes_with: str | None = None,
+    follows: str | None = None,
+    once: bool = False,
     hidden: bool = False,
 ) -> Any:
-    """A dataclass field that is also a flag, unless it is `hidden`.
+    """Declare a setting: a dataclass field that is also a flag and a key of a config file.
 
-    `on_resume` says what a changed value does to a resumed run: "warn", "refuse" or "ignore".
-    `released` is the value that version 0.1 behaved as, where that is not the default. Its runs
-    and comparisons keep it.
+    Args:
+        on_resume: What a changed value does to a resumed run. One that is ignored is not inherited
+            from the stored run either.
+        yields_to: Settings that replace this one. It is dropped when a later layer sets one.
+        goes_with: A setting that this one qualifies. It is dropped when a later layer changes that.
+        follows: A setting that this one equals by default. While the two are equal, it moves with
+            that one.
+        once: Whether to refuse a second value on one command line, as a flag that names data does.
+        hidden: Whether it has no flag, because only a migration sets it.
     """
-    metadata = {"help": help, "rule": rule, "on_resume": on_resume, "hidden": hidden}
-    if released is not dataclasses.MISSING:
-        metadata["released"] = released
-    return dataclasses.field(default=default, metadata=metadata)
+    merging = {"yields_to": yields_to, "goes_with": goes_with, "follows": follows}
+    metadata = {"help": help, "rule": rule, "on_resume": on_resume, "once": once, "hidden": hidden}
+    return dataclasses.field(default=default, metadata=metadata | merging)
 
 
-def released_values(options_class: type) -> dict[str, Any]:
+def names_of(options_class: type, **declared: Any) -> set[str]:
+    """The names of its settings, or of those that were declared with these keywords."""
     fields = dataclasses.fields(options_class)
-    return {f.name: f.metadata["released"] for f in fields if "released" in f.metadata}
+    return {field.name for field in fields if declared.items() <= field.metadata.items()}
+
+
+def suggestion(unknown: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name, with the nearest known one if there is one."""
+    by_spelling = {name.replace("-", "_").strip("_"): name for name in known}
+    wanted = unknown.lower().replace("-", "_").strip("_")
+    nearest = difflib.get_close_matches(_SYNONYMS.get(wanted, wanted), by_spelling, n=1)
+    return f": did you mean {by_spelling[nearest[0]]}?" if nearest else ""
 
 
 def flag(name: str) -> str:
@@ -60,6 +87,7 @@ class OptionType(NamedTuple):
     optional: bool
 
 
+@functools.cache
 def option_types(options_class: type) -> dict[str, OptionType]:
     """Reads annotations of the forms T, Literal[...] and tuple[T, ...], each perhaps `| None`."""
     hints = typing.get_type_hints(options_class)

@@ -160,6 +160,11 @@ class Learner:
         loss_scale = self.scaler.scale(torch.ones((), device=self.device))
         self._unread.append(as_vector([mean_loss, applied, loss_scale], self.device))
 
+    def coming_rate(self) -> float:
+        """The learning rate of the next step. It may wait for the device."""
+        rate_in_use = getattr(self.optimizer, "rate_in_use", None)
+        return float(rate_in_use() if rate_in_use else self.optimizer.param_groups[0]["lr"])
+
     def read_results(self) -> list[StepResult]:
         """Of each step since the last reading."""
         unread, self._unread = self._unread, []

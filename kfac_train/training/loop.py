@@ -18,7 +18,7 @@ from kfac_train.training.checkpoints.keeper import Keeper
 from kfac_train.training.guards import BAD_STEPS_TO_STOP, StopRequest
 from kfac_train.training.records import usage
 from kfac_train.training.records.writers import Records
-from kfac_train.training.run import Run
+from kfac_train.training.run import TrainingRun
 from kfac_train.training.stream import Stream
 
 
@@ -27,7 +27,7 @@ class Loop:
 
     def __init__(
         self,
-        run: Run,
+        run: TrainingRun,
         keeper: Keeper,
         records: Records,
         stop: StopRequest,
@@ -40,7 +40,6 @@ class Loop:
         self._vote = distributed.HostVote(run.options.dist_timeout)
         self._call_hook = call_hook
         self._logged_seconds = run.progress.train_seconds
-        self._rate = math.nan
         self._peak_flops = usage.peak_flops(run.learner.device)
         self._flops_per_element: float | None = None
 
@@ -59,15 +58,16 @@ class Loop:
             batches = self._after_counting_flops(data) if self._peak_flops else data
             while self._step < plan.total_steps:
                 stop = self._must_stop()
+                last = self._step + 1 == plan.total_steps
+                log = last or (self._step + 1) % options.log_steps == 0
+                rate = run.learner.coming_rate() if log else math.nan
                 self._take_step(batches)
-                last = self._step == plan.total_steps
                 score = self._validation_is_due()
                 save = plan.is_due(self._step, options.checkpoint_freq, options.checkpoint_steps)
-                log = last or self._step % options.log_steps == 0
                 if stop or score or save or log:
                     self._judge_steps()
                 if log:
-                    self._log()
+                    self._log(rate)
                 self._call_hook("on_step_end")
                 if last:
                     self._judge_ending()
@@ -78,7 +78,7 @@ class Loop:
                 if score:
                     self.validate()
                     self._call_hook("on_train_start")
-                if save or last or progress.new_best(run.learner.criterion) is not None:
+                if save or last or run.new_best() is not None:
                     keeper.save()
         if keeper.saved_step != self._step:
             keeper.save()
@@ -109,7 +109,6 @@ class Loop:
         watched = learner.curvature if every and self._step % every == 0 else None
         if watched:
             watched.request_diagnostics()
-        self._rate = float(learner.optimizer.param_groups[0]["lr"])
         try:
             with self._on_the_clock():
                 learner.step(
@@ -144,7 +143,7 @@ class Loop:
             raise self._keeper.diverged(finding)
         console.warn(f"{finding}: the rate may be too high")
 
-    def _log(self) -> None:
+    def _log(self, rate: float) -> None:
         progress, learner = self._run.progress, self._run.learner
         seconds = progress.train_seconds - self._logged_seconds
         self._logged_seconds = progress.train_seconds
@@ -154,7 +153,7 @@ class Loop:
         if pace and self._peak_flops and self._flops_per_element:
             available = self._peak_flops * distributed.world_size()
             metrics["mfu"] = pace * self._flops_per_element / available
-        self._records.write("train", progress.place(), metrics | {"lr": self._rate})
+        self._records.write("train", progress.place(), metrics | {"lr": rate})
 
     def _validation_is_due(self) -> bool:
         options, plan = self._run.options, self._run.plan

@@ -1,20 +1,22 @@
 """The settings of a run. Each class is a group in `--help`, titled by its docstring."""
 
-import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-from kfac_train.arms.arm import Arm
+from kfac_train.arms.arm import OPTIONAL_SETTINGS, Arm
 from kfac_train.arms.factory import NamedFactory
 from kfac_train.arms.kfac_options import (
+    KFACOptions,
+    KFACScheduleOptions,
     check_kfac_options,
     flags_of_the_preconditioner_alone,
     implied_values,
 )
 from kfac_train.arms.options import UpdateOptions
-from kfac_train.arms.registry import OPTIMIZERS, select_arm
+from kfac_train.arms.registry import ARMS, OPTIMIZERS, select_arm
 from kfac_train.runtime import distributed
 from kfac_train.runtime.errors import UsageError
 from kfac_train.settings.options import (
@@ -23,6 +25,7 @@ from kfac_train.settings.options import (
     POSITIVE,
     check_options,
     flag,
+    names_of,
     option,
 )
 
@@ -33,11 +36,18 @@ class LengthOptions:
 
     epochs: float = option(1.0, "passes over the training data", POSITIVE)
     max_steps: int | None = option(
-        None, "optimizer steps, in place of --epochs; the schedule spans them", POSITIVE
+        None,
+        "optimizer steps, in place of --epochs; the schedule spans them",
+        POSITIVE,
+        yields_to=("epochs",),
     )
     batch_size: int = option(128, "examples per process and forward pass", POSITIVE)
     val_batch_size: int | None = option(
-        None, "the same in validation; by default --batch-size", POSITIVE, on_resume="ignore"
+        None,
+        "the batch size in validation; by default --batch-size",
+        POSITIVE,
+        on_resume="ignore",
+        follows="batch_size",
     )
     batches_per_allreduce: int = option(1, "batches accumulated for each step", POSITIVE)
     seed: int = option(0, "seeds weights, data order, augmentation and dropout")
@@ -46,8 +56,11 @@ class LengthOptions:
     )
     split: Literal["content", "shuffled"] = option(
         "content",
-        "what decides an example's side of a hold-out: the example alone, or its position",
-        released="shuffled",
+        "hold out examples by a hash of their content, or by their position in a fixed shuffle",
+        on_resume="refuse",
+    )
+    split_version: int = option(
+        2, "the rules that choose files and splits; a stored run keeps its own", hidden=True
     )
 
 
@@ -83,7 +96,7 @@ class OutputOptions:
     log_dir: str | None = _output_option(
         None, "the run's folder, which resumes if it has a checkpoint; by default new, under runs/"
     )
-    resume: str | None = _output_option(None, "start from this checkpoint file")
+    resume: str | None = _output_option(None, "start from this checkpoint file", once=True)
     eval_only: bool = _output_option(False, "score a checkpoint and train nothing")
     checkpoint_freq: int = _output_option(1, "epochs between checkpoints; 0 is off", NON_NEGATIVE)
     checkpoint_steps: int = _output_option(0, "steps between checkpoints; 0 is off", NON_NEGATIVE)
@@ -104,7 +117,8 @@ class TrainingOptions(OutputOptions, MachineOptions, UpdateOptions, LengthOption
 
     optimizer: str = option(
         "sgd",
-        f"{', '.join(OPTIMIZERS)} or package.module:factory; sgd has K-FAC before it by default",
+        f"{', '.join(OPTIMIZERS)} or package.module:factory. kfac is KFACOptimizer, and sgd "
+        "has the KFAC preconditioner before it unless --kfac-update-freq is 0",
         on_resume="refuse",
     )
 
@@ -132,9 +146,43 @@ class TrainingOptions(OutputOptions, MachineOptions, UpdateOptions, LengthOption
         return self.parallel == "fsdp"
 
     @property
-    def workers(self) -> int:
-        """The batches in a step."""
+    def batches_per_step(self) -> int:
         return distributed.planned_world_size() * self.batches_per_allreduce
+
+    @property
+    def optimizer_title(self) -> str:
+        """The optimizer's name in full, since the word "kfac" selects two different ones."""
+        arm = ARMS["sgd"] if self.optimizer == "sgd" else self.arm
+        title = self.optimizer if ":" in self.optimizer else arm.title
+        if not self.has_preconditioner:
+            return title
+        native = self.kfac_backend == "native"
+        return f"{title} with " + ("the KFAC" if native else "kfac-pytorch's") + " preconditioner"
+
+    @property
+    def unused(self) -> set[str]:
+        """The settings that have no effect, given the others. They are recorded as null."""
+        kfac = (names_of(KFACOptions) | names_of(KFACScheduleOptions)) - {"kfac_update_freq"}
+        unused = set(OPTIONAL_SETTINGS) - set(self.arm.reads)
+        if self.optimizer == "kfac":
+            unused |= flags_of_the_preconditioner_alone().keys()
+        elif not self.has_preconditioner:
+            unused |= kfac
+        elif self.kfac_backend != "native":
+            unused |= {"kfac_max_rows", "kfac_max_factor_dim"}
+        applies = {
+            "epochs": self.max_steps is None,
+            "warmup_fraction": self.warmup_epochs is None,
+            "lr_alpha": self.lr_decay,
+            "cooldown_fraction": self.lr_schedule == "wsd",
+            "decay_all": ":" not in self.optimizer,
+            "muon_input_layers": self.optimizer == "muon",
+            "kfac_full_rank": self.optimizer == "kfac",
+            "kfac_damping_alpha": self.kfac_damping_decay,
+            "kfac_update_freq_alpha": self.kfac_update_freq_decay,
+            "kfac_factor_update_freq_alpha": self.kfac_factor_update_freq_decay,
+        }
+        return unused | {name for name, condition in applies.items() if not condition}
 
     def _imply(self, **values: Any) -> None:
         for name, value in values.items():
@@ -146,7 +194,10 @@ class TrainingOptions(OutputOptions, MachineOptions, UpdateOptions, LengthOption
         if self.optimizer == "kfac":
             for name, default in flags_of_the_preconditioner_alone().items():
                 if getattr(self, name) not in (default, []):
-                    raise UsageError(f"--optimizer kfac has no {flag(name)}")
+                    raise UsageError(
+                        f"--optimizer kfac has no {flag(name)}: drop it, or give --optimizer sgd "
+                        "for SGD with the KFAC preconditioner"
+                    )
         else:
             self.settle_period(on_by_default=self.arm.uses_curvature)
         check_kfac_options(self)
@@ -167,15 +218,20 @@ class TrainingOptions(OutputOptions, MachineOptions, UpdateOptions, LengthOption
             raise UsageError("--cuda-graphs needs --parallel ddp")
 
     def _resolve_rate(self) -> None:
-        if self.base_lr is None:
-            if self.lr is not None or not self.arm.scales_default_rate:
-                self.rate_scale = self.rate_scale or 1
-            self.base_lr = self.arm.trainer_lr if self.lr is None else self.lr
-        elif self.lr is not None and self.lr != self.base_lr * (self.rate_scale or math.nan):
-            raise UsageError("give --lr or --base-lr, not both")
-        self._imply(rate_scale=self.workers)
-        self.lr = self.base_lr * (self.rate_scale or 1)
+        # A stored run has both, and keeps its `lr` whatever the number of processes is now.
+        if self.lr is None and self.base_lr is not None:
+            self.lr = self.base_lr * self.batches_per_step
+        for name in ("lr", "weight_decay"):
+            if getattr(self, name) is None:
+                setattr(self, name, self.arm.own_defaults.get(name))
+        if self.lr is None and self.input_lr_scale != 1:
+            raise UsageError("--input-lr-scale multiplies a rate, so give --lr too")
         if self.lr_schedule is None:
             self.lr_schedule = "step" if self.lr_decay else "linear"
         if self.lr_decay and self.lr_schedule != "step":
             raise UsageError(f"--lr-decay has no effect with --lr-schedule {self.lr_schedule}")
+
+
+def check_one_rate(given: Mapping[str, Any]) -> None:
+    if given.get("lr") is not None and given.get("base_lr") is not None:
+        raise UsageError("give --lr or --base-lr, not both")

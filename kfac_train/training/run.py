@@ -8,24 +8,30 @@ from typing import Any
 from kfac_train.criteria import CriterionsFactory
 from kfac_train.runtime import distributed
 from kfac_train.runtime.files import to_json
+from kfac_train.training.checkpoints.migrations import FORMAT_VERSION
 from kfac_train.training.guards import Health
 from kfac_train.training.learner import Learner
 from kfac_train.training.options import TrainingOptions
 from kfac_train.training.plan import Plan
-from kfac_train.training.records.progress import Progress
+from kfac_train.training.records.progress import RunProgress
 from kfac_train.training.task import Job, Task
 
 
 @dataclass
-class Run:
+class TrainingRun:
     options: TrainingOptions
     task: Task
     plan: Plan
     learner: Learner
     settings: dict[str, Any]
     fingerprints: dict[str, Any]
-    progress: Progress = field(default_factory=Progress)
+    progress: RunProgress = field(default_factory=RunProgress)
     health: Health = field(default_factory=Health)
+
+    def new_best(self) -> float | None:
+        """This step's score, if it is the best so far. A test set never chooses a checkpoint."""
+        chooses = self.task.scored_on == "validation"
+        return self.progress.new_best(self.learner.criterion) if chooses else None
 
 
 def job_values(job: Job) -> dict[str, Any]:
@@ -38,5 +44,7 @@ def job_values(job: Job) -> dict[str, Any]:
 
 
 def settings_to_save(job: Job, task: Task) -> dict[str, Any]:
+    """What the run uses, for config.json and for its checkpoints."""
     counts = {"world_size": distributed.world_size(), "examples": task.examples}
-    return job_values(job) | dict(task.resolved) | counts
+    used = job_values(job) | dict.fromkeys(job.options.unused) | dict(task.resolved)
+    return {"format_version": FORMAT_VERSION} | used | counts

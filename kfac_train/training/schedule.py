@@ -37,7 +37,7 @@ def create_lr_schedule(
 
 def rate_schedule(options: OptimizerOptions, plan: Plan) -> Callable[[int], float]:
     """The run's `LambdaLR` lambda, of the optimizer step. No step has a rate of zero."""
-    workers = options.rate_scale or 1
+    workers = options.rate_scale
     total_epochs = plan.epoch_at(plan.total_steps)
     warmup = options.warmup_epochs
     if warmup is None:

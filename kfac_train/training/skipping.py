@@ -21,9 +21,9 @@ def step_if_finite(optimizer: Optimizer, device: torch.device) -> Tensor:
     """Step unless a gradient is not finite, and say which. Only a user's optimizer reads it."""
     grads = (p.grad for group in optimizer.param_groups for p in group["params"])
     finite = all_finite(grads, device)
-    if takes_found_inf(optimizer):
+    if takes_found_inf(optimizer) or isinstance(optimizer, KFACOptimizer):
         optimizer.found_inf = (~finite).float()  # type: ignore[attr-defined]
-    elif not isinstance(optimizer, KFACOptimizer) and not finite:  # That one skips by itself.
+    elif not finite:
         return finite
     optimizer.step()
     return finite

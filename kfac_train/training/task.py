@@ -24,12 +24,12 @@ class Task:
     """The model and the data that those settings lead to.
 
     Attributes:
-        scored_on: What `val_data` is: a "validation" set, or a "test" set.
+        scored_on: What `val_data` is: a "validation", "test" or "training" set. Only a validation
+            set chooses the best checkpoint.
         may_idle: Whether a parameter can go unused in a batch, which DDP must then search for.
-        may_pad: Whether a sequence can have positions that the loss does not reach.
         fingerprints: For each flag that names content, a short text that depends on that alone.
-        corrections: Wrong results of version 0.1 that apply, said when one of its runs resumes.
         resolved: Values that were chosen here for options left unset, to be saved with them.
+            `None` marks an option that has no effect on this task.
     """
 
     description: str
@@ -39,9 +39,7 @@ class Task:
     callbacks: Sequence[Callback] = ()
     scored_on: str = "validation"
     may_idle: bool = True
-    may_pad: bool = True
     fingerprints: Mapping[str, str] = field(default_factory=dict)
-    corrections: Sequence[str] = ()
     resolved: Mapping[str, Any] = field(default_factory=dict)
 
     @property

@@ -11,12 +11,14 @@ from torch import nn
 from torch.utils.data import IterableDataset
 
 from kfac_train.arms.factory import NamedFactory
+from kfac_train.arms.registry import select_arm
 from kfac_train.criteria import CriterionConfig
 from kfac_train.data.examples import DatasetExamples, Examples, derive_seed, hold_out
 from kfac_train.runtime import console, distributed
 from kfac_train.runtime.errors import UsageError
 from kfac_train.runtime.files import to_json, write_json
-from kfac_train.settings.options import check_options, flag
+from kfac_train.settings import merge
+from kfac_train.settings.options import check_options, flag, names_of, suggestion
 from kfac_train.training import fingerprints
 from kfac_train.training.callbacks import Callback, ModelCallback
 from kfac_train.training.checkpoints.keeper import Keeper
@@ -26,10 +28,15 @@ from kfac_train.training.checkpoints.settings import inherited
 from kfac_train.training.guards import StopRequest
 from kfac_train.training.learner import Learner
 from kfac_train.training.loop import Loop
-from kfac_train.training.options import MachineOptions, OutputOptions, TrainingOptions
+from kfac_train.training.options import (
+    MachineOptions,
+    OutputOptions,
+    TrainingOptions,
+    check_one_rate,
+)
 from kfac_train.training.plan import Plan
 from kfac_train.training.records.writers import FolderRecords, Records
-from kfac_train.training.run import Run, job_values, settings_to_save
+from kfac_train.training.run import TrainingRun, job_values, settings_to_save
 from kfac_train.training.stream import Stream
 from kfac_train.training.task import Job, Task
 
@@ -47,7 +54,7 @@ def _as_data(data: Any) -> Examples | Stream:
 
 
 def _part(options_class: type, values: Mapping[str, Any]) -> Any:
-    names = {field.name for field in dataclasses.fields(options_class)}
+    names = names_of(options_class)
     return options_class(**{name: value for name, value in values.items() if name in names})
 
 
@@ -80,7 +87,7 @@ class Trainer:
     log_dir: Path
     _name = "run"
     _records = Records()
-    _run: Run | None = None
+    _run: TrainingRun | None = None
 
     def __init__(
         self,
@@ -94,6 +101,10 @@ class Trainer:
     ) -> None:
         if callable(settings.get("optimizer")):
             settings["optimizer"] = NamedFactory.of(settings["optimizer"])
+        known = names_of(TrainingOptions)
+        for name in settings.keys() - known:
+            raise TypeError(f"Trainer has no setting {name!r}{suggestion(name, known)}")
+        check_one_rate(settings)
         TrainingOptions(**settings)  # A mistake shows here, and not only in `fit`.
         self._given = settings
         self._criterion = CriterionConfig(criterion) if isinstance(criterion, str) else criterion
@@ -106,7 +117,12 @@ class Trainer:
         )
 
     def _resolve(self, stored: Mapping[str, Any]) -> Job:
-        values = inherited(self._given, stored, TrainingOptions) | self._given
+        values = merge.resolve(
+            TrainingOptions,
+            lambda chosen: [select_arm(chosen).own_defaults],
+            inherited(self._given, stored, TrainingOptions),
+            self._given,
+        )
         return Job(_part(TrainingOptions, values), self._criterion)
 
     def _make_task(self, job: Job) -> Task:
@@ -159,7 +175,8 @@ class Trainer:
                 cleanup.enter_context(distributed.at_least_one_rank(self.device))
             cleanup.enter_context(stop.listening())
             cleanup.enter_context(distributed.tensor_float_32(job.options.tf32))
-            self._run = run = self._build(job, task)
+            self._run = run = self._build(job, task, folder)
+            self._warn_of_unused(run)
             cleanup.callback(run.learner.close)
             distributed.from_rank_zero(lambda: claim_folder(folder, cleanup))
             self.log_dir = folder
@@ -197,24 +214,39 @@ class Trainer:
     def _say_inherited(self, job: Job) -> None:
         with contextlib.suppress(UsageError):  # The command may be complete only with them.
             fresh = job_values(self._resolve({}))
-            hidden = {f.name for f in dataclasses.fields(job.options) if f.metadata.get("hidden")}
+            unsaid = names_of(type(job.options), hidden=True) | job.options.unused | {"base_lr"}
             kept = [
                 f"{flag(name)} {to_json(value)}"
                 for name, value in job_values(job).items()
-                if fresh.get(name) != value and name not in (*hidden, "base_lr")
+                if fresh.get(name) != value and name not in unsaid
             ]
             self._say(f"It keeps its own {', '.join(kept)}" if kept else "")
 
-    def _build(self, job: Job, task: Task) -> Run:
+    def _warn_of_unused(self, run: TrainingRun) -> None:
+        """Name the settings that were given and then changed nothing."""
+        unused = [
+            flag(field.name)
+            for field in dataclasses.fields(run.options)
+            if run.settings[field.name] is None
+            and self._given.get(field.name) not in (None, field.default, [])
+        ]
+        if unused:
+            console.warn(
+                f"these have no effect with this run's other settings: {', '.join(unused)}"
+            )
+
+    def _build(self, job: Job, task: Task, folder: Path) -> TrainingRun:
         options = job.options
         self._say(task.description)
         if options.holdout:
             if isinstance(task.train_data, Stream):
                 raise UsageError("holdout needs a map-style dataset: give val_data")
             train, val = hold_out(task.train_data, options.holdout, options.split)
-            task = dataclasses.replace(task, train_data=train, val_data=val)
+            task = dataclasses.replace(task, train_data=train, val_data=val, scored_on="validation")
         plan = Plan(options, task.examples)
-        settings = settings_to_save(job, task)
+        settings = settings_to_save(job, task) | {"log_dir": str(folder)}
+        if options.device == "auto":
+            settings["device"] = self.device.type
         model = task.model_callback(options)
         stream = [task.train_data] if isinstance(task.train_data, Stream) else []
         self._callbacks = [model, *stream, *task.callbacks]
@@ -226,19 +258,23 @@ class Trainer:
         learner = Learner(
             self.model, job.criterion, options, plan, self.device, may_idle=task.may_idle
         )
-        return Run(options, task, plan, learner, settings, known)
+        return TrainingRun(options, task, plan, learner, settings, known)
 
-    def _open_records(self, run: Run, cleanup: contextlib.ExitStack) -> None:
+    def _open_records(self, run: TrainingRun, cleanup: contextlib.ExitStack) -> None:
         plan, curvature = run.plan, run.learner.curvature
         self._say(
             f"Training for {plan.total_steps:,} steps of {plan.examples_per_step:,} examples on "
             f"{distributed.world_size()} x {self.device.type}, in {self.log_dir}"
         )
-        self._records = FolderRecords(self.log_dir, self.step, plan.total_steps, run.settings)
+        rate = "automatic" if run.options.lr is None else f"{run.options.lr:g}"
+        self._say(f"Optimizer: {run.options.optimizer_title}. Peak learning rate: {rate}")
+        self._records = FolderRecords(
+            self.log_dir, self.step, plan.total_steps, run.settings, run.task.scored_on
+        )
         cleanup.callback(self._records.close)
         if not curvature:
             self._say("K-FAC is off")
-        elif run.options.adam_for_few_rows:  # The first batch decides what is covered.
+        elif curvature is run.learner.optimizer:  # The first batch decides each layer's rule.
             self._callbacks.append(_AfterFirstStep(lambda: self._announce(curvature.report())))
         else:
             self._announce(curvature.report())
@@ -247,13 +283,15 @@ class Trainer:
         self._say(report.summary())
         self.log_text("kfac_report", str(report))
 
-    def _summarise(self, run: Run, keeper: Keeper, first_step: int) -> dict[str, Any]:
+    def _summarise(self, run: TrainingRun, keeper: Keeper, first_step: int) -> dict[str, Any]:
         path, data = keeper.checkpoints.path_for(self.step), run.task.val_data
         if run.options.eval_only and keeper.resumed_from:
             path = keeper.resumed_from
         summary = run.progress.summary(
             path,
             self.log_dir,
+            optimizer=run.options.optimizer_title,
+            scored_on=None if data is None else run.task.scored_on,
             resumed_from_step=first_step,
             skipped_steps=run.health.skipped_steps,
             val_examples=data.examples_scored if isinstance(data, Stream) else len(data or ()),
@@ -271,5 +309,5 @@ class Trainer:
 
         file = distributed.from_rank_zero(write)
         self._records.close()
-        self._say(run.progress.closing_message(path, file))
+        self._say(run.progress.closing_message(path, file, run.task.scored_on))
         return summary

@@ -3,7 +3,6 @@
 import copy
 import functools
 import json
-import re
 from pathlib import Path
 
 import pytest
@@ -17,7 +16,6 @@ from torch.utils.data import TensorDataset
 from toys import SignalAt, bigram, counting_sgd, fit, points, records
 
 from kfac_train import Callback, KFACOptimizer, cifar, lm
-from kfac_train.optimizer import effort
 from kfac_train.runtime.errors import DivergedError, UsageError
 from kfac_train.training.options import TrainingOptions
 from kfac_train.training.plan import Plan
@@ -35,7 +33,7 @@ def resolved(flags):
         ("", 1),
         ("--optimizer adamw", 1),
         ("--optimizer muon", 1),
-        ("--optimizer kfac", 1),
+        ("--optimizer kfac --kfac-update-freq 0", 1),
         ("--optimizer toys:counting_sgd", 1),
         ("--kfac-update-freq 0 --lr 0.3", 1),
         ("--optimizer adamw --base-lr 0.3", 8),
@@ -68,20 +66,6 @@ def test_input_layers_take_a_multiple_of_their_rate(optimizer):
 def test_a_factory_refuses_an_input_scale():
     with pytest.raises(UsageError, match="makes its own groups"):
         fit(optimizer=counting_sgd, input_lr_scale=3)
-
-
-def test_the_trainer_says_what_is_covered_once_the_first_batch_has_decided(monkeypatch, capsys):
-    monkeypatch.setattr(effort, "STEP_FLOPS_ALWAYS_ALLOWED", 0)
-    with pytest.warns(UserWarning, match="--no-adam-for-few-rows"):
-        summary = fit(optimizer="kfac", adam_for_few_rows=True, batch_size=2, quiet=False)
-    assert summary["covered_share"] == 0
-    assert re.findall("covers (.*?) of", capsys.readouterr().out) == ["0.0%"]
-
-
-def test_a_run_stored_without_an_input_scale_keeps_one_rate():
-    stored = vars(resolved("--optimizer kfac")).copy()
-    assert stored.pop("input_lr_scale") == 3
-    assert cifar.RECIPE.resolve({}, stored).options.input_lr_scale == 1
 
 
 def test_accumulation_gives_a_language_model_the_same_run():
@@ -187,8 +171,7 @@ def test_muon_leaves_the_first_convolution_and_positions_to_adamw():
     assert muon_for(text).param_groups[0]["params"] == [text[1].weight]
 
 
-@pytest.mark.parametrize("rule", ["pieces", "whole"])
-def test_muon_treats_fused_projections_as_torchs_treats_their_pieces(rule, monkeypatch):
+def test_muon_treats_fused_projections_as_torchs_treats_their_pieces(monkeypatch):
     from transformers.pytorch_utils import Conv1D
 
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
@@ -196,11 +179,11 @@ def test_muon_treats_fused_projections_as_torchs_treats_their_pieces(rule, monke
     model = nn.ModuleDict(parts)
 
     def pieces(qkv, c_attn):
-        return [qkv, c_attn] if rule == "whole" else [*qkv.chunk(3), *c_attn.T.chunk(3)]
+        return [*qkv.chunk(3), *c_attn.T.chunk(3)]
 
     ours = [model.qkv.weight, model.c_attn.weight]
     theirs = [nn.Parameter(piece.detach().contiguous().clone()) for piece in pieces(*ours)]
-    optimizers = [muon_for(model, muon_rule=rule), torch.optim.Muon(theirs, 0.1, momentum=0.9)]
+    optimizers = [muon_for(model), torch.optim.Muon(theirs, 0.1, momentum=0.9)]
     for _ in range(3):
         for weight in ours:
             weight.grad = torch.randn_like(weight)

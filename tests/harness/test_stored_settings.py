@@ -4,20 +4,17 @@ import errno
 import fcntl
 import json
 import os
-import shutil
 import sys
 from pathlib import Path
 
 import pytest
 from oracles import assert_same
-from processes import DIGITS, ROOT, checkpoints, final_weights
+from processes import DIGITS, ROOT, final_weights
 from toys import SignalAt, fit, mlp, points
 
 from kfac_train import Trainer, cifar
 from kfac_train.__main__ import main
 from kfac_train.runtime.errors import UsageError
-from kfac_train.runtime.files import to_json
-from kfac_train.training.checkpoints import run_folder
 
 
 def config(folder="run"):
@@ -122,19 +119,6 @@ def test_a_file_system_without_locks_keeps_no_killed_runs_claim(number, monkeypa
         assert fit()["resumed_from_step"] == 10
 
 
-def test_a_requeued_job_finds_the_folder_that_the_release_named(monkeypatch):
-    stored = ROOT / "tests/fixtures/format-1/recipes"
-    settings = config(stored / "cifar/stopped") | {"log_dir": None}
-    named = {name: value for name, value in settings.items() if name != "world_size"}
-    folder = Path(f"runs/cifar-20250101-{run_folder._job_key('slurm7', named)}")
-    shutil.copytree(stored / "cifar/stopped", folder)
-    (folder / "config.json").write_text(to_json(settings))
-    monkeypatch.setenv("SLURM_JOB_ID", "7")
-    flags = json.loads((stored / "commands.json").read_text())["cifar"].split()[1:]
-    assert cifar.RECIPE.run(flags)["resumed_from_step"] == 7
-    assert list(Path("runs").iterdir()) == [folder] and len(checkpoints(folder)) == 1
-
-
 def test_a_config_file_means_what_its_flags_do():
     Path("run.toml").write_bytes(
         "\ufeff# A comment\r\nmodel = 'resnet8'\r\nlr = '3e-2'\r\nlr-decay = [1, 2]\r\n"
@@ -160,7 +144,7 @@ def test_a_runs_config_repeats_it_through_the_console_script(monkeypatch):
     released = resolved(
         "--config", ROOT / "tests/fixtures/format-1/recipes/cifar-muon/stopped/config.json"
     )
-    assert released.options.muon_rule == "whole" and released.options.log_dir is None
+    assert released.options.muon_input_layers and released.options.log_dir is None
 
 
 @pytest.mark.parametrize(
@@ -175,7 +159,7 @@ def test_a_runs_config_repeats_it_through_the_console_script(monkeypatch):
         (b"quiet = 'no'", "true or false"),
         (b"lr = [1, 2]", "one value"),
         ("lr = 3".encode("utf-16"), "UTF-8"),
-        (b'{"base_lr": "1", "world_size": "1"}', "must be numbers"),
+        (b'{"base_lr": "1", "world_size": "1"}', "a number is in quotes"),
         (None, "No such file"),
     ],
 )

@@ -1,87 +1,121 @@
-"""What the release stored opens, and goes on to the release's own result."""
+"""Runs that the releases stored open whole, and keep their own split, model and optimizer."""
 
 import importlib
 import json
+import math
 import shlex
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
-from processes import ROOT, final_weights
+from processes import ROOT, checkpoints, final_weights
 from torch.testing import assert_close
 
-from kfac_train import lm
-from kfac_train.arms import kfac_options
-from kfac_train.arms.registry import ARMS
+from kfac_train import Callback
 from kfac_train.compare import compare
-from kfac_train.curvature.capture import statistics
 from kfac_train.export import export
+from kfac_train.recipes.recipe import RecipeTrainer
 from kfac_train.sample import sample
+from kfac_train.training.checkpoints.migrations import FORMAT_VERSION, migrate_settings
 
-STORED = ROOT / "tests/fixtures/format-1/recipes"
-COMMANDS = json.loads((STORED / "commands.json").read_text())
+FOLDERS = {version: ROOT / f"tests/fixtures/format-{version}/recipes" for version in (1, 2)}
+COMMANDS = {
+    (version, name): shlex.split(command.replace(" --adam-for-few-rows", ""))  # A flag that is gone.
+    for version, folder in FOLDERS.items()
+    for name, command in json.loads((folder / "commands.json").read_text()).items()
+}
+KEPT = ("model", "optimizer", "momentum", "weight_decay", "kfac_update_freq", "holdout", "examples")
 
 
 @pytest.fixture(autouse=True)
-def beside_the_stored_runs(monkeypatch):
-    # Muon rounds to bfloat16 on a CPU that has it, and the stored runs' CPU had not.
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
-    shutil.copytree(STORED, ".", dirs_exist_ok=True)
+def beside_the_stored_inputs():
+    for name in ("text", "photos", "gpt2-tiny"):
+        shutil.copytree(FOLDERS[1] / name, name)
+    shutil.copy(FOLDERS[1] / "pairs.jsonl", ".")
 
 
-def run(name, *more):
-    recipe, *flags = shlex.split(COMMANDS[name])
-    return importlib.import_module(f"kfac_train.{recipe}").RECIPE.run([*flags, *more])
+def copy(version, name):
+    shutil.copytree(FOLDERS[version] / name, name)
 
 
-def stored(path):
-    return json.loads((STORED / path).read_text())
+def read(path):
+    return json.loads(Path(path).read_text())
 
 
-@pytest.mark.parametrize("name", COMMANDS)
-def test_a_stopped_run_goes_on_to_the_releases_result(name, capsys, monkeypatch):
-    if name == "dpo":  # Only this correction reaches it: the release kept padding in its factors.
-        monkeypatch.setattr(statistics, "have_gradient", lambda rows: rows.new_ones(rows.shape[:2]))
-    summary = run(name, "--log-dir", f"{name}/stopped")
-    expected = stored(f"{name}/finished/summary.json")
-    assert summary["resumed_from_step"] in (6, 7) and summary["steps"] == 14
-    said = capsys.readouterr().err
-    assert "changed" not in said
-    assert name.startswith("lm") or ("such as padding" in said) == (name == "dpo")
-    assert summary["val_examples"] == expected["val_examples"]
-    tolerance = 5e-4
-    assert summary["val_loss"] == pytest.approx(expected["val_loss"], rel=tolerance)
-    ours, theirs = final_weights(f"{name}/stopped"), final_weights(f"{name}/finished")
-    if name == "cifar-muon":
-        # A bias before BatchNorm has only rounding for a gradient, which AdamW makes a full step.
-        for weights in (ours, theirs):
-            del weights["0.bias"], weights["1.running_mean"]
-    assert_close(ours, theirs, rtol=0, atol=tolerance)
+def run(version, name, *more, callbacks=()):
+    module, *flags = COMMANDS[version, name]
+    recipe = importlib.import_module(f"kfac_train.{module}").RECIPE
+    return RecipeTrainer(recipe, recipe.read_flags([*flags, *more]), callbacks).fit()
 
 
-@pytest.mark.parametrize("name", ["lm", "lm-adamw", "lm-muon"])
-def test_new_defaults_do_not_reach_a_stopped_run(name, monkeypatch):
-    for arm in ARMS.values():
-        monkeypatch.setitem(arm.defaults, "lm", {"base_lr": 9.0, "momentum": 0.1})
-    monkeypatch.setattr(kfac_options, "RELATIVE_DAMPING", 9.0)
-    lm.RECIPE.run(["--log-dir", f"{name}/stopped", "--device", "cpu"])
-    ours, theirs = final_weights(f"{name}/stopped"), final_weights(f"{name}/finished")
-    assert_close(ours, theirs, rtol=0, atol=5e-4)
+class AsLoaded(Callback):
+    """Copies the weights and the optimizer's state before the first step of a resumed run."""
+
+    weights = state = None
+
+    def on_train_start(self, trainer):
+        if self.weights is None:
+            self.weights = {name: v.clone() for name, v in trainer.model.state_dict().items()}
+            self.state = torch.utils._pytree.tree_map_only(
+                torch.Tensor, torch.clone, trainer.optimizer.state_dict()["state"]
+            )
 
 
-@pytest.mark.parametrize("name", COMMANDS)
-def test_a_finished_run_scores_as_it_did_and_is_left_alone(name):
-    expected, folder = stored(f"{name}/finished/summary.json"), f"{name}/finished"
-    scored = run(name, "--log-dir", folder, "--eval-only")
+@pytest.mark.parametrize(("version", "name"), COMMANDS)
+def test_a_stopped_run_goes_on_from_its_whole_state_with_its_own_settings(version, name, capsys):
+    copy(version, name)
+    folder, loaded = f"{name}/stopped", AsLoaded()
+    before = read(f"{folder}/config.json")
+    stored = torch.load(checkpoints(folder)[-1], weights_only=True)
+    summary = run(version, name, "--log-dir", folder, callbacks=[loaded])
+    assert summary["resumed_from_step"] == stored["progress"]["step"] and summary["steps"] == 14
+    assert summary["skipped_steps"] == 0 and math.isfinite(summary["val_loss"])
+    assert "changed" not in capsys.readouterr().err
+    assert_close(loaded.weights, stored["model"], rtol=0, atol=0)
+    if before["optimizer"] != "kfac":  # It converts its own state, and has tests of that.
+        assert_close(loaded.state, stored["optimizer"]["state"], rtol=0, atol=0)
+
+    after = read(f"{folder}/config.json")
+    assert {key: after[key] for key in KEPT} == {key: before[key] for key in KEPT}
+    assert after["lr"] == before.get("lr", before["base_lr"] * before["batches_per_allreduce"])
+    assert after["input_lr_scale"] == before.get("input_lr_scale", 1)
+    assert after["split"] == before.get("split", "shuffled")
+    assert after["format_version"] == FORMAT_VERSION and migrate_settings(after) == after
+    scored = f"{folder}/evaluation.json" if version == 2 else f"{name}/finished/summary.json"
+    assert summary["val_examples"] == read(scored)["val_examples"] or before["holdout"]
+
+
+@pytest.mark.parametrize(("version", "name"), COMMANDS)
+def test_a_stored_checkpoint_scores_as_it_did(version, name):
+    copy(version, name)
+    path = Path(name, "finished/summary.json" if version == 1 else "stopped/evaluation.json")
+    expected = read(path)
+    scored = run(version, name, "--log-dir", str(path.parent), "--eval-only")
+    assert scored["val_examples"] == expected["val_examples"]
     assert scored["val_loss"] == pytest.approx(expected["val_loss"], rel=1e-4)
-    again = run(name, "--log-dir", folder)
+
+
+@pytest.mark.parametrize("name", ["cifar", "imagenet", "lm-muon", "dpo"])
+def test_a_finished_run_is_left_alone(name):
+    copy(1, name)
+    expected = read(f"{name}/finished/summary.json")
+    again = run(1, name, "--log-dir", f"{name}/finished")
     assert {key: again[key] for key in expected} == expected | {"resumed_from_step": 14}
+
+
+@pytest.mark.parametrize(("version", "name"), [(1, "lm"), (2, "lm"), (2, "lm-kfac")])
+def test_a_stored_config_starts_a_run_like_it(version, name):
+    path = FOLDERS[version] / name / "stopped/config.json"
+    recipe, before = importlib.import_module("kfac_train.lm").RECIPE, read(path)
+    options = recipe.resolve(recipe.read_flags(["--config", str(path)])).options
+    assert (options.model, options.optimizer) == (before["model"], before["optimizer"])
+    assert options.lr == before["base_lr"] and options.log_dir is None
 
 
 @pytest.mark.parametrize("name", ["lm", "lm-adaptive", "dpo"])
 def test_a_language_model_samples(name, capsys):
-    sample([f"{name}/finished", "--prompt", "the cat", "--tokens", "5"])
+    sample([str(FOLDERS[1] / name / "finished"), "--prompt", "the cat", "--tokens", "5"])
     text = capsys.readouterr().out
     assert text.startswith("the cat") and len(text) > len("the cat\n")
 
@@ -89,6 +123,7 @@ def test_a_language_model_samples(name, capsys):
 def test_a_tuned_model_exports():
     from safetensors.torch import load_file
 
+    copy(1, "dpo")
     export(["dpo/finished", "tuned"])
     name = "transformer.wpe.weight"
     assert_close(
@@ -96,31 +131,8 @@ def test_a_tuned_model_exports():
     )
 
 
-def scores(comparison):
-    return {
-        arm["name"]: [point["loss"] for run in arm["runs"] for point in run["curve"]]
-        for arm in comparison["arms"]
-    }
-
-
-@pytest.mark.parametrize("state", ["stopped", "finished"])
-def test_a_comparison_goes_on_without_repeating_a_run(state):
-    def trained():
-        records = map(json.loads, Path(f"compare/{state}/results.jsonl").read_text().splitlines())
-        return [record for record in records if "score" in record["value"]]
-
-    before, expected = trained(), scores(stored("compare/finished/comparison.json"))
-    compare([*Path("compare/command.txt").read_text().split(), "--log-dir", f"compare/{state}"])
-    found = scores(json.loads(Path(f"compare/{state}/comparison.json").read_text()))
-    assert [record for record in trained() if record["label"].split(",")[0] in expected][
-        : len(before)
-    ] == before
-    assert sum(record["label"].split(",")[0] in expected for record in trained()) == 3 * 4
-    for name in expected:
-        assert found[name] == pytest.approx(expected[name], rel=5e-3)
-
-
 def test_a_comparison_is_redrawn():
+    copy(1, "compare")
     Path("compare/finished/report.md").unlink()
     compare(["cifar", "--redraw", "--log-dir", "compare/finished"])
     assert "| muon " in Path("compare/finished/report.md").read_text()

@@ -15,9 +15,7 @@ from kfac_train.curvature.wrappers import plain_name, unwrap
 from kfac_train.runtime.errors import DamagedCheckpointError, UsageError, first_line
 from kfac_train.runtime.files import atomic_write
 from kfac_train.runtime.shards import split_like
-from kfac_train.training.checkpoints import sharded
-
-FORMAT_VERSION = 1
+from kfac_train.training.checkpoints import migrations, sharded
 
 
 def model_weights(model: nn.Module, keep_vars: bool = False) -> dict[str, Tensor]:
@@ -79,7 +77,7 @@ def gather_state(
 ) -> dict[str, Any]:
     """A checkpoint, but for its `model`."""
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": migrations.FORMAT_VERSION,
         "optimizer": None if optimizer is None else optimizer.state_dict(),
         "preconditioner": None if preconditioner is None else preconditioner.state_dict(),
         "lr_scheduler": None if lr_scheduler is None else lr_scheduler.state_dict(),
@@ -131,17 +129,10 @@ def parse_checkpoint(content: bytes, path: Path) -> dict[str, Any]:
             f"{path} is damaged, or holds more than tensors and plain values"
         ) from None
     version = checkpoint.get("format_version", 0) if isinstance(checkpoint, dict) else 0
-    newest = (
-        sharded.FORMAT_VERSION if path.suffix == sharded.SUFFIX or path.is_dir() else FORMAT_VERSION
-    )
-    if not isinstance(version, int) or version > newest:
-        raise UsageError(
-            f"{path} has checkpoint format {version}, and this kfac_train reads format_version "
-            f"{newest} at most: upgrade kfac_train"
-        )
+    migrations.check_format(version, path)
     if not isinstance(checkpoint, dict) or not isinstance(checkpoint.get("model"), dict):
         raise DamagedCheckpointError(f"{path} is not a checkpoint: it has no 'model' weights")
-    return checkpoint
+    return migrations.migrate_checkpoint(checkpoint)
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
@@ -155,7 +146,7 @@ def peek_settings(path: Path) -> dict[str, Any] | None:
     try:
         path = path / sharded.REST if path.is_dir() else path
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        return dict(checkpoint.get("settings", {}))
+        return dict(migrations.migrate_checkpoint(checkpoint).get("settings", {}))
     except Exception:  # Damaged bytes can raise anything from a decoder.
         return None
 

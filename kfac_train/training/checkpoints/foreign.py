@@ -6,10 +6,10 @@ from kfac_train.runtime.errors import UsageError
 from kfac_train.training.checkpoints.resume import restore_optimizer
 from kfac_train.training.learner import Learner
 from kfac_train.training.plan import Plan
-from kfac_train.training.records.progress import Progress
+from kfac_train.training.records.progress import RunProgress
 
 
-def adopt(theirs: TheirRun, learner: Learner, plan: Plan) -> Progress:
+def adopt(theirs: TheirRun, learner: Learner, plan: Plan) -> RunProgress:
     """Take all but the weights, and say what cannot carry over."""
     options, epoch = learner.options, theirs.epoch
     step = epoch * plan.steps_per_epoch
@@ -37,4 +37,4 @@ def adopt(theirs: TheirRun, learner: Learner, plan: Plan) -> Progress:
     elif preconditioner:
         notes.append("it has no K-FAC factors that the library reads, so they are gathered afresh")
     console.warn("; ".join(notes))
-    return Progress(step=step, epoch=epoch)
+    return RunProgress(step=step, epoch=epoch)

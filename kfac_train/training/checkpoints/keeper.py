@@ -15,17 +15,18 @@ from kfac_train.training.checkpoints import foreign, sharded
 from kfac_train.training.checkpoints.file import model_weights
 from kfac_train.training.checkpoints.resume import find_checkpoint
 from kfac_train.training.checkpoints.run_folder import Checkpoints, writing_to
-from kfac_train.training.checkpoints.settings import COUNTS, compare_settings, is_released, upgraded
-from kfac_train.training.corrections import corrections_for
+from kfac_train.training.checkpoints.settings import COUNTS, compare_settings
 from kfac_train.training.guards import BAD_STEPS_TO_DISTRUST, Health, all_finite
-from kfac_train.training.records.progress import Progress
-from kfac_train.training.run import Run
+from kfac_train.training.records.progress import RunProgress
+from kfac_train.training.run import TrainingRun
 
 
 class Keeper:
     """`call_hook(name, checkpoint)` lets the callbacks add and take their parts."""
 
-    def __init__(self, run: Run, folder: Path, call_hook: Callable[[str, Any], None]) -> None:
+    def __init__(
+        self, run: TrainingRun, folder: Path, call_hook: Callable[[str, Any], None]
+    ) -> None:
         self._run = run
         self._call_hook = call_hook
         self.folder = folder
@@ -60,19 +61,20 @@ class Keeper:
             return
         if "progress" not in checkpoint:
             raise UsageError("no Trainer wrote it; open it with kfac_train.load_checkpoint")
-        stored = upgraded(checkpoint["settings"], type(run.options))
+        stored = dict(checkpoint["settings"])
         stored |= {name: v for name, v in run.task.resolved.items() if stored.get(name) is None}
-        compare_settings({"parallel": "ddp"} | stored, run.settings, run.options)
+        compare_settings(stored, run.settings, run.options)
         if "checksums" in checkpoint:
             checkpoint |= self._read_shards(checkpoint)
         self._load_weights(checkpoint)
         learner.criterion.load_state_dict(checkpoint["criterion"])
-        run.progress = Progress(**checkpoint["progress"])
+        run.progress = RunProgress(**checkpoint["progress"])
         run.health = Health(**checkpoint["health"])
         run.plan.resume_at(run.progress.step, run.progress.epoch)
         self._compare_content(checkpoint.get("fingerprints", {}), stored)
-        if is_released(checkpoint["settings"]):
-            self._announce_corrections()
+        if stored["holdout"] != run.options.holdout:  # Its scores were of other examples.
+            run.progress.val_metrics, run.progress.best_score = {}, None
+            run.progress.validated_step = None
         if not run.options.eval_only:
             learner.load_state_dict(checkpoint, run.progress.step)
 
@@ -116,13 +118,6 @@ class Keeper:
         if changes.keys() != {fingerprints.WEIGHTS}:
             run.progress.val_metrics, run.progress.best_score = {}, None
 
-    def _announce_corrections(self) -> None:
-        run = self._run
-        trains = not run.options.eval_only and run.progress.step < run.plan.total_steps
-        native = run.options.has_preconditioner and run.options.kfac_backend == "native"
-        for correction in corrections_for(run.task, run.learner.model, with_kfac=trains and native):
-            console.warn(f"this run began under version 0.1, and gets a correction: {correction}")
-
     def prepare_folder(self) -> None:
         """Move aside what this run does not follow from, and write its settings."""
         run, origin = self._run, self.resumed_from
@@ -142,7 +137,7 @@ class Keeper:
         step = run.progress.step
         if run.health.bad_steps_in_a_row >= min(BAD_STEPS_TO_DISTRUST, max(1, step)):
             raise self.diverged()
-        best = run.progress.new_best(learner.criterion)
+        best = run.new_best()
         if is_best := best is not None:
             run.progress.best_score = best
 

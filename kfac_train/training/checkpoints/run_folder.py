@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import hashlib
-import json
 import os
 import re
 import shutil
@@ -59,9 +58,7 @@ def default_folder(name: str, given: Mapping[str, Any]) -> Path:
     key = _job_key(job, given)
     restarted = any(os.environ.get(count, "0") != "0" for count in RESTART_COUNTS)
     # A job may fit several models with the same settings. A restart meets them in the same order.
-    for folder in sorted(RUNS.glob(f"{name}-*")):
-        if not (folder.name.endswith(key) or _adopt_released(folder, job, key, given)):
-            continue
+    for folder in sorted(RUNS.glob(f"{name}-*-{key}")):
         finished = (folder / "summary.json").exists()
         if not finished or (restarted and folder.absolute() not in _handed_out):
             break
@@ -69,18 +66,6 @@ def default_folder(name: str, given: Mapping[str, Any]) -> Path:
         folder = RUNS / f"{stem}-{key}"
     _handed_out.add(folder.absolute())
     return folder
-
-
-def _adopt_released(folder: Path, job: str, key: str, given: Mapping[str, Any]) -> bool:
-    """Version 0.1 named a job's folder after all its settings, and not after those given."""
-    mark = folder / f".job-{key}"  # Resuming rewrites config.json.
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        settings = json.loads((folder / "config.json").read_bytes())
-        del settings["world_size"]
-        agrees = all(settings.get(n, v) == v for n, v in json.loads(to_json(dict(given))).items())
-        if agrees and folder.name.endswith(_job_key(job, settings)):
-            mark.touch()
-    return os.path.exists(mark)
 
 
 def check_config(folder: Path) -> None:

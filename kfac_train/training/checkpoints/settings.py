@@ -9,121 +9,75 @@ from kfac_train.arms.options import OptimizerOptions
 from kfac_train.arms.registry import select_arm
 from kfac_train.runtime import console
 from kfac_train.runtime.errors import UsageError
-from kfac_train.settings.options import flag, released_values
+from kfac_train.settings.merge import Values, as_declared
+from kfac_train.settings.options import flag, names_of, option_types
+from kfac_train.training.checkpoints.migrations import migrate_settings
 from kfac_train.training.options import TrainingOptions
 
-Values = dict[str, Any]
-
-# Saved and compared with the settings, though no flag sets them.
+# These are saved and compared with the settings, though no flag sets them.
 COUNTS = {"world_size": "the number of processes", "examples": "the number of training examples"}
+_NOT_SETTINGS = (*COUNTS, "format_version")
 # These may name code to import, which a checkpoint never gets to choose.
-CODE = ("model", "criterion", "optimizer")
-# A stored value on the left gives way when the user sets something on the right.
-DISPLACED_BY = {
-    "max_steps": ("epochs",),
-    "warmup_epochs": ("warmup_fraction",),
-    "lr": ("base_lr",),
-    "base_lr": ("lr",),
-    "rate_scale": ("lr", "base_lr"),
-    "lr_schedule": ("lr_decay",),
-    "lr_decay": ("lr_schedule",),
-    "kfac_damping": ("kfac_relative_damping",),
-    "kfac_relative_damping": ("kfac_damping",),
-    "kfac_step_control": ("kfac_kl_clip",),
-    "kfac_step_size": ("kfac_step_control", "kfac_kl_clip"),
-    "kfac_kl_clip": ("kfac_step_control",),
-    "kfac_strategy": ("kfac_grad_worker_fraction",),
-    "kfac_grad_worker_fraction": ("kfac_strategy",),
-    "val_dir": ("train_dir",),
-    "val_data": ("data",),
-}
-# One on the left that equals the one on the right goes on following it.
-FOLLOWS = {"kfac_factor_update_freq": "kfac_update_freq", "val_batch_size": "batch_size"}
+_CODE = ("model", "criterion", "optimizer")
 
 
-def is_released(stored: Mapping[str, Any]) -> bool:
-    """Whether version 0.1 wrote these settings."""
-    return "base_lr" in stored and "rate_scale" not in stored
-
-
-def upgraded(stored: Mapping[str, Any], options_class: type) -> Values:
-    """Settings as they are saved today. Version 0.1 left out some, and saved others as null."""
-    if "base_lr" in stored:  # A run stored without this setting had one rate for all layers.
-        stored = {"input_lr_scale": 1.0, **stored}
-    if not is_released(stored):
-        return dict(stored)
-    scale = stored["world_size"] * stored["batches_per_allreduce"]
-    rate = {"rate_scale": scale, "lr": stored["base_lr"] * scale}
-    values = released_values(options_class) | dict(stored) | rate
-    if stored["kfac_update_freq"] and stored["kfac_backend"] == "native":
-        control = stored["kfac_step_control"] or ("kl" if stored["kfac_kl_clip"] else "fixed")
-        meant = {
-            "kfac_factor_update_freq": stored["kfac_update_freq"],
-            "kfac_relative_damping": None if stored["kfac_damping"] else 0.3,
-            "kfac_step_control": control,
-            "kfac_step_size": {"fixed": 0.1, "graft": 1.0}.get(control),
-            "kfac_kl_clip": 0.001 if control == "kl" else None,
-        }
-        values |= {name: value for name, value in meant.items() if stored[name] is None}
-    return values
-
-
-def beneath(given: Mapping[str, Any], stored: Mapping[str, Any]) -> Values:
-    """The stored values that the given ones neither replace nor contradict."""
-
-    def displaces(rival: str) -> bool:
-        value = given.get(rival)
-        return value is not None and not (isinstance(value, str) and value == stored.get(rival))
-
-    kept = {
-        name: tuple(value) if isinstance(value, list) else value
-        for name, value in stored.items()
-        if name not in given and not any(map(displaces, DISPLACED_BY.get(name, ())))
-    }
-    for follower, leader in FOLLOWS.items():
-        if leader in given and stored.get(follower) == stored.get(leader):
-            kept.pop(follower, None)
-    return kept
+def _used(stored: Mapping[str, Any], options_class: type) -> Values:
+    """Leave out each null that stands for "had no effect", and is not a value of its setting."""
+    required = {name for name, kind in option_types(options_class).items() if not kind.optional}
+    used = {name: v for name, v in stored.items() if not (v is None and name in required)}
+    return as_declared(options_class, used)
 
 
 def inherited(given: Mapping[str, Any], stored: Mapping[str, Any], options_class: type) -> Values:
-    """What a resumed run takes from the stored one, in place of today's defaults."""
-    stored = upgraded(stored, options_class)
-    fields = dataclasses.fields(options_class)
-    left = {*COUNTS, *(f.name for f in fields if f.metadata.get("on_resume") == "ignore")}
-    left |= {name for name in CODE if ":" in str(stored.get(name))}
+    """The layer that a resumed run takes from the stored one, in place of today's defaults."""
+    if not stored:
+        return {}
+    stored = _used(stored, options_class)
+    left = {*_NOT_SETTINGS, *names_of(options_class, on_resume="ignore")}
+    left |= {name for name in _CODE if ":" in str(stored.get(name))}
     if given.get("eval_only"):  # A model tuned on a hold-out is then scored on the real set.
         left.add("holdout")
-    values = {name: value for name, value in beneath(given, stored).items() if name not in left}
+    values = {name: value for name, value in stored.items() if name not in left}
     backend = stored.get("kfac_backend")
-    if stored and (
-        select_arm(values | dict(given)) is not select_arm(stored)
-        or given.get("kfac_backend", backend) != backend
-    ):
-        update = dataclasses.fields(OptimizerOptions) + dataclasses.fields(KFACOptions)
-        return {n: v for n, v in values.items() if n == "optimizer" or n not in _names(update)}
+    other_backend = backend is not None and given.get("kfac_backend", backend) != backend
+    if other_backend or select_arm(values | dict(given)) is not select_arm(stored):
+        # One optimizer's settings would be wrong for another, or refused by it.
+        its_own = (names_of(OptimizerOptions) | names_of(KFACOptions)) - {"optimizer"}
+        return {name: value for name, value in values.items() if name not in its_own}
     return values
 
 
-def _names(fields: Any) -> set[str]:
-    return {field.name for field in fields}
+def is_a_runs_config(content: Mapping[str, Any]) -> bool:
+    return "world_size" in content
+
+
+def for_a_new_run(config: Mapping[str, Any], options_class: type) -> Values:
+    """From a run's config.json, the settings that start another run like it."""
+    config = migrate_settings(config)
+    left = {"log_dir", "resume", "eval_only", *_NOT_SETTINGS, *names_of(options_class, hidden=True)}
+    if ":" in str(config.get("criterion")):  # Its options are in `criterion_option` too.
+        left |= config.keys() - names_of(options_class)
+    return {name: value for name, value in config.items() if name not in left}
 
 
 def compare_settings(saved: Values, current: Values, options: TrainingOptions) -> None:
     """Name each setting that changed, and refuse those that the saved state cannot follow."""
+    saved, current = _used(saved, type(options)), _used(current, type(options))
     policy = {f.name: f.metadata.get("on_resume") for f in dataclasses.fields(options)}
-    if asks_for_curvature(saved, by_default=True) != options.uses_curvature:
-        policy["kfac_update_freq"] = "refuse"
-    # One change of the rate is named once, by the flag that sets it.
-    by_base = "rate_scale" in options.implied and saved.get("base_lr") != options.base_lr
-    policy |= dict.fromkeys(("rate_scale", "lr" if by_base else "base_lr"), "ignore")
+    # A change of the rate is named once, by the flag that made it.
+    saved["base_lr"] = saved["base_lr"] or saved["lr"]
+    policy["base_lr" if options.base_lr in (None, saved["base_lr"]) else "lr"] = "ignore"
     if options.eval_only:  # Scoring does not depend on how the model was trained.
-        training = _names(dataclasses.fields(TrainingOptions)) - {"holdout", "split", "precision"}
+        training = names_of(TrainingOptions) - {"holdout", "split", "precision"}
         policy |= dict.fromkeys(training | set(COUNTS), "ignore")
+    elif asks_for_curvature(saved, by_default=True) != options.uses_curvature:
+        policy["kfac_update_freq"] = "refuse"
+    if options.holdout:  # Another hold-out would score examples that the run has trained on.
+        policy["holdout"] = "refuse"
     changes = {
-        name: f"{COUNTS.get(name) or flag(name)} was {saved[name]!r} and is now {value!r}"
-        for name, value in current.items()
-        if name in saved and saved[name] != value and policy.get(name) != "ignore"
+        name: f"{COUNTS.get(name) or flag(name)} was {_shown(saved[name])} and is now {_shown(now)}"
+        for name, now in current.items()
+        if name in saved and saved[name] != now and policy.get(name) != "ignore"
     }
     if refused := [text for name, text in changes.items() if policy.get(name) == "refuse"]:
         raise UsageError(
@@ -131,3 +85,7 @@ def compare_settings(saved: Values, current: Values, options: TrainingOptions) -
         )
     for text in changes.values():
         console.warn(f"resuming with a changed setting: {text}")
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else repr(list(value) if isinstance(value, tuple) else value)

@@ -26,8 +26,8 @@ from kfac_train.runtime import distributed
 from kfac_train.runtime.errors import DamagedCheckpointError, UsageError, first_line
 from kfac_train.runtime.files import PARTIAL_PREFIX
 from kfac_train.runtime.shards import is_sharded
+from kfac_train.training.checkpoints.migrations import FORMAT_VERSION
 
-FORMAT_VERSION = 2
 SUFFIX = ".dcp"
 REST = "rest.pt"
 METADATA = ".metadata"

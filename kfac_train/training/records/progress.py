@@ -11,7 +11,7 @@ from kfac_train.training.records.writers import describe
 
 
 @dataclass
-class Progress:
+class RunProgress:
     """It is saved with each checkpoint."""
 
     step: int = 0
@@ -32,19 +32,19 @@ class Progress:
         sign = 1 if criterion.higher_is_better else -1
         return score if self.best_score is None or sign * score > sign * self.best_score else None
 
-    def summary(self, checkpoint: Path, folder: Path, **counts: int) -> dict[str, Any]:
+    def summary(self, checkpoint: Path, folder: Path, **facts: Any) -> dict[str, Any]:
         return {
             "steps": self.step,
             "train_seconds": self.train_seconds,
             "checkpoint": os.path.relpath(checkpoint, folder),
-            **counts,
+            **facts,
             **{f"val_{name}": value for name, value in self.val_metrics.items()},
         }
 
-    def closing_message(self, checkpoint: Path, summary_file: Path) -> str:
+    def closing_message(self, checkpoint: Path, summary_file: Path, scored_on: str) -> str:
         lines = [f"Done: {self.step:,} steps in {self.train_seconds:.1f} s of training"]
         if self.val_metrics:
-            lines.append(f"  validation  {describe(self.val_metrics)}")
+            lines.append(f"  {scored_on:<10}  {describe(self.val_metrics)}")
         lines += [f"  checkpoint  {checkpoint}", f"  summary     {summary_file}"]
         if (folder := summary_file.parent).joinpath("metrics.jsonl").exists():
             lines.append(f"  curves      tensorboard --logdir {folder}, or metrics.jsonl there")

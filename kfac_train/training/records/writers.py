@@ -54,8 +54,14 @@ class FolderRecords(Records):
     """Records after `first_step` are dropped on opening, since those steps will run again."""
 
     def __init__(
-        self, folder: Path, first_step: int, total_steps: int, settings: Mapping[str, Any]
+        self,
+        folder: Path,
+        first_step: int,
+        total_steps: int,
+        settings: Mapping[str, Any],
+        scored_on: str,
     ) -> None:
+        self._scored_on = scored_on
         self._path = folder / "metrics.jsonl"
         with writing_to(folder):
             kept = [r for r in read_json_lines(self._path) if r.get("step", 0) <= first_step]
@@ -90,7 +96,7 @@ class FolderRecords(Records):
         line = f"step {step}/{self._total_steps}, epoch {place['epoch']:.2f}:"
         now = time.monotonic()
         if split != "train":
-            console.say(f"{line} validation {describe(metrics)}")
+            console.say(f"{line} {self._scored_on} {describe(metrics)}")
         elif not self._bar.disable:
             self._bar.set_postfix_str(describe(metrics), refresh=False)
         elif now - self._last_line >= PLAIN_LINE_SECONDS:
