@@ -3,17 +3,21 @@
 #
 #     benchmarks/experiments.sh NAME [more flags for compare]
 #
-# Each keeps its runs in benchmarks/results/NAME and runs only what is missing there. Delete that
-# folder to start afresh. Add --retime when the machine is idle.
+# Each keeps its runs in benchmarks/results/NAME. A stored run is reused only if its settings, its
+# data and the code are unchanged, and the output says so. Add --redraw to print the stored report
+# without training, or --retime to repeat the timing pass when the machine is idle.
 set -euo pipefail
 name=${1:?give the name of an experiment}
 shift
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
 more=(--log-dir "benchmarks/results/$name" "$@")
 compare() { python -m kfac_train.compare "$@" "${more[@]}"; }
-start_from() { # Reuse the runs of another experiment.
+start_from() { # Offer the runs of another experiment, which compare checks like its own.
+    local theirs=benchmarks/results/$1/results.jsonl ours=benchmarks/results/$name/results.jsonl
+    [ -f "$theirs" ] || return 0
     mkdir -p "benchmarks/results/$name"
-    cp -n "benchmarks/results/$1/results.jsonl" "benchmarks/results/$name/" || true
+    touch "$ours"
+    sort -u -o "$ours" "$ours" "$theirs"
 }
 
 cifar=(cifar --data-dir data/cifar10 --no-download)
@@ -116,8 +120,8 @@ kfac-pytorch)
         --timing-steps 20
     ;;
 lm-wikitext)
-    compare lm --data data/wikitext-2-small --tokenizer word --criterion adaptive_loss \
-        "${four_arms[@]}" --max-steps 150 --curve-points 1 --timing-steps 30
+    compare lm --data data/wikitext-2-small --model transformer --tokenizer word \
+        --criterion adaptive_loss "${four_arms[@]}" --max-steps 150 --curve-points 1 --timing-steps 30
     ;;
 fine-tuning-resnet18)
     [ -d data/small-folder ] || python benchmarks/make_image_folder.py data/cifar10 data/small-folder

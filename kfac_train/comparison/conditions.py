@@ -17,7 +17,15 @@ from kfac_train.comparison.reachable import UNREADABLE, digest_reachable
 from kfac_train.training import fingerprints
 
 # The libraries that supply models and optimizers. They are known by their versions.
-LIBRARIES = ("torch", "torchvision", "transformers", "timm", "peft", "pytorch_optimizer")
+LIBRARIES = (
+    "torch",
+    "torchvision",
+    "transformers",
+    "timm",
+    "peft",
+    "pytorch_optimizer",
+    "kfac_pytorch",
+)
 _INSTALLED = tuple(
     folder + os.sep
     for folder in (

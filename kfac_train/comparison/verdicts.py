@@ -11,8 +11,15 @@ TIMING_NOISE = 1.05
 ONE_SEED = "That is one seed, so the noise is unknown."
 
 
+def _with_noise(text: str, own: list[float], other: list[float], gap: str) -> str:
+    if len(own) == 1:
+        return f"{text} {ONE_SEED}"
+    overlap = min(own) <= max(other) and min(other) <= max(own)
+    return f"{text} {gap} is inside the noise between seeds." if overlap else text
+
+
 def on_arrival(outcome: Outcome, ours: Arrival, theirs: Arrival) -> str:
-    """`compare` is judged in seconds. A race has no timing pass, so it is judged in steps."""
+    """Only a timing pass can name a winner on the clock, and a race has none."""
     we, they = ours.arm.name, theirs.arm.name
     seeds = len(ours.steps)
     if not ours.reached and not theirs.reached:
@@ -41,16 +48,18 @@ def on_arrival(outcome: Outcome, ours: Arrival, theirs: Arrival) -> str:
             f"Undecided: {we} takes {figure} by the runs' own clocks, which count other load on "
             "the machine. Give --timing-steps above 0."
         )
+    if in_steps:
+        clock = statistics.fmean(ours.seconds) / statistics.fmean(theirs.seconds)
+        text = f"{we} takes {figure}, and {bound}{clock:.2f} of its seconds."
+        return _with_noise(text, own, rival, "The gap in steps")
     if seeds == 1:
-        side = "ahead" if ratio < 1 else "behind" if ratio > 1 else "level"
+        side = "ahead" if ratio < 1 else "behind"
         return f"{we} is {side}, with {figure}. {ONE_SEED}"
-    margin = 1.0 if in_steps else TIMING_NOISE
-    if max(own) * margin < min(rival):
+    if max(own) * TIMING_NOISE < min(rival):
         return f"{we} wins, with {figure}."
-    if min(own) > max(rival) * margin:
+    if min(own) > max(rival) * TIMING_NOISE:
         return f"{we} loses, with {figure}."
-    noise = "between seeds" if in_steps else "of seeds and timing"
-    return f"{we} takes {figure}, a gap that is inside the noise {noise}."
+    return f"{we} takes {figure}, a gap that is inside the noise of seeds and timing."
 
 
 def on_score(outcome: Outcome, ours: ArmResult, theirs: ArmResult) -> str:
@@ -70,7 +79,4 @@ def on_score(outcome: Outcome, ours: ArmResult, theirs: ArmResult) -> str:
         f"At full length {ours.name} is {side} {theirs.name} ({outcome.show(means[0])} against "
         f"{outcome.show(means[1])}), at {cost:.2f} times the cost of a step."
     )
-    if len(own) == 1:
-        return f"{text} {ONE_SEED}"
-    overlap = min(own) <= max(other) and min(other) <= max(own)
-    return f"{text} The gap is inside the noise between seeds." if overlap else text
+    return _with_noise(text, own, other, "The gap")
