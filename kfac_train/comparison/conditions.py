@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import kfac_train
+from kfac_train.comparison.opened_files import OpenedFiles, stamp
 from kfac_train.comparison.reachable import UNREADABLE, digest_reachable
 from kfac_train.training import fingerprints
 
@@ -69,9 +70,16 @@ class Conditions:
     Args:
         data: Fingerprints of the data and the starting weights.
         user_code: The user's functions and classes that the runs call, by name.
+        files: The files that those runs have read, if they are watched.
     """
 
-    def __init__(self, data: Mapping[str, Any], user_code: Mapping[str, object]) -> None:
+    def __init__(
+        self,
+        data: Mapping[str, Any],
+        user_code: Mapping[str, object],
+        files: OpenedFiles | None = None,
+    ) -> None:
+        self._opened = files or OpenedFiles()
         self._data = dict(data)
         self._roots = user_code
         modules = (str(getattr(root, "__module__", "")) for root in user_code.values())
@@ -114,7 +122,12 @@ class Conditions:
 
     def record(self) -> dict[str, Any]:
         code = {name: d for name, d in self._code.items() if name not in (self._scratch or ())}
-        return {"fingerprints": self._data, "code": code, "modules": self._modules()}
+        return {
+            "fingerprints": self._data,
+            "code": code,
+            "modules": self._modules(),
+            "files": self._opened.stamps(),
+        }
 
     def changes_since(self, record: Mapping[str, Any]) -> list[str]:
         """A few words on each difference from the conditions of a stored result."""
@@ -126,5 +139,6 @@ class Conditions:
                 found.append(f"{name} may have changed (it cannot be checked)")
             elif self._code.get(name) != digest:
                 found.append(f"{name} changed")
+        found += [f"{path} changed" for path, was in record["files"].items() if stamp(path) != was]
         modules = record["modules"].items()
         return found + [f"the module {n} changed" for n, d in modules if self._file_digest(n) != d]

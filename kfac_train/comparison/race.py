@@ -1,5 +1,6 @@
 """`race`: the comparison of optimizers, for a training loop of the user's own."""
 
+import contextlib
 import dataclasses
 import functools
 import numbers
@@ -12,6 +13,7 @@ import torch
 from kfac_train.comparison import report, search, targets
 from kfac_train.comparison.conditions import Conditions
 from kfac_train.comparison.ledger import ResultLedger, key_of
+from kfac_train.comparison.opened_files import OpenedFiles
 from kfac_train.comparison.outcome import ArmResult, Outcome, RunResult
 from kfac_train.comparison.race_arms import DEFAULT_ARMS, Factory, RaceArm, choose_arms
 from kfac_train.comparison.timing import describe_machine
@@ -104,10 +106,12 @@ class _Race:
         self.ledger = ResultLedger(folder, round(planned))
         # Seconds come from each run's own clock, so a run from another machine is of no use.
         machine = describe_machine(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        self.files = OpenedFiles()
         self.conditions = {
             name: Conditions(
                 {"the machine": machine},
                 {"train": train} | ({name: arm.factory} if arm.factory else {}) if folder else {},
+                self.files,
             )
             for name, arm in arms.items()
         }
@@ -149,7 +153,8 @@ class _Race:
         make = functools.partial(self.arms[arm.name].make, settings=settings, steps=steps)
 
         def train() -> RunResult:
-            result = self.loop.run(make, steps, seed, label)
+            with self.files.watching() if self.ledger.folder else contextlib.nullcontext():
+                result = self.loop.run(make, steps, seed, label)
             for conditions in self.conditions.values():
                 conditions.note_run()
             return result

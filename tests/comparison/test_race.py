@@ -1,6 +1,7 @@
 """`race`, on loops that are small enough to run hundreds of times."""
 
 import math
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,9 @@ import torch
 from processes import ROOT
 from torch import nn
 
+import kfac_train
 from kfac_train import race
+from kfac_train.comparison.outcome import Outcome
 from kfac_train.runtime.errors import UsageError
 
 
@@ -42,6 +45,32 @@ def scored_by(score):
         return score(rates, seed)
 
     return train
+
+
+def test_the_default_race_its_report_and_its_files(capsys):
+    result = race(regression, 20, trials=2, seeds=2, log_dir="out")
+    text, outcome = str(result), result.outcome
+    assert "adamw, search trial 1" in capsys.readouterr().out
+    assert "kfac-optimizer is KFACOptimizer, run with no search" in text
+    assert "To reach adamw's score after 20 steps" in text and "noise" in text
+    assert [bool(arm.trials) for arm in outcome.arms] == [False, True, True]
+    assert Outcome.read(Path("out")).arm("muon").runs == outcome.arm("muon").runs
+    assert Path("out/budgets.png").exists() and "| muon " in Path("out/report.md").read_text()
+
+    for arm in outcome.arms:  # The printed line makes the optimizer that was scored.
+
+        def make(model, arm=arm):
+            assert arm.python in text
+            optimizer = eval(arm.python, {"torch": torch, "kfac_train": kfac_train, "model": model})
+            if arm.trials:
+                schedule = torch.optim.lr_scheduler.LambdaLR(
+                    optimizer, lambda step: min(step + 1, (20 - step) / 19)
+                )
+                optimizer.register_step_post_hook(lambda *_: schedule.step())
+            return optimizer
+
+        again = sum(float(regression(make, 20, seed)) for seed in (1, 2)) / 2
+        assert again == pytest.approx(result.scores[arm.name], rel=1e-3)
 
 
 def test_a_rival_warms_up_and_decays_linearly():
@@ -140,10 +169,34 @@ def test_runs_are_reused_until_a_variable_of_the_loop_changes(capsys):
     assert "data changed" in capsys.readouterr().err
 
 
-SCRIPT = """
-import sys, torch, kfac_train
+def test_a_file_that_the_loop_reads_is_checked_and_one_that_it_writes_is_not():
+    def score(rates, seed):
+        Path("log.txt").write_text(str(seed))
+        return int(Path("log.txt").read_text()) * int(Path("data.txt").read_text())
+
+    def again():
+        return race(scored_by(score), 1, arms=["adamw"], trials=0, seeds=1, log_dir="out")
+
+    Path("data.txt").write_text("1")
+    again()
+    Path("log.txt").unlink()
+    assert "reused" in str(again())
+    Path("data.txt").write_text("10")
+    assert again().scores == {"adamw": 10}
+
+
+def test_a_race_in_which_everything_diverges_still_reports():
+    result = race(scored_by(lambda *_: math.nan), 2, arms=["muon", "adamw"], seeds=1, log_dir="out")
+    assert "adamw diverged, so it sets no target" in str(result)
+
+
+IMPORTS_LITTLE = """
+import sys
 from kfac_train import KFACOptimizer
 assert not {"optuna", "matplotlib", "kfac_train.comparison"} & set(sys.modules)
+"""
+SCRIPT = """
+import sys, torch, kfac_train
 loader = torch.utils.data.DataLoader(torch.arange(8.0)[:, None], shuffle=True)
 
 class Net(torch.nn.Linear):
@@ -167,13 +220,12 @@ for SCALE in sys.argv[1:]:
 """
 
 
-def test_a_scripts_runs_are_reused_by_another_process(monkeypatch):
+def test_a_scripts_runs_are_reused_by_another_process(monkeypatch, capsys):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))
     Path("script.py").write_text(SCRIPT)
-    for scales in (["1"], ["1", "2"]):
-        done = subprocess.run(
-            [sys.executable, "script.py", *scales], text=True, capture_output=True
-        )
-        assert done.returncode == 0, done.stderr
-    assert "1.0 True" in done.stdout and "2.0 False" in done.stdout
-    assert "SCALE changed" in done.stderr
+    subprocess.run([sys.executable, "-c", IMPORTS_LITTLE + SCRIPT, "1"], check=True)
+    monkeypatch.setattr(sys, "argv", ["script.py", "1", "2"])
+    runpy.run_path("script.py", run_name="__main__")
+    said = capsys.readouterr()
+    assert "1.0 True" in said.out and "2.0 False" in said.out and "SCALE changed" in said.err
