@@ -14,11 +14,11 @@ from kfac_train.arms.groups import suits_fused_kernels
 from kfac_train.arms.muon import muon_for
 from kfac_train.comparison.search import Ranges, Settings
 from kfac_train.optimizer import KFACOptimizer
+from kfac_train.optimizer.schedule import planned_shape
 from kfac_train.runtime.errors import UsageError
 
 Factory = Callable[..., Optimizer]
 DEFAULT_ARMS = ("kfac-optimizer", "adamw", "muon")
-WARM_UP_SHARE = 0.05
 # Their centres, where a search starts, are a decay of 0.03 and a momentum of 0.9.
 DECAYS = (0.001, 1.0)
 MOMENTA = (0.6, 0.975)
@@ -57,14 +57,13 @@ class RaceArm:
 
 
 def _follow_schedule(optimizer: Optimizer, steps: int) -> None:
-    """Warm up linearly and then decay linearly to zero, as `KFACOptimizer` does."""
-    warm_up = max(1, round(WARM_UP_SHARE * steps))
+    """Give a rival the very warm-up and decay that `KFACOptimizer` gives itself."""
     taken = 0
 
     def set_rates(*_: Any) -> None:
-        share = min((taken + 1) / warm_up, (steps - taken) / max(1, steps - warm_up))
+        share = planned_shape(taken, steps)
         for group in optimizer.param_groups:
-            group["lr"] = group.setdefault("initial_lr", group["lr"]) * max(0.0, share)
+            group["lr"] = group.setdefault("initial_lr", group["lr"]) * share
 
     def advance(*_: Any) -> None:
         nonlocal taken
