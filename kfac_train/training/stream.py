@@ -49,7 +49,7 @@ class Stream(Callback):
     ) -> Generator[Any, None, None]:
         """Whole steps are read at once, so that all ranks are at the same place between them."""
         items, size = self._endless(), options.batch_size
-        per_step = size * options.workers
+        per_step = size * options.batches_per_step
 
         def read(step: int, count: int) -> list[Any]:
             with torch.random.fork_rng(devices=[]):
