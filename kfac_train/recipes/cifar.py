@@ -1,4 +1,4 @@
-"""Train a CIFAR ResNet, with K-FAC unless --kfac-update-freq is 0."""
+"""Train a CIFAR ResNet, by default with SGD and the KFAC preconditioner."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -51,7 +51,7 @@ def build_task(options: CifarOptions, device: torch.device) -> Task:
         return fit_to_images(model, options.model, images, classes, channels_last=channels_last)
 
     test_data = TensorImages(test, normalisation, device)
-    return Task(
+    task = Task(
         f"{options.model} on {title}",
         make_model,
         train_data,
@@ -63,6 +63,7 @@ def build_task(options: CifarOptions, device: torch.device) -> Task:
             "the test images": test_data.fingerprint(),
         },
     )
+    return task if options.holdout else task.without_leaks(options)
 
 
 def _task_kinds(values: Mapping[str, Any]) -> list[TaskKind]:

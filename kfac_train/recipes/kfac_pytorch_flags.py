@@ -135,7 +135,7 @@ def translate(values: Mapping[str, Any]) -> dict[str, Any]:
         )
     if any(a.ours != "local_rank" for a in aliased.values()) and "preset" not in ours:
         console.warn(
-            "where this command is silent, our defaults apply and not kfac-pytorch's: Nesterov "
+            "flags that are not given take our defaults and not kfac-pytorch's: Nesterov "
             "momentum, no decay of biases, a shorter run. --preset kaisa gives its defaults"
         )
     pattern = ours.pop("checkpoint_format", FILE_PATTERN)
@@ -145,9 +145,8 @@ def translate(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def advise(recipe: str, given: Mapping[str, Any], options: Any) -> None:
-    """If its damping or clip is about to run on our engine, print what we would run."""
-    clipped = options.kfac_kl_clip is not None and "kfac_kl_clip" not in options.implied
-    absolute = options.kfac_damping is not None or clipped
+    """If kfac-pytorch's damping or clip is about to run on our engine, suggest a better command."""
+    absolute = options.kfac_damping is not None or "kfac_kl_clip" in given
     if absolute and options.has_preconditioner and options.kfac_backend == "native":
         kept = {name: value for name, value in given.items() if not _NOT_PORTABLE.match(name)}
         command = shlex.join(

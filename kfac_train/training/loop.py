@@ -199,7 +199,9 @@ class Loop:
             was_finite = math.isfinite(progress.val_metrics.get("loss", math.nan))
             if (was_finite or run.health.bad_steps_in_a_row) and not run.options.eval_only:
                 raise self._keeper.diverged()
-            console.warn("the validation loss is not finite: check the validation data")
+            console.warn(
+                f"the {run.task.scored_on} loss is not finite: check the data that is scored"
+            )
         progress.validated_step, progress.val_metrics = self._step, metrics
         self._records.write("val", progress.place(), metrics)
         self._call_hook("on_validate_end", metrics)

@@ -113,7 +113,7 @@ class OutputOptions:
 
 @dataclass(kw_only=True)
 class TrainingOptions(OutputOptions, MachineOptions, UpdateOptions, LengthOptions):
-    """Every setting, resolved. `implied` names those that were worked out from the others."""
+    """Every setting, checked, with the unset ones worked out from the others."""
 
     optimizer: str = option(
         "sgd",
@@ -128,7 +128,6 @@ class TrainingOptions(OutputOptions, MachineOptions, UpdateOptions, LengthOption
         if callable(self.optimizer):
             self.optimizer = NamedFactory.of(self.optimizer)
         check_options(self)
-        self.implied: set[str] = set()
         self.compile |= self.cuda_graphs
         if self.cuda_graphs and self.batches_per_allreduce > 1:
             raise UsageError("--cuda-graphs cannot accumulate: drop --batches-per-allreduce")
@@ -186,9 +185,8 @@ class TrainingOptions(OutputOptions, MachineOptions, UpdateOptions, LengthOption
 
     def _imply(self, **values: Any) -> None:
         for name, value in values.items():
-            if getattr(self, name) is None and value is not None:
+            if getattr(self, name) is None:
                 setattr(self, name, value)
-                self.implied.add(name)
 
     def _resolve_kfac(self) -> None:
         if self.optimizer == "kfac":
@@ -221,9 +219,7 @@ class TrainingOptions(OutputOptions, MachineOptions, UpdateOptions, LengthOption
         # A stored run has both, and keeps its `lr` whatever the number of processes is now.
         if self.lr is None and self.base_lr is not None:
             self.lr = self.base_lr * self.batches_per_step
-        for name in ("lr", "weight_decay"):
-            if getattr(self, name) is None:
-                setattr(self, name, self.arm.own_defaults.get(name))
+        self._imply(**self.arm.own_defaults)
         if self.lr is None and self.input_lr_scale != 1:
             raise UsageError("--input-lr-scale multiplies a rate, so give --lr too")
         if self.lr_schedule is None:

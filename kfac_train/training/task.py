@@ -1,5 +1,6 @@
 """What a run is made of, whether a recipe or a user of `Trainer` supplies it."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -7,7 +8,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from kfac_train.criteria import CriterionConfig
-from kfac_train.data.examples import Examples
+from kfac_train.data.examples import Examples, without_copies
+from kfac_train.runtime import console
 from kfac_train.training.callbacks import Callback, ModelCallback
 from kfac_train.training.stream import Stream
 
@@ -46,6 +48,23 @@ class Task:
     def examples(self) -> int | None:
         """`None` for a stream."""
         return None if isinstance(self.train_data, Stream) else len(self.train_data)
+
+    def without_leaks(self, options: Any) -> "Task":
+        """Leave out of the score each example that is trained on. A stored run keeps its split."""
+        train, valid = self.train_data, self.val_data
+        if (
+            options.split_version < 2
+            or isinstance(train, Stream)
+            or not isinstance(valid, Examples)
+        ):
+            return self
+        if (unseen := without_copies(valid, train)) is not None:
+            return dataclasses.replace(self, val_data=unseen)
+        console.warn(
+            "every validation example is in the training data, so the score is a training score, "
+            "and chooses no best checkpoint"
+        )
+        return dataclasses.replace(self, scored_on="training")
 
     def model_callback(self, options: Any) -> ModelCallback:
         model = self.make_model

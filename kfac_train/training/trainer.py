@@ -130,7 +130,8 @@ class Trainer:
         if self._task.val_data is not None:
             parts["the validation data"] = self._task.val_data
         known = {n: data.fingerprint() for n, data in parts.items() if isinstance(data, Examples)}
-        return dataclasses.replace(self._task, fingerprints=known)
+        task = dataclasses.replace(self._task, fingerprints=known)
+        return task if job.options.holdout else task.without_leaks(job.options)
 
     def _identity(self) -> dict[str, Any]:
         """What tells this run from others of the same cluster job."""
@@ -186,6 +187,8 @@ class Trainer:
             if keeper.resumed_from:
                 self._say(f"Resumed from {keeper.resumed_from} at step {first_step}")
                 self._say_inherited(job)
+            if first_step >= run.plan.total_steps and not job.options.eval_only:
+                self._say("This run has already finished. To train again, give a new --log-dir")
             if job.options.eval_only:
                 Loop(run, keeper, self._records, stop, self._call_hook).validate()
             else:
@@ -243,6 +246,8 @@ class Trainer:
                 raise UsageError("holdout needs a map-style dataset: give val_data")
             train, val = hold_out(task.train_data, options.holdout, options.split)
             task = dataclasses.replace(task, train_data=train, val_data=val, scored_on="validation")
+            if options.split == "shuffled":  # A split by content keeps copies on one side.
+                task = task.without_leaks(options)
         plan = Plan(options, task.examples)
         settings = settings_to_save(job, task) | {"log_dir": str(folder)}
         if options.device == "auto":
