@@ -129,7 +129,7 @@ class CPO(PreferenceCriterion):
         beta: float = _beta(0.1)
         nll_weight: float = option(1.0, "weight of the chosen answer's NLL", NON_NEGATIVE)
         nll_reduction: Literal["sum", "mean"] = option(
-            "sum", "sum that NLL, as the paper does, or take TRL's mean over a batch's tokens"
+            "mean", "average that NLL over a batch's chosen tokens, as CPO's code does, or sum it"
         )
 
     def rewards(self, answers: Answers, batch: Any) -> Tensor:

@@ -11,9 +11,9 @@ from torch import Tensor
 from torchvision.transforms import v2
 
 from kfac_train.data.examples import DatasetExamples, Request
-from kfac_train.data.identity import fingerprint
-from kfac_train.data.image_files import UnreadableImageError, open_image
-from kfac_train.data.image_folders import Listing
+from kfac_train.data.identity import extended, fingerprint
+from kfac_train.data.image_files import GreyRanges, UnreadableImageError, open_image
+from kfac_train.data.image_listing import Listing
 from kfac_train.data.tensor_images import Normalisation
 from kfac_train.runtime import console
 from kfac_train.runtime.scores import IGNORE_INDEX
@@ -95,8 +95,10 @@ class FolderImages(DatasetExamples):
         augmentation: Augmentation,
         workers: int,
         crop: CentreCrop | None = None,
+        grey_ranges: GreyRanges | None = None,
     ) -> None:
         super().__init__(listing.labels, workers)
+        self.grey_ranges = grey_ranges
         self.listing = listing
         self.size = size
         self.transforms = {
@@ -112,11 +114,17 @@ class FolderImages(DatasetExamples):
 
     def fingerprint(self) -> str:
         listing = self.listing
-        return fingerprint(len(self), "images", listing.keys, listing.labels, listing.classes)
+        sampled = fingerprint(len(self), "images", listing.keys, listing.labels, listing.classes)
+        return extended(sampled, listing.file_keys)
+
+    def identities(self) -> list[np.ndarray]:
+        return [self.listing.file_keys, self.listing.pixel_keys]
 
     def item(self, index: int, training: bool) -> tuple[Tensor, int]:
         try:
-            image = open_image(self.listing.path(index), side=decoded_side(self.size))
+            image = open_image(
+                self.listing.path(index), side=decoded_side(self.size), grey_ranges=self.grey_ranges
+            )
         except UnreadableImageError as error:
             if index not in self._named:  # Only this rank or worker knows, so it speaks.
                 self._named.add(index)

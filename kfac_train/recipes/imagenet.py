@@ -8,11 +8,16 @@ import numpy as np
 import torch
 from torch import nn
 
-from kfac_train.data.examples import Examples, Subset, hold_out
+from kfac_train.data import stored_splits
+from kfac_train.data.examples import Examples, Subset, copies_in, hold_out, only
 from kfac_train.data.folder_images import IMAGENET, Augmentation, FolderImages
-from kfac_train.data.image_folders import Listing, list_images, split_folders
+from kfac_train.data.image_files import GreyRanges
+from kfac_train.data.image_folders import split_folders
+from kfac_train.data.image_listing import Listing, list_images
+from kfac_train.data.splits import LeftOut, is_named_as_test
 from kfac_train.models import vision
 from kfac_train.models.factories import fit_to_images
+from kfac_train.recipes.data_record import DataRecord
 from kfac_train.recipes.recipe import Recipe, RecipeOptions, Task
 from kfac_train.runtime import console
 from kfac_train.runtime.errors import UsageError
@@ -34,11 +39,16 @@ class ImageOptions(RecipeOptions):
     )
     val_dir: str | None = option(
         None,
-        "the same for validation; without it, a share is held out",
+        "the validation images, in one folder for each class; without it, a share is held out",
         goes_with="train_dir",
         once=True,
     )
-    val_share: float = option(0.1, "that share", OPEN_FRACTION, on_resume="refuse")
+    val_share: float = option(
+        0.1,
+        "share of --train-dir to hold out if there is no validation folder",
+        OPEN_FRACTION,
+        on_resume="refuse",
+    )
     image_size: int | None = option(
         None,
         f"side of the square that the model sees; by default the weights' own, or {STANDARD_SIZE}",
@@ -94,28 +104,56 @@ def _load_pretrained(model: nn.Module, pretrained: vision.Pretrained, classes: l
         raise UsageError(f"--weights: {error}. Check --model") from None
 
 
-def _listings(options: ImageOptions) -> list[Listing]:
+def _listings(options: ImageOptions, left_out: LeftOut) -> list[Listing]:
     """The training images and, if they have a folder, the validation images."""
     if not options.train_dir:
         raise UsageError("--train-dir is required: give a folder with one folder for each class")
-    train_dir = Path(options.train_dir).expanduser()
-    train_dir, val_dir = split_folders(train_dir) or (train_dir, None)
-    train = list_images(train_dir, "--train-dir")
+    root = Path(options.train_dir).expanduser()
+    given = Path(options.val_dir).expanduser() if options.val_dir else None
+    if options.split_version > 1:
+        train_dir, val_dir, apart = split_folders(root, given, left_out)
+    else:
+        (train_dir, val_dir), apart = stored_splits.image_folders(root), []
+    train = list_images(train_dir, "--train-dir", left_out, apart=apart)
     if len(train.classes) < 2:
         raise UsageError(
             f"--train-dir {train_dir} has one class, {train.classes[0]!r}, and needs two"
         )
-    if options.val_dir:
-        val_dir = Path(options.val_dir).expanduser()
-    if val_dir is None:
+    if (val_dir := given or val_dir) is None:
         return [train]
-    val = list_images(val_dir, "--val-dir" if options.val_dir else "--train-dir", train.classes)
-    if len(copies := np.flatnonzero(np.isin(val.keys, train.keys))):
-        console.warn(
-            f"{len(copies):,} validation images are copies of training images, which flatters the "
-            f"score; the first is {val.path(copies[0])}"
+    title = "--val-dir" if given else "the validation folder"
+    return [train, list_images(val_dir, title, left_out, train.classes)]
+
+
+def _hold_out(images: FolderImages, options: ImageOptions) -> list[Examples]:
+    train, valid = hold_out(images, options.val_share, options.split)
+    assert isinstance(valid, Subset)
+    held, labels = np.isin(np.arange(len(images)), valid.indices), images.listing.labels
+    # A class that is held out whole could never be learned.
+    scored = held & np.isin(labels, labels[~held])
+    if options.split_version == 1 or not scored.any() or (scored == held).all():
+        return [train, valid]
+    return [only(images, ~scored), only(images, scored)]
+
+
+def _without_copies(
+    valid: Examples, train: Examples, listing: Listing, split_version: int, left_out: LeftOut
+) -> Examples:
+    copies = copies_in(valid, train)
+    if not copies.any():
+        return valid
+    found = f"{copies.sum():,} of {len(valid):,} validation images are copies of training images"
+    if split_version == 1:
+        console.warn(f"{found}. This run keeps its split, and a new run would leave them out")
+        return valid
+    if copies.all():
+        raise UsageError(
+            f"{found}, so the score would mean nothing. Give --val-dir other images, or give "
+            "--train-dir the training folder alone, so that a share is held out"
         )
-    return [train, val]
+    paths = map(listing.path, only(valid, copies).indices.tolist())
+    left_out.add("they are validation images that are copies of training images", *paths)
+    return only(valid, ~copies)
 
 
 def _understood(listings: list[Listing], splits: list[Examples], seen_as: dict[str, Any]) -> str:
@@ -136,13 +174,14 @@ def _understood(listings: list[Listing], splits: list[Examples], seen_as: dict[s
     ]
     if crop:
         lines.append(f"scored on the weights' own centre crop: {crop[0]:.3g} of a side, {crop[1]}")
-    if deep := sum(listing.deep for listing in listings):
-        lines.append(f"{deep:,} images have more than 8 bits, and each is scaled by its own range")
+    for kind, (low, high) in (seen_as["grey_ranges"] or {}).items():
+        lines.append(f"grey images with deep {kind} pixels are scaled from {low:g} to {high:g}")
     return "".join(f"\n  {line}" for line in lines)
 
 
 def build_task(options: ImageOptions, device: torch.device) -> Task:
-    listings = _listings(options)
+    left_out = LeftOut()
+    listings = _listings(options, left_out)
     classes = listings[0].classes
     pretrained = None
     if options.weights:
@@ -151,15 +190,30 @@ def build_task(options: ImageOptions, device: torch.device) -> Task:
     followed = pretrained if options.eval_transform == "weights" else None
     size = options.image_size or (followed and followed.size) or STANDARD_SIZE
     crop = followed.crop if followed else None
-    splits: list[Examples] = [
-        FolderImages(listing, size, normalisation, options.augmentation, options.workers, crop)
+    # A stored run's model has learned from images that were each scaled by their own range.
+    ranges: GreyRanges | None = None
+    if options.split_version > 1:
+        ranges = listings[-1].grey_ranges | listings[0].grey_ranges
+    folders = [
+        FolderImages(
+            listing, size, normalisation, options.augmentation, options.workers, crop, ranges
+        )
         for listing in listings
     ]
     fingerprints = {
-        name: split.fingerprint() for name, split in zip(("--train-dir", "--val-dir"), splits)
+        name: folder.fingerprint() for name, folder in zip(("--train-dir", "--val-dir"), folders)
     }
-    if len(splits) == 1:
-        splits = list(hold_out(splits[0], options.val_share, options.split))
+    splits: list[Examples] = [*folders] if len(folders) > 1 else _hold_out(folders[0], options)
+    splits[1] = _without_copies(splits[1], splits[0], listings[-1], options.split_version, left_out)
+    left_out.report()
+    record = DataRecord(
+        left_out,
+        training_folder=str(listings[0].root),
+        validation_folder=str(listings[1].root) if len(listings) > 1 else None,
+        training_images=len(splits[0]),
+        validation_images=len(splits[1]),
+    )
+    is_test = options.split_version > 1 and is_named_as_test(Path(options.val_dir or ""))
 
     def make_model() -> nn.Module:
         model = vision.build_classifier(options.model, len(classes), size)
@@ -172,17 +226,18 @@ def build_task(options: ImageOptions, device: torch.device) -> Task:
         return model
 
     seen_as = {"name": options.model, "size": size, "augmentation": options.augmentation}
-    seen_as |= normalisation._asdict() | {"crop": crop and list(crop)}
+    seen_as |= normalisation._asdict() | {"crop": crop and list(crop), "grey_ranges": ranges}
     return Task(
         f"{options.model} on {len(splits[0]):,} images in {len(classes):,} classes"
         + _understood(listings, splits, seen_as),
         make_model,
         splits[0],
         splits[1],
-        callbacks=[ImageState(classes, seen_as)],
+        callbacks=[ImageState(classes, seen_as), record],
+        scored_on="test" if is_test else "validation",
         may_idle=":" in options.model,
         fingerprints=fingerprints,
-        resolved={"image_size": size},
+        resolved={"image_size": size, **({"val_share": None} if len(listings) > 1 else {})},
     )
 
 

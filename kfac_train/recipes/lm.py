@@ -1,6 +1,5 @@
-"""Train a causal language model on text, with K-FAC unless --kfac-update-freq is 0."""
+"""Train or fine-tune a causal language model on text: by default a Llama, with KFACOptimizer."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,27 +9,37 @@ import torch
 from torch import nn
 
 from kfac_train.arms.arm import TaskKind
+from kfac_train.data.digests import default_cache_dir
 from kfac_train.data.text.corpus import Corpus, Windows, is_tokenised, load_corpus
+from kfac_train.data.text.overlap import without_overlap
 from kfac_train.data.text.shards import Splits
 from kfac_train.data.text.tables import TABLE_SUFFIXES
 from kfac_train.data.text.text_files import format_suffix
 from kfac_train.data.text.tokenizers import OWN_KINDS, HuggingFaceTokenizer, Tokenizer, TokenNumbers
 from kfac_train.models.factories import call_factory
 from kfac_train.models.heads import AdaptiveHead, cutoffs_from_counts
+from kfac_train.recipes.data_record import DataRecord
 from kfac_train.recipes.language_state import OWN_MODELS, LanguageState, is_checkpoint
 from kfac_train.recipes.recipe import Recipe, Task
-from kfac_train.recipes.text import TextOptions, excerpt, load_pretrained, name_files
+from kfac_train.recipes.text import (
+    TextOptions,
+    excerpt,
+    load_pretrained,
+    name_files,
+    own_model,
+    paths_of,
+)
 from kfac_train.runtime import console
 from kfac_train.runtime.errors import UsageError
 from kfac_train.settings.options import FRACTION, NON_NEGATIVE, POSITIVE, option
 
-OWN_MODEL = "transformer"
+OWN_MODEL = "llama"
 OWN_CONTEXT = 64
 
 
 @dataclass(kw_only=True)
 class LMOptions(TextOptions):
-    """corpus, tokenizer, and our own models: transformer and llama"""
+    """corpus and tokenizer"""
 
     text_field: str = option(
         "text", "the field of a row that holds its document; '' reads JSON as text"
@@ -52,10 +61,7 @@ class LMOptions(TextOptions):
     cache_dir: str | None = option(
         None, "for large corpora's tokens; by default ~/.cache/kfac_train", on_resume="ignore"
     )
-    layers: int = option(3, "transformer blocks", POSITIVE, on_resume="refuse")
-    width: int = option(128, "features per token", POSITIVE, on_resume="refuse")
-    heads: int = option(4, "attention heads", POSITIVE, on_resume="refuse")
-    dropout: float = option(0.0, "on each block's two branches", FRACTION)
+    dropout: float = option(0.0, "dropout on each block's two branches", FRACTION)
     cutoffs: tuple[int, ...] = option(
         (),
         "frequency ranks at which adaptive_loss starts each tail; by default from the counts",
@@ -82,16 +88,10 @@ def _cutoffs(options: LMOptions, corpus: Corpus) -> list[int]:
 def _new_model(options: LMOptions, corpus: Corpus, context: int) -> nn.Module:
     if options.model not in OWN_MODELS:
         return call_factory(options.model, vocab_size=corpus.vocab_size)
-    if options.width % options.heads:
-        raise UsageError(f"--width {options.width} must be a multiple of --heads {options.heads}")
-    if options.model == "llama" and options.width // options.heads % 2:
-        raise UsageError("--model llama turns features in pairs: --width / --heads must be even")
-    model = OWN_MODELS[options.model](
+    model = own_model(
+        options,
         corpus.vocab_size,
-        context=context,
-        layers=options.layers,
-        width=options.width,
-        heads=options.heads,
+        context,
         dropout=options.dropout,
         cutoffs=_cutoffs(options, corpus),
     )
@@ -135,7 +135,7 @@ def _understood(corpus: Corpus, splits: Splits, valid: Windows) -> list[str]:
 
 
 def build_task(options: LMOptions, device: torch.device) -> Task:
-    splits = options.find_files()  # Before a model is fetched.
+    splits, left_out = options.find_files()  # A mistake here shows before a model is fetched.
     if not options.text_field and format_suffix(splits.train[0].path) in TABLE_SUFFIXES:
         console.warn(
             f"{splits.train[0].path} is read as plain text, so the model learns its syntax too. "
@@ -156,16 +156,19 @@ def build_task(options: LMOptions, device: torch.device) -> Task:
         known = shape.get("config", shape).get("vocab_size", len(tokenizer))
         if (options.vocab_size or 0) > known:
             raise UsageError(f"--vocab-size is over the {known:,} tokens that --model has")
-    cache = options.cache_dir or Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")) / "kfac_train"
+    cache = Path(options.cache_dir).expanduser() if options.cache_dir else default_cache_dir()
     corpus = load_corpus(
         splits,
         tokenizer,
-        Path(cache).expanduser(),
+        cache,
         text_field=options.text_field,
         val_share=options.val_share,
         vocab_size=options.vocab_size,
         quiet=options.quiet,
     )
+    held_out = len(corpus.valid)
+    if options.split_version > 1:
+        corpus = without_overlap(corpus, options.val_tokens, cache)
     valid = Windows(corpus.valid, context, options.val_tokens)
 
     def make_model() -> nn.Module:
@@ -178,16 +181,29 @@ def build_task(options: LMOptions, device: torch.device) -> Task:
             )
         return model
 
-    title = f"{Path(options.model).name} on {options.data_path.name}"
+    title = f"{Path(options.model).name} on {options.data_name}"
     title += f" ({len(corpus.train):,} tokens, {corpus.vocab_size:,} in the vocabulary)"
+    record = DataRecord(
+        left_out,
+        **paths_of(splits),
+        training_tokens=len(corpus.train),
+        validation_tokens=len(corpus.valid),
+        validation_tokens_also_in_training=held_out - len(corpus.valid),
+    )
+    resolved = {"context": context, **options.without_effect(splits)}
+    if options.model not in OWN_MODELS:
+        resolved["dropout"] = None
+    if corpus.tokenizer.kind in OWN_KINDS:
+        resolved["tokenizer"] = corpus.tokenizer.kind
     return Task(
         "\n  ".join([title, *_understood(corpus, splits, valid)]),
         make_model,
         Windows(corpus.train, context),
         valid,
-        callbacks=[LanguageState(corpus.tokenizer, context, corpus.vocab_size)],
+        callbacks=[LanguageState(corpus.tokenizer, context, corpus.vocab_size), record],
+        scored_on=options.scored_on(splits),
         fingerprints=dict(zip(("--data", "--val-data"), corpus.fingerprints)),
-        resolved={"context": context},
+        resolved=resolved,
         may_idle=options.model not in OWN_MODELS or options.criterion == "adaptive_loss",
     )
 
@@ -206,6 +222,7 @@ RECIPE = Recipe(
     criteria={"cross_entropy": "token_cross_entropy", "adaptive_loss": "adaptive_loss"},
     defaults={
         "model": OWN_MODEL,
+        "optimizer": "kfac",
         "epochs": 2,
         "batch_size": 32,
         "clip_grad_norm": 1.0,

@@ -1,6 +1,7 @@
 import gzip
 import json
 import os
+import random
 import shutil
 import signal
 from pathlib import Path
@@ -13,10 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from processes import finish, start
 
+from kfac_train.data import digests
 from kfac_train.data.examples import Request
-from kfac_train.data.text import corpus, text_files, token_cache
+from kfac_train.data.text import corpus, overlap, text_files, token_cache
 from kfac_train.data.text.corpus import Windows, load_corpus
-from kfac_train.data.text.shards import find_splits
 from kfac_train.data.text.tokenizers import TokenNumbers
 from kfac_train.runtime.errors import UsageError
 
@@ -86,7 +87,7 @@ def test_shards_of_every_format_give_documents_that_end(as_if_large, capsys):
     train, valid = (text.split("<eos>") for text in texts(load("data")))
     assert (train, valid) == ([*DOCUMENTS[:99], TEXT, ""], [*DOCUMENTS[99:], ""])
     errors = capsys.readouterr().err
-    assert all(words in errors for words in ("'url'", "README.md", "2 rows have no", "line 51"))
+    assert all(words in errors for words in ("'url'", "2 rows have no", "line 51"))
 
 
 @given(st.lists(st.sampled_from(DOCUMENTS), min_size=60, max_size=90))
@@ -176,27 +177,70 @@ def test_bad_token_files():
             load(name, TokenNumbers(50))
 
 
-@pytest.mark.parametrize(
-    ("files", "data", "val_data", "train", "valid"),
-    [
-        ("wiki.train.tokens Wiki.Valid.tokens wiki.test.tokens", ".", None, [0], [1]),
-        ("train.bin val.bin input.txt prepare.py meta.pkl", ".", None, [0], [1]),
-        ("trainset.txt valset.txt", ".", None, [0], [1]),
-        ("train0.txt train1.txt val0.txt train.py old/train.txt", ".", None, [0, 1], [2]),
-        ("a.jsonl.gz b.jsonl README.md logo.png", ".", None, [0, 1], []),
-        ("d/c4-train.0.json.gz d/c4-validation.0.json.gz README.md", ".", None, [0], [1]),
-        ("a/train-0.txt a/val-0.txt b.txt", "a/*.txt", None, [0], [1]),
-        ("s0.txt s1.txt s2.txt", "s*.txt", "s0.*", [1, 2], [0]),
-        ("a/train.txt a/val.txt b/test.txt", "a", "b", [0], [2]),
-        ("book[1].tex", "book[1].tex", None, [0], []),
-        ("book.txt runs/metrics.jsonl", ".", None, [0], []),
-        ("book.tex", ".", None, [0], []),
-    ],
-)
-def test_which_files_are_which_split(files, data, val_data, train, valid, capsys):
-    paths = [Path(name) for name in files.split()]
-    for path in paths:
-        path.parent.mkdir(exist_ok=True)
-        path.touch()
-    found = find_splits(Path(data), val_data and Path(val_data))
-    assert [[paths.index(file.path) for file in side] for side in found] == [train, valid]
+def test_any_changed_byte_changes_the_fingerprint_and_is_read_once(monkeypatch):
+    monkeypatch.setattr(corpus, "FINGERPRINT_BYTES", 0)
+    monkeypatch.setattr(digests, "REMEMBER_FROM_BYTES", 0)
+    monkeypatch.setattr(digests, "SETTLED_NANOSECONDS", 0)
+    write_tokens("tokens.bin", [1, 2, 3] * 200_000)
+    before, status = load("tokens.bin", TokenNumbers(9)).fingerprints, os.stat("tokens.bin")
+    with mock.patch.object(digests, "file_key", None):
+        assert load("tokens.bin", TokenNumbers(9)).fingerprints == before
+    while os.stat("tokens.bin").st_ctime_ns == status.st_ctime_ns:  # The clock is coarse.
+        with open("tokens.bin", "r+b") as file:
+            file.seek(40_000)  # This lies between two of the samples.
+            file.write(b"\7")
+        os.utime("tokens.bin", ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert load("tokens.bin", TokenNumbers(9)).fingerprints != before
+
+
+def prose(seed, words=150):
+    return (
+        " ".join(random.Random(seed).choices(["the", "cat", "sat", "on", "a", "mat"], k=words))
+        + "\n"
+    )
+
+
+def scored(val_tokens=0, **files):
+    shutil.rmtree("data", ignore_errors=True)
+    Path("data").mkdir()
+    for name, content in files.items():
+        Path("data", name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return texts(overlap.without_overlap(load("data"), val_tokens, Path("cache")))[1]
+
+
+@pytest.mark.parametrize("large", [False, True])
+def test_validation_documents_that_are_trained_on_are_not_scored(large, request, capsys):
+    if large:
+        request.getfixturevalue("as_if_large")
+    valid = [DOCUMENTS[150], DOCUMENTS[3].replace("\n", "  "), DOCUMENTS[151], DOCUMENTS[7]]
+    found = scored(train=as_jsonl(DOCUMENTS[:99]), valid=as_jsonl(valid))
+    assert found == f"{DOCUMENTS[150]}<eos>{DOCUMENTS[151]}<eos>"
+    assert "2 documents of the validation text" in capsys.readouterr().err
+    with pytest.raises(UsageError, match="all of the validation text"):
+        scored(train=as_jsonl(DOCUMENTS), valid=as_jsonl(DOCUMENTS[:9]))
+
+
+def test_validation_passages_that_are_trained_on_are_not_scored(monkeypatch, capsys):
+    monkeypatch.setattr(overlap, "CACHE_FROM_TOKENS", 0)
+    train = f"{prose(0)}#({prose(1)})#{prose(2)}"
+    for _ in ("computed", "cached"):
+        found = scored(train=train, valid=f"{prose(3)}({prose(1)}){prose(4)}")
+        assert found == prose(3) + prose(4)
+    with pytest.raises(UsageError, match="all of the validation text"):
+        scored(train=train, valid=prose(1))
+    # The end of the first file is held out, and the second file holds it in its middle.
+    first = prose(5, 2000)
+    assert first[-250:-50] not in scored(a=first, b=first + prose(6, 2000))
+    assert len(scored(text=TEXT * 9)) == len(TEXT) * 9 // 10
+    assert "repeats one text" in capsys.readouterr().err
+
+
+@given(*[st.lists(st.integers(0, 1), max_size=70)] * 2, st.sampled_from([4, 6, 10]))
+def test_shared_passages_against_a_plain_search(valid, train, length):
+    expected = set()
+    for first in range(len(valid) - length + 1):
+        if bytes(valid[first : first + length]) in bytes(train):
+            expected |= {*range(first, first + length)}
+    with mock.patch.multiple(overlap, CHUNK_TOKENS=17, TOKENS_AT_ONCE=23):
+        found = overlap._shared_passages(np.array(valid, int), np.array(train, int), length, 999)
+    assert [n for start, stop in found for n in range(start, stop)] == sorted(expected)

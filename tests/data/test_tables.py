@@ -13,8 +13,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kfac_train.data.examples import hold_out
 from kfac_train.data.text import text_files
-from kfac_train.data.text.pairs import read_pairs
+from kfac_train.data.text.pairs import asked_in_training, read_pairs
 from kfac_train.data.text.tables import read_rows
 from kfac_train.data.text.text_files import DataFile
 from kfac_train.data.text.tokenizers import Tokenizer
@@ -122,13 +123,54 @@ def test_layouts_of_text():
     forms = [
         {"chosen": f"{start} yes", "rejected": f"{start} no"},
         {"instruction": "Add", "input": "1 2", "chosen": 3, "rejected": '[{"role": "admin"}]'},
+        {"prompt": "Tea?", "chosen": "Tea? yes", "rejected": "Tea? no"},
+        {"prompt": "1", "chosen": "10", "rejected": "12"},
         {"system": "Be kind", "prompt": "Tea?", "chosen": "yes", "rejected": "no"},
     ]
     assert read(as_jsonl(forms)) == [
         [start, " yes", " no"],
         ["Add\n\n1 2\n", "3", '[{"role": "admin"}]'],
+        ["Tea?", " yes", " no"],
+        ["1\n", "10", "12"],
         ["System: Be kind\nUser: Tea?\nAssistant:\n", "yes", "no"],
     ]
+
+
+def turns(*texts):
+    return [{"role": ["user", "assistant"][n % 2], "content": t} for n, t in enumerate(texts)]
+
+
+DIALOGUES = {
+    "hh": lambda q, a: f"\n\nHuman: {q}\n\nAssistant: {a}",
+    "hh, later turns": lambda q, a: f"Human: {q}\nAssistant: {a[:3]}\nHuman: Go on\nAssistant: {a}",
+    "q and a": lambda q, a: f"Q: {q}\nA: {a}",
+    "lines": lambda q, a: f"{q}\n{a}",
+    "one line": lambda q, a: f"{q}? {a}",
+    "messages": lambda q, a: turns(q, a[:3], "Go on", a),
+    "one opening": lambda q, a: turns("Hi", "Hello", q, a),
+}
+
+
+@pytest.mark.parametrize("form", DIALOGUES)
+def test_no_held_out_pair_has_its_question_in_training(form):
+    def pairs_for(numbers, openings):
+        write = DIALOGUES[form]
+        rows = [
+            {
+                "chosen": write(f"Tell of {n}", f"{a}yes"),
+                "rejected": write(f"Tell of {n}", f"{a}no"),
+            }
+            for n in numbers
+            for a in openings
+        ]
+        return read_pairs([saved(as_jsonl(rows))], TOKENIZER, 999)
+
+    openings = ["Well, ", "I say. So ", "Why ask? Then "]
+    sides = hold_out(pairs_for(range(40), openings), 0.3, "content")
+    train, held = ({index // len(openings) for index in side.indices.tolist()} for side in sides)
+    assert not train & held and 4 < len(held) < 22
+    asked = asked_in_training(pairs_for([1, 2, 3], openings[:1]), pairs_for([0, 2], openings[1:]))
+    assert asked.tolist() == [False, True, False]
 
 
 GOOD = as_jsonl(ROWS[:2])
@@ -160,7 +202,7 @@ def third(**fields):
         (GOOD + '{"a":' * 100_000, "line 3.*nested"),
         (GOOD + '{"a":' * 40 + "1" + "}" * 40, "line 3.*nested"),
         (json.dumps(ROWS[:2], indent=1)[:-2], "line 11.*cut short"),
-        ('prompt,chosen,rejected\n"a\nb",c,d\ne,f\n', "line 4.*2 cells"),
+        ('prompt,chosen,rejected\n"a\nb",c,d\ne,f\n', "line 4.*row has 2"),
         ('prompt,chosen,rejected\na,"b,c\nd,e,f\n', "line 2.*CSV"),
         ('prompt\tchosen\trejected\n"a\tb\tc\n5"\te\tf\n', "line 2.*quote"),
         ('prompt,chosen,rejected\na,"b,c\nd,e,f\ng,5",i\n', "line 2.*stray quote"),

@@ -14,7 +14,7 @@ from PIL import Image
 from processes import ROOT, checkpoints, final_weights, finish, python, start, wait_for
 from safetensors.torch import save_file
 
-from kfac_train.data import image_files, image_folders
+from kfac_train.data import image_files, image_listing
 from kfac_train.data.digits import load_digits
 from kfac_train.data.examples import Request
 from kfac_train.imagenet import RECIPE
@@ -63,11 +63,11 @@ def test_an_untidy_folder_trains_to_the_same_weights(capsys):
     run("--val-dir val --log-dir run --augmentation trivial --workers 2", "untidy")
     assert_same(final_weights("run"), final_weights("tidy"))
     errors = capsys.readouterr().err
-    assert "8 cut.png" in errors and "3 unreadable" in errors
+    assert "8 cut.png" in errors and "cannot be decoded (3)" in errors and "Thumbs.db" in errors
 
 
 def test_an_image_found_damaged_in_training_is_named_and_counted(monkeypatch, capsys):
-    monkeypatch.setattr(image_folders, "DECODE_UP_TO", 0)
+    monkeypatch.setattr(image_listing, "DECODE_UP_TO", 0)
     for path in (Path("train/one/1.png"), Path("val/one/1.png")):
         path.write_bytes(path.read_bytes()[:60])
     assert run("--val-dir val")["val_ignored_targets"] == 1
@@ -81,7 +81,7 @@ def test_the_parent_of_train_and_val_gives_the_splits(capsys):
     output, errors = capsys.readouterr()
     assert summary["val_examples"] == 9 and "24 images in 3 classes" in output
     assert "one (8), two (8)" in output and "9 images from val" in output
-    assert "not used: test" in errors and "lead nowhere (1): lost" in errors
+    assert "test data (1): test" in errors and "lead nowhere (1): train/lost" in errors
     with pytest.raises(UsageError, match="holds the splits"):
         shutil.copytree("train/one", "flat/train")
         shutil.copytree("train/two", "flat/val")
@@ -92,8 +92,59 @@ def test_the_parent_of_train_and_val_gives_the_splits(capsys):
 
 
 def task(flags):
-    arguments = f"--train-dir train --model resnet8 --workers 0 {flags}".split()
+    flags = flags if "--train-dir" in flags else f"--train-dir train {flags}"
+    arguments = f"--model resnet8 --workers 0 {flags}".split()
     return RECIPE.build_task(RECIPE.resolve(RECIPE.read_flags(arguments)).options, "cpu")
+
+
+def test_copies_of_training_images_are_not_scored(capsys):
+    shutil.copy("train/one/0.png", "val/one/same bytes.png")
+    Image.open("train/two/0.png").save("val/two/same pixels.bmp")
+    assert run("--val-dir val --log-dir run")["val_examples"] == 9
+    assert "copies of training images (2)" in capsys.readouterr().err
+    (copies,) = json.loads(Path("run/data.json").read_text())["left_out"].values()
+    assert copies == ["val/one/same bytes.png", "val/two/same pixels.bmp"]
+    with pytest.raises(UsageError, match="24 of 24 validation images are copies"):
+        task("--val-dir train")
+
+
+def test_other_layouts_of_the_splits():
+    def sizes(flags):
+        built = task(flags)
+        return len(built.train_data), len(built.val_data), built.scored_on
+
+    for train, val in (
+        ("seg/seg_train", "seg/seg_eval"),
+        ("inner", "inner/val"),
+        ("odd/train", "odd/more"),
+    ):
+        shutil.copytree("train", train)
+        shutil.copytree("val", val)
+    assert sizes("--train-dir seg") == sizes("--train-dir inner") == (24, 9, "validation")
+    with pytest.raises(UsageError, match="could be the training split.*--train-dir odd/train"):
+        task("--train-dir odd")
+    assert sizes(f"--val-dir {shutil.copytree('val', 'test')}") == (24, 9, "test")
+    shutil.rmtree("seg/seg_eval")
+    shutil.copytree("val/one", "seg/val")
+    with pytest.raises(UsageError, match="^the validation folder seg/val holds 3 images but no"):
+        task("--train-dir seg")
+
+
+def test_deep_grey_images_share_one_scale():
+    for name, value in (("train/one/0", 60_000), ("train/one/1", 4000), ("val/one/0", 200)):
+        Image.fromarray(np.full((8, 8), value, np.uint16)).save(f"{name}.png")
+        Image.new("L", (8, 8), value >> 8).save(f"{name.replace('one', 'two')}.png")
+    built = task("--val-dir val --image-size 8")
+    for data, deep, plain in ((built.train_data, [8, 9], [16, 17]), (built.val_data, [3], [6])):
+        assert torch.equal(data.load(Request(deep))[0], data.load(Request(plain))[0])
+    assert built.callbacks[0].description["grey_ranges"] == {"integer": [0, 65535]}
+
+
+def test_no_class_is_held_out_whole():
+    for number in range(1, 8):
+        Path(f"train/one/{number}.png").unlink()
+    train = task("--val-share 0.9").train_data
+    assert set(train.load(Request(list(range(len(train)))))[1].tolist()) == {0, 1, 2}
 
 
 def test_new_renamed_and_copied_images_move_no_other():

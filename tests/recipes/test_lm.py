@@ -89,9 +89,11 @@ def test_smoothing_leaves_perplexity_alone_and_overflow_is_valid_json():
     assert json.loads(to_json(huge))["perplexity"] is None
 
 
-@pytest.mark.parametrize("flags", ["--model llama", "--tokenizer word --criterion adaptive_loss"])
+@pytest.mark.parametrize(
+    "flags", ["--model transformer", "--tokenizer word --criterion adaptive_loss"]
+)
 def test_it_learns_and_samples_from_the_checkpoint_alone(flags, capsys):
-    assert run(f"--max-steps 200 --log-dir run {flags}")["val_perplexity"] < 1.5
+    assert run(f"--max-steps 200 --optimizer sgd --log-dir run {flags}")["val_perplexity"] < 1.5
     Path("text.txt").unlink()
     layers = torch.load(checkpoints("run")[-1])["preconditioner"]["layers"]
     heads = ["head.softmax.head", "head.softmax.tail.0.1"] if "adaptive" in flags else ["head"]
@@ -99,6 +101,26 @@ def test_it_learns_and_samples_from_the_checkpoint_alone(flags, capsys):
     capsys.readouterr()
     sample(["run", "--prompt", "the café", "--temperature", "0", "--tokens", "12"])
     assert capsys.readouterr().out.startswith("the café is open")
+
+
+def test_the_defaults_and_the_files_are_recorded(capsys):
+    Path("data/books").mkdir(parents=True)
+    for name in ("notes.txt", "books/valentine.txt", "train.py"):
+        Path("data", name).write_text(f"this is {name}\n" * 9)
+    flags = "--data text.txt --max-steps 2 --log-dir data/run"
+    run(flags, "data")
+    assert "(1): data/train.py" in capsys.readouterr().err
+    settings, files = (
+        json.loads(Path(f"data/run/{n}.json").read_text()) for n in ("config", "data")
+    )
+    assert [settings[name] for name in ("model", "optimizer", "tokenizer")] == [
+        "llama",
+        "kfac",
+        "char",
+    ]
+    assert files["training_files"] == ["data/books/valentine.txt", "data/notes.txt", "text.txt"]
+    assert run(f"{flags} --max-steps 3", "data")["resumed_from_step"] == 2
+    assert "--data changed" not in capsys.readouterr().err  # The run's own files are not data.
 
 
 def test_resume_with_dropout_is_exact_and_refuses_other_text():
@@ -120,7 +142,7 @@ def test_a_hugging_face_model_is_tuned_and_exported(tiny_gpt2):
     Path("data").mkdir()
     Path("data/train.txt").write_text(TEXT, "utf-8")
     Path("data/Valid.txt").write_text("the cat sat\n")
-    summary = run("--model model --max-steps 60 --base-lr 0.3 --log-dir run", "data")
+    summary = run("--model model --max-steps 60 --log-dir run", "data")
     shutil.rmtree("model")
     export(["run", "tuned"])
     tokens = AutoTokenizer.from_pretrained("tuned")("the cat sat\n", return_tensors="pt").input_ids

@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -54,7 +55,7 @@ def test_each_loss_against_its_papers_formula(name):
         expected += {
             "dpo": softplus(-0.3 * (won - ref_won - lost + ref_lost)),
             "simpo": softplus(0.4 - 1.5 * (mean_won - mean_lost)),
-            "cpo": softplus(-0.3 * (won - lost)) - won,
+            "cpo": softplus(-0.3 * (won - lost)) - won / 4 * 2,  # 4 chosen tokens, 2 pairs.
             "orpo": 0.3 * softplus(-math.log(odds[0] / odds[1])) - mean_won,
         }[name]
     term = criterion(Pairs(PAIRS).load(Request([0, 1])))
@@ -87,14 +88,25 @@ def test_it_says_what_it_understood_and_new_pairs_move_no_other(tiny_gpt2, capsy
     assert "20 of 20 pairs are usable" in task.description and "0.0% are cut" in task.description
     assert "chosen: 'yes, please<end>'" in task.description
     assert build(ROWS, "--context", "30")[0].fingerprints == task.fingerprints
-    assert not task.corrections
-    for change in ({"system": "Hi", "prompt": "?"}, {"input": "x"}, {"rejected": "no<end>"}):
-        assert build([row | change for row in ROWS])[0].corrections
     more = [row | {"rejected": "never"} for row in ROWS] + ROWS[::-1]
     changed, now_held = build(more, "--val-share", "0.3")
     assert now_held == sorted(held * 2) and changed.fingerprints != task.fingerprints
     with pytest.raises(UsageError, match="--no-download"):
         build(ROWS, "--no-download", "--model", "some/name")
+
+
+def test_the_shortest_command_scores_no_question_that_it_trains_on(capsys):
+    Path("a.jsonl").write_text(as_jsonl(ROWS[:8]), "utf-8")
+    Path("b.jsonl").write_text(as_jsonl(ROWS[8:15]), "utf-8")
+    Path("v.jsonl").write_text(as_jsonl(row | {"rejected": "none"} for row in ROWS[12:]), "utf-8")
+    flags = "--data a.jsonl --data b.jsonl --width 16 --layers 1 --epochs 5 --log-dir run"
+    summary = RECIPE.run(f"{flags} --val-data v.jsonl".split())
+    assert (summary["val_examples"], summary["val_preference_accuracy"]) == (5, 1)
+    assert "3 of 8 validation pairs have their question in training" in capsys.readouterr().err
+    settings = json.loads(Path("run/config.json").read_text())
+    assert (settings["model"], settings["optimizer"], settings["examples"]) == ("llama", "kfac", 15)
+    with pytest.raises(UsageError, match="7 of 7 validation pairs"):
+        RECIPE.run(["--data", "b.jsonl", "--val-data", shutil.copy("b.jsonl", "c.jsonl")])
 
 
 def test_dpo_learns_and_resumes_with_its_first_reference(tiny_gpt2):

@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kfac_train.data.digests import whole_file_keys
 from kfac_train.data.examples import Examples, Request
-from kfac_train.data.identity import file_key, fingerprint, key_of, scrambled
+from kfac_train.data.identity import extended, file_key, fingerprint, key_of, scrambled
 from kfac_train.data.text.batches import TokenBatch, pad_sequences
 from kfac_train.data.text.shards import Splits, find_splits
 from kfac_train.data.text.text_files import UNSEEN_CHARACTERS, DataFile, format_suffix
-from kfac_train.data.text.token_cache import SIDES, Ledger, Tokenising, token_type
+from kfac_train.data.text.token_cache import SIDES, Ledger, Tokenising, copied_documents, token_type
 from kfac_train.data.text.token_files import (
     CHUNK_TOKENS,
     Span,
@@ -28,8 +29,8 @@ from kfac_train.runtime.errors import UsageError, first_line
 
 # A smaller corpus is quicker to tokenise again than it is worth keeping a copy of.
 CACHE_FROM_BYTES = 4_000_000
-CACHE_VERSION = 2
-# About this much of a split is read to tell whether it has changed.
+CACHE_VERSION = 3
+# A fingerprint starts with a hash of about this much of a split. Stored runs hold only that.
 FINGERPRINT_BYTES = 1 << 28
 VALIDATION_SHARE = 0.1
 
@@ -40,7 +41,9 @@ class Corpus(NamedTuple):
     valid: np.ndarray | Tokens
     vocab_size: int
     fingerprints: list[str]  # Of the training files, and of any validation files.
-    ledger: Ledger | None = None  # Unless it came as tokens.
+    ledger: Ledger | None  # Unless it came as tokens.
+    copied_documents: list[list[int]]  # Where `valid` has documents that `train` has too.
+    identity: str  # It changes with the tokens of either side.
 
     def counts(self) -> Tensor:
         """How often each token occurs in the training part."""
@@ -60,17 +63,20 @@ def is_tokenised(splits: Splits) -> bool:
     return True in kinds
 
 
-def _file_keys(files: list[DataFile]) -> list[tuple[int, int, int]]:
-    """Each file's key and size and, if it was only sampled, the time of its last change."""
-    budget, keys = max(1 << 16, FINGERPRINT_BYTES // max(1, len(files))), []
-    for file in files:
-        try:
-            status = file.path.stat()
-            changed = status.st_mtime_ns if status.st_size > budget else 0
-            keys.append((file_key(file.path, budget), status.st_size, changed))
-        except OSError as error:
-            raise UsageError(f"{file} cannot be read: {first_line(error)}") from None
-    return keys
+def _fingerprint(files: list[DataFile], cache_dir: Path) -> tuple[int, str]:
+    """The files' size, and a text that changes with any byte of them."""
+    paths, budget = [file.path for file in files], max(1 << 16, FINGERPRINT_BYTES // len(files))
+    try:
+        sizes = [path.stat().st_size for path in paths]
+        whole = whole_file_keys(paths, cache_dir)
+        sampled = [
+            file_key(path, budget) if size > budget else key
+            for path, size, key in zip(paths, sizes, whole)
+        ]
+    except OSError as error:
+        problem = f"{error.filename} cannot be read: {first_line(error)}"
+        raise UsageError(f"{files[0].flag} {problem}") from None
+    return sum(sizes), extended(fingerprint(sum(sizes), "bytes", sampled), whole)
 
 
 def load_corpus(
@@ -88,29 +94,25 @@ def load_corpus(
     Without validation files, `val_share` of the documents is held out by their content, and of
     each other file, that share at its end.
     """
-    splits = find_splits(data) if isinstance(data, Path) else data
-    keys = [_file_keys(side) for side in splits]
-    sizes = [sum(size for _, size, _ in side) for side in keys]
-    fingerprints = [
-        fingerprint(size, "bytes", [key for key, _, _ in side])
-        for side, size in zip(keys, sizes)
-        if side
-    ]
-    share, ledger = 0 if splits.valid else val_share, None
+    splits = find_splits([data]) if isinstance(data, Path) else data
+    measured = [_fingerprint(side, cache_dir) for side in splits if side]
+    fingerprints = [text for _, text in measured]
+    share, ledger, copied = 0 if splits.valid else val_share, None, []
+    identity = _identity(splits, fingerprints, tokenizer, text_field, share)
     if is_tokenised(splits) and not isinstance(tokenizer, str):
         vocab_size = vocab_size or len(tokenizer)
         files = [[open_tokens(file, vocab_size) for file in side] for side in splits]
         train, valid = ([Span(file, 0, file.count) for file in side] for side in files)
         parts = _hold_out_ends(train, [], valid, share, splits)
     else:
-        work = Tokenising(splits, text_field, share, sum(sizes) >= CACHE_FROM_BYTES, quiet)
+        large = sum(size for size, _ in measured) >= CACHE_FROM_BYTES
+        work = Tokenising(splits, text_field, share, large, quiet)
         try:
             with tempfile.TemporaryDirectory() as scratch:
-                folder = (
-                    cache_dir / _cache_name(work, tokenizer, keys) if work.large else Path(scratch)
-                )
+                folder = cache_dir / identity if large else Path(scratch)
                 tokenizer, ledger = work.into(folder, tokenizer)
                 _report(ledger, splits)
+                copied = copied_documents(folder, ledger)
                 parts = _from_folder(folder, tokenizer, ledger, work)
                 parts = parts if work.large else [part[:] for part in parts]
         except OSError as error:
@@ -118,14 +120,16 @@ def load_corpus(
             raise UsageError(f"cannot tokenise --data into {where}: {first_line(error)}") from None
         if vocab_size and vocab_size < len(tokenizer):
             raise UsageError(f"--vocab-size is below the tokenizer's {len(tokenizer):,} tokens")
-    return Corpus(tokenizer, parts[0], parts[1], vocab_size or len(tokenizer), fingerprints, ledger)
+    size = vocab_size or len(tokenizer)
+    return Corpus(tokenizer, parts[0], parts[1], size, fingerprints, ledger, copied, identity)
 
 
-def _cache_name(work: Tokenising, tokenizer: str | Tokenizer, keys: object) -> str:
-    identity = tokenizer if isinstance(tokenizer, str) else tokenizer.state_dict()
-    forms = [(format_suffix(f.path), f.encoding) for side in work.splits for f in side]
-    settings = CACHE_VERSION, identity, work.text_field, work.share, keys, forms
-    return f"{key_of(repr(settings)):016x}"
+def _identity(
+    splits: Splits, fingerprints: list[str], tokenizer: str | Tokenizer, field: str, share: float
+) -> str:
+    state = tokenizer if isinstance(tokenizer, str) else tokenizer.state_dict()
+    forms = [(format_suffix(f.path), f.encoding) for side in splits for f in side]
+    return f"{key_of(repr((CACHE_VERSION, state, field, share, fingerprints, forms))):016x}"
 
 
 def _from_folder(

@@ -15,6 +15,7 @@ from kfac_train.data.text.tokenizers import Messages
 ANSWERS = ("chosen", "rejected")
 # The first of these that a row fills is its prompt.
 PROMPTS = ("prompt", "instruction", "question", "input", "conversations")
+REPEATS_PROMPT = "whose answers both repeat the prompt, which the model then sees twice"
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _STARTS_LIKE_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*['"]""")
 # numpy prints an array of dicts with no commas. Strings are matched so as to be stepped over.
@@ -30,7 +31,6 @@ class Preference:
     prompt_field: str | None  # `None` if the prompt is the answers' shared start.
     template_arguments: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    extended: bool = False  # Whether `system`, or `input` beside `prompt`, added to the prompt.
 
 
 def _has_key(text: str, *keys: str) -> bool:
@@ -110,9 +110,23 @@ def _missing(name: str, fields: dict[str, Any]) -> ValueError:
         return ValueError(f"the field {name!r} is null or NaN")
     if {"completion", "label"} <= fields.keys():
         return ValueError(
-            "its 'completion' has a 'label' and no rival, but these losses need pairs"
+            "it has one 'completion' with a 'label', but these losses need pairs of answers"
         )
     return ValueError(f"the field {name!r} is missing; its fields are {list(fields)}")
+
+
+def without_repeated_prompt(found: Preference) -> Preference:
+    """Some data sets have a prompt field, and hold the whole text in each answer too."""
+    if REPEATS_PROMPT not in found.notes:
+        return found
+    prompt = os.path.commonprefix([found.prompt, *found.answers])
+    answers = [answer[len(prompt) :] for answer in found.answers]
+    # The answers "10" and "12" do not repeat the prompt "1".
+    if prompt[-1:].isalnum() and not all(answer[:1].isspace() for answer in answers):
+        return found
+    notes = [note for note in found.notes if note != REPEATS_PROMPT]
+    notes.append("whose answers both start with the prompt, which is taken once")
+    return Preference(prompt, answers, found.prompt_field, notes=notes)
 
 
 def read_preference(row: dict[str, Any]) -> tuple[Preference, list[str]]:
@@ -143,7 +157,6 @@ def read_preference(row: dict[str, Any]) -> tuple[Preference, list[str]]:
         missing = _missing("prompt", row)
         raise ValueError(f"{missing}, and the answers share no start that could be the prompt")
     found.prompt_field = source
-    found.extended = bool(system or (addition and source == "prompt"))
     used = [value for name, value in row.items() if name not in fields]
     if any(value in ("nan", "NaN", "#N/A") for value in used):
         found.notes.append("with a cell that reads 'nan' or '#N/A', which is taken as text")
@@ -174,7 +187,7 @@ def _joined(prompt: Any, addition: str) -> str:
 def _as_text(prompt: str, answers: list[Any]) -> Preference:
     notes = [] if prompt else ["with an empty prompt"]
     if prompt and all(answer.startswith(prompt) for answer in answers):
-        notes.append("whose answers both repeat the prompt, which the model then sees twice")
+        notes.append(REPEATS_PROMPT)
     if not (prompt[-1:].isspace() or answers[0][:1].isspace()):
         prompt += "\n"
     return Preference(prompt, answers, None, notes=notes)

@@ -35,13 +35,6 @@ def tokenise(found: Preference, tokenizer: Tokenizer) -> Pair:
     return Pair(array("i", shared or tokenizer.encode_prompt("")), chosen, rejected)
 
 
-def differs_from_parts(found: Preference, pair: Pair, tokenizer: Tokenizer) -> bool:
-    """Whether the answers, tokenised on their own as in version 0.1, would have other tokens."""
-    end = [] if tokenizer.end_token is None else [tokenizer.end_token]
-    texts = (a if isinstance(a, str) else _plain_answer(a) for a in found.answers)
-    return any(tokenizer.encode(text) + end != list(own) for text, own in zip(texts, pair[1:]))
-
-
 def _plain_answer(messages: Messages) -> str:
     rest = (f"\n{m['role'].capitalize()}: {m['content']}" for m in messages[1:])
     return messages[0]["content"] + "".join(rest)

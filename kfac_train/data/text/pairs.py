@@ -1,24 +1,29 @@
 """Preference pairs: a prompt with a chosen and a rejected answer."""
 
+import string
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from kfac_train.data.examples import Examples, Request
+from kfac_train.data.examples import Examples, Request, Subset
 from kfac_train.data.identity import fingerprint, key_of, text_key
 from kfac_train.data.text.batches import TokenBatch, pad_sequences
-from kfac_train.data.text.layouts import ANSWERS, Preference, read_preference
-from kfac_train.data.text.pair_tokens import Pair, differs_from_parts, tokenise, unused_by_template
+from kfac_train.data.text.layouts import (
+    ANSWERS,
+    Preference,
+    read_preference,
+    without_repeated_prompt,
+)
+from kfac_train.data.text.pair_tokens import Pair, tokenise, unused_by_template
+from kfac_train.data.text.questions import question_keys
 from kfac_train.data.text.tables import read_rows
 from kfac_train.data.text.text_files import DataFile
-from kfac_train.data.text.tokenizers import Tokenizer, check_unknown
+from kfac_train.data.text.tokenizers import END_OF_LINE, Tokenizer, check_unknown
 from kfac_train.runtime import console
 from kfac_train.runtime.errors import UsageError
-
-# A tokenizer that treats a text's parts differently from the whole shows it within so many rows.
-ROWS_COMPARED = 1000
 
 
 @dataclass
@@ -29,13 +34,12 @@ class Pairs(Examples):
     """
 
     pairs: list[Pair] = field(default_factory=list)
-    prompt_keys: list[int] = field(default_factory=list, compare=False)
+    # For each pair, keys from coarse to fine: of its question, of its prompt, and of all of it.
+    group_keys: list[tuple[int, ...]] = field(default_factory=list, compare=False)
     # Of every row, skipped ones too, so that neither context nor tokenizer changes them.
     row_keys: list[int] = field(default_factory=list, compare=False)
     layouts: Counter[str] = field(default_factory=Counter, compare=False)
     tokens: Counter[str] = field(default_factory=Counter, compare=False)
-    # Whether version 0.1 gave the model other tokens for these rows.
-    corrected: bool = field(default=False, compare=False)
 
     def __len__(self) -> int:
         return len(self.pairs)
@@ -47,10 +51,16 @@ class Pairs(Examples):
         return pad_sequences(sequences, [len(pair.prompt) for pair in pairs] * 2)
 
     def keys(self) -> np.ndarray | None:
-        """Pairs with one prompt stay on one side, unless there is no other prompt."""
-        if len(set(self.prompt_keys)) > 1:
-            return np.array(self.prompt_keys, np.uint64)
-        return super().keys()
+        """Pairs with one question stay on one side, unless there is no other question."""
+        varied = [keys for keys in self.levels()[:-1] if keys.min() < keys.max()]
+        return varied[0] if varied else super().keys()
+
+    def levels(self) -> list[np.ndarray]:
+        return list(np.array(self.group_keys, np.uint64).T)
+
+    def identities(self) -> list[np.ndarray]:
+        keys = self.keys()
+        return [] if keys is None else [keys]
 
     def fingerprint(self) -> str:
         return fingerprint(len(self.row_keys), "pairs", np.array(self.row_keys, np.uint64))
@@ -79,6 +89,23 @@ def _is_empty(answer: str | list[dict]) -> bool:
     return not any(m["content"].strip() or m.get("tool_calls") for m in answer)
 
 
+def asked_in_training(valid: Examples, train: Examples) -> np.ndarray:
+    """For each validation pair, whether a training pair has its question.
+
+    If all pairs open alike, as after a fixed example, their whole prompts are compared instead.
+    """
+
+    def levels(part: Any) -> list[np.ndarray]:
+        if isinstance(part, Subset):
+            return [keys[part.indices.numpy()] for keys in levels(part.whole)]
+        return part.levels()
+
+    for keys, trained in zip(levels(valid), levels(train)):
+        if len(np.unique(np.concatenate([keys, trained]))) > 1:
+            break
+    return np.isin(keys, trained)
+
+
 def _prompt_key(prompt: str | list[dict]) -> int:
     return text_key(prompt if isinstance(prompt, str) else " ".join(m["content"] for m in prompt))
 
@@ -87,7 +114,9 @@ def _sorted_items(part: str | list[dict]) -> str:
     return part if isinstance(part, str) else repr([sorted(m.items()) for m in part])
 
 
-def _read_file(file: DataFile, tokenizer: Tokenizer, context: int, into: Pairs) -> set[str]:
+def _read_file(
+    file: DataFile, tokenizer: Tokenizer, context: int, into: Pairs, split_version: int
+) -> set[str]:
     """Add the file's pairs, and give the names of the fields that were not used."""
     notes: dict[str, list[str]] = defaultdict(list)
     unused: set[str] = set()
@@ -96,15 +125,11 @@ def _read_file(file: DataFile, tokenizer: Tokenizer, context: int, into: Pairs) 
     for place, fields in read_rows(file, ANSWERS):
         try:
             found, names = read_preference(fields)
+            found = without_repeated_prompt(found) if split_version > 1 else found
             unused |= {*names, *unused_by_template(found, tokenizer)}
-            prompt, *answers = pair = tokenise(found, tokenizer)
+            prompt, *answers = tokenise(found, tokenizer)
         except ValueError as error:
             raise file.error(place, str(error)) from None
-        into.corrected |= found.extended or (
-            isinstance(found.prompt, list) and tokenizer.has_template
-        )
-        if len(into.row_keys) < ROWS_COMPARED and not into.corrected:
-            into.corrected = differs_from_parts(found, pair, tokenizer)
         # Where other rows have prompts, a few shared words are chance, and no dialogue.
         has_prompts |= found.prompt_field is not None
         if not found.prompt_field and isinstance(found.prompt, str) and "\n" not in found.prompt:
@@ -126,7 +151,8 @@ def _read_file(file: DataFile, tokenizer: Tokenizer, context: int, into: Pairs) 
             notes["skipped, as the answers are the same within the context"].append(place)
         else:
             into.pairs.append(Pair(prompt, answers[0][:room], answers[1][:room]))
-            into.prompt_keys.append(_prompt_key(found.prompt))
+            keys = question_keys(found) if split_version > 1 else [_prompt_key(found.prompt)]
+            into.group_keys.append((*keys, into.row_keys[-1]))
             into.layouts[_layout(found, tokenizer)] += 1
             cut = sum(max(0, len(answer) - room) for answer in answers)
             whole = [*prompt, *answers[0], *answers[1]]
@@ -139,8 +165,28 @@ def _read_file(file: DataFile, tokenizer: Tokenizer, context: int, into: Pairs) 
     return unused
 
 
+def character_tokenizer(files: Sequence[DataFile]) -> Tokenizer:
+    """For a new model: the characters of these pairs, and those that roles are written in."""
+    counts = Counter([END_OF_LINE, *string.ascii_letters, *": \n"])
+    for file in files:
+        for place, fields in read_rows(file, ANSWERS):
+            try:
+                found, _ = read_preference(fields)
+            except ValueError as error:
+                raise file.error(place, str(error)) from None
+            for part in (found.prompt, *found.answers):
+                counts.update(
+                    part if isinstance(part, str) else "".join(m["content"] for m in part)
+                )
+    return Tokenizer.from_counts("char", counts)
+
+
 def read_pairs(
-    files: Sequence[DataFile], tokenizer: Tokenizer, context: int, named: set[str] | None = None
+    files: Sequence[DataFile],
+    tokenizer: Tokenizer,
+    context: int,
+    named: set[str] | None = None,
+    split_version: int = 2,
 ) -> Pairs:
     """A malformed row is refused. A pair that teaches nothing is skipped and reported.
 
@@ -148,7 +194,7 @@ def read_pairs(
     """
     pairs, named = Pairs(), set() if named is None else named
     for file in files:
-        if unused := sorted(_read_file(file, tokenizer, context, pairs) - named):
+        if unused := sorted(_read_file(file, tokenizer, context, pairs, split_version) - named):
             listed = console.some(
                 [repr(name) if name else "one with no name" for name in unused], 30
             )

@@ -1,20 +1,20 @@
-"""Which files `--data` and `--val-data` name, and which split each belongs to."""
+"""Which split each file of `--data` and `--val-data` belongs to."""
 
-import glob
 import os
-import re
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from kfac_train.data.splits import TEST_NAMES, TRAINING_NAMES, VALIDATION_NAMES
-from kfac_train.data.text.tables import TABLE_SUFFIXES
-from kfac_train.data.text.text_files import COMPRESSED_SUFFIXES, DataFile, format_suffix
+from kfac_train.data import stored_splits
+from kfac_train.data.splits import LeftOut, SplitName
+from kfac_train.data.text.data_files import Found, data_files
+from kfac_train.data.text.text_files import DataFile
 from kfac_train.runtime import console
 from kfac_train.runtime.errors import UsageError
 
-DATA_SUFFIXES = (*TABLE_SUFFIXES, ".txt", ".text", ".md", ".tokens", ".raw", ".bin", "")
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict)(\.\w+)?", re.I)
-_NAMES = {"train": TRAINING_NAMES, "val": VALIDATION_NAMES, "test": TEST_NAMES}
+UNNAMED = ""
+BESIDE_TRAIN_FILES = "other files are named as the training set (another --data adds one)"
 
 
 class Splits(NamedTuple):
@@ -22,94 +22,151 @@ class Splits(NamedTuple):
     valid: list[DataFile]  # May be empty.
 
 
-def _splits_in(name: str) -> set[str]:
-    words = set(re.findall("[a-z]+", name.lower()))
-    return {split for split, names in _NAMES.items() if words & set(names)}
+def _sure_names(files: Sequence[Found]) -> set[SplitName]:
+    """The names that surely give a split, where the-great-train-robbery.txt does not.
+
+    Those say nothing else (valid.txt), or have a counterpart that differs only in the split
+    (wiki.train and wiki.valid, or wiki and wiki.valid), or are among files that all name one.
+    """
+    names = {name for file in files for name in file.names}
+    variants = defaultdict(set)
+    for name in names:
+        variants[name.other_words].add(name.splits)
+    named = {name for name in names if name.splits}
+    plain = {name for name in named if not name.other_words}
+    sure = plain | {name for name in named if len(variants[name.other_words]) > 1}
+    if len(files) > 1 and all(named.intersection(file.names) for file in files):
+        # Beside train.txt, my_val.txt is the validation set, but train_log.txt is not data.
+        taken = {name.splits for name in plain}
+        sure |= {name for name in named if name.splits not in taken}
+    return sure
 
 
-def _under(folder: Path) -> list[Path]:
-    """Its own files if they are a training split or one lone file, and else its folders' too."""
-    found = []
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        here = Path(parent)
-        above = {place.resolve() for place in (here, *here.parents)}
-        folders[:] = [
-            name
-            for name in folders
-            if not name.startswith((".", "__")) and (here / name).resolve() not in above
-        ]
-        found += [here / name for name in names if not name.startswith((".", "~$"))]
-        if here == folder:
-            lone = len(found) == 1 and _looks_like_data(found[0])
-            named = any("train" in _splits_in(path.name) for path in found)
-            if named or (lone and not any(map(_splits_in, folders))):
-                break
-    return found
+def _split_of(file: Found, sure: set[SplitName], flag: str) -> tuple[str, int]:
+    """Its split, and how deep the first folder or file that names that split lies."""
+    names = [name for name in file.names if name in sure]
+    # Inside train/, only a name as plain as valid.txt can say otherwise.
+    names = [name for name in names if not name.other_words] or names
+    if not names:
+        return UNNAMED, 0
+    if len(names[-1].splits) > 1:
+        if file.is_explicit:
+            return UNNAMED, 0
+        raise UsageError(
+            f"{flag}: {file.path} is named for several splits. Name the files with --data and "
+            "--val-data"
+        )
+    (split,) = names[-1].splits
+    return split, next(
+        n for n, name in enumerate(file.names) if name in sure and split in name.splits
+    )
 
 
-def _by_split(given: Path, flag: str) -> dict[str, list[Path]]:
-    """Files under "train", "val", "test", "" if their names give no split, or "other"."""
-    if given.exists() and not given.is_dir():
-        return {"": [given]}
-    paths = _under(given) if given.is_dir() else []
-    if not given.exists():
-        for match in map(Path, glob.glob(str(given), recursive=True)):
-            paths += _under(match) if match.is_dir() else [match]
-    if not (paths := sorted(set(paths))):
-        pattern = "matches no file" if glob.has_magic(str(given)) else "does not exist"
-        raise UsageError(f"{flag} {given} {'holds no file' if given.exists() else pattern}")
-    root = given if given.is_dir() else Path(os.path.commonpath([path.parent for path in paths]))
-    groups: dict[str, list[Path]] = {}
-    for path in paths:
-        # The file's own name decides, or else that of the nearest folder which has a say.
-        named = next(filter(None, map(_splits_in, reversed(path.relative_to(root).parts))), set())
-        if {"train", "val"} <= named:
-            raise UsageError(f"{flag}: {path} is named for training and for validation: rename it")
-        groups.setdefault(next((split for split in _NAMES if split in named), ""), []).append(path)
-    for split in ("train", "val"):  # Such as trainset.txt, if no name has the word on its own.
-        prefixed = [path for path in groups.get("", ()) if path.name.lower().startswith(split)]
-        if prefixed and split not in groups:
-            groups[split] = prefixed
-            groups[""] = [path for path in groups[""] if path not in prefixed]
-    for split, members in list(groups.items()):
-        data = [path for path in members if _looks_like_data(path)]
-        if data or (split == "" and len(paths) > 1 and given.is_dir()):
-            groups[split] = data
-            groups.setdefault("other", []).extend(sorted({*members} - {*data}))
-    return {split: members for split, members in groups.items() if members}
-
-
-def _looks_like_data(path: Path) -> bool:
-    suffix = format_suffix(path)
-    known = suffix in DATA_SUFFIXES or path.suffix.lower() in COMPRESSED_SUFFIXES
-    return (known or suffix[1:].isdigit()) and not _ABOUT_THE_DATA.fullmatch(path.name)
-
-
-def find_splits(path: Path, val_path: Path | None = None, encoding: str | None = None) -> Splits:
-    """Each of the two is a file, a folder or a pattern."""
-    groups = _by_split(path, "--data")
-    named = {split: members for split, members in groups.items() if split != "other"}
-    train = groups.get("train") or groups.get("")
-    valid, flag = groups.get("val", []), "--data"
-    if not train and len(named) == 1 and not (valid and path.is_dir()):
-        train, valid = next(iter(named.values())), []
-    if not train:
-        raise UsageError(f"--data {path} has no train file: add train and valid files, or name one")
-    found = [file for members in groups.values() for file in members]
-    if val_path is not None:
-        groups, flag = _by_split(val_path, "--val-data"), "--val-data"
-        found += [file for members in groups.values() for file in members]
-        valid = groups.get("val") or groups.get("") or groups.get("test") or groups.get("train", [])
-        if not valid:
-            raise UsageError(f"--val-data {val_path} holds no file of text, rows or tokens")
-        held = {file.resolve() for file in valid}
-        if rest := [file for file in train if file.resolve() not in held]:
-            train = rest
+def _by_split(files: Sequence[Found], flag: str, left_out: LeftOut) -> dict[str, list[Found]]:
+    sure = _sure_names(files)
+    places = [_split_of(file, sure, flag) for file in files]
+    depths: dict[tuple[Path, str], int] = {}
+    for file, (split, depth) in zip(files, places):
+        depths[file.source, split] = min(depth, depths.get((file.source, split), depth))
+    groups = defaultdict(list)
+    for file, (split, depth) in zip(files, places):
+        if file.is_explicit or depth == depths[file.source, split] or split == "test":
+            groups[split].append(file)
         else:
-            console.warn("--val-data is the training data, which flatters the score")
-    used = {file.resolve() for file in (*train, *valid)}
-    if unused := sorted({file for file in found if file.resolve() not in used}):
-        console.warn(f"these files are not used: {console.some(unused)}")
+            left_out.add("files nearer the top are named for the same split", file.path)
+    return groups
+
+
+def _may_be(split: str, file: Found) -> bool:
+    """Whether a name such as my_val or turing_test could be a split's as well as a title."""
+    doubtful = (name.splits == {split} and len(name.other_words) == 1 for name in file.names)
+    return not file.is_explicit and any(doubtful)
+
+
+def _paths(files: Sequence[Found]) -> list[Path]:
+    return [file.path for file in files]
+
+
+def _from_data(
+    data: Sequence[Path], has_val_data: bool, left_out: LeftOut
+) -> tuple[list[Path], list[Path]]:
+    files = data_files(data, "--data", left_out)
+    groups = _by_split(files, "--data", left_out)
+    if len(groups) == 1 and UNNAMED not in groups and not any(map(Path.is_dir, data)):
+        return _paths(*groups.values()), []  # The user chose these, whatever they are called.
+    unnamed, valid = groups[UNNAMED], groups["val"]
+    if not (valid or has_val_data) and len(files) > 1:
+        for file in unnamed:
+            if _may_be("val", file):
+                raise UsageError(
+                    f"--data: {file.path} may or may not be the validation set. If it is, give "
+                    f"--val-data {file.path}; if not, add --data {file.path}"
+                )
+    doubtful = {f.path for f in unnamed if _may_be("test", f) and len(unnamed) > 1}
+    left_out.add("they may be test data (another --data trains on one)", *sorted(doubtful))
+    left_out.add("they are named as test data", *_paths(groups["test"]))
+    chosen = {*_paths(groups["train"])}
+    # A file beside train.txt is often what the splits were cut from, so it is not added to them.
+    has_train_files = {file.source for file in groups["train"]}
+    for file in unnamed:
+        if file.path in doubtful:
+            continue
+        if file.is_explicit or file.source not in has_train_files:
+            chosen.add(file.path)
+        else:
+            left_out.add(BESIDE_TRAIN_FILES, file.path)
+    if not chosen:
+        raise UsageError(
+            f"--data {console.some(data)} has no train file, only validation or test files: add "
+            "one, or give --data the very file to train on"
+        )
+    return [file.path for file in files if file.path in chosen], _paths(valid)
+
+
+def _from_val_data(val_data: Sequence[Path], left_out: LeftOut) -> list[Path]:
+    valid = []
+    for place in val_data:
+        groups = _by_split(data_files([place], "--val-data", left_out), "--val-data", left_out)
+        split = next(split for split in ("val", UNNAMED, "test", "train") if groups[split])
+        valid += _paths(groups.pop(split))
+        others = (file.path for files in groups.values() for file in files)
+        left_out.add("--val-data has files that are named as the validation set", *others)
+    return list({path.resolve(): path for path in valid}.values())
+
+
+def find_splits(
+    data: Sequence[Path],
+    val_data: Sequence[Path] = (),
+    encoding: str | None = None,
+    left_out: LeftOut | None = None,
+    split_version: int = 2,
+) -> Splits:
+    """Each path is a file, a folder or a pattern. `left_out` gains the files that are not used."""
+    passed_over = LeftOut()
+    train: list[Path] = []
+    if split_version == 1 and len(data) == 1 and len(val_data) <= 1:
+        train, valid = stored_splits.text_files(data[0], val_data[0] if val_data else None)
+    if not train:
+        train, valid = _from_data(data, bool(val_data), passed_over)
+        if val_data:
+            passed_over.add("--val-data takes their place", *valid)
+            valid = _from_val_data(val_data, passed_over)
+        held = {path.resolve() for path in valid}
+        if not (train := [path for path in train if path.resolve() not in held]):
+            raise UsageError(
+                "--val-data names the training data itself, so its score would mean nothing. "
+                "Give other files, or drop --val-data to hold a share out"
+            )
+    if left_out is not None:
+        # --data and --val-data may cover the same files, and one may use what the other does not.
+        accounted = {os.path.abspath(path) for path in (*train, *valid)}
+        for reason, names in passed_over.items():
+            for name in names:
+                if os.path.abspath(name) not in accounted:
+                    accounted.add(os.path.abspath(name))
+                    left_out.add(reason, name)
+    flag = "--val-data" if val_data else "--data"
     return Splits(
-        [DataFile(f, encoding) for f in train], [DataFile(f, encoding, flag) for f in valid]
+        [DataFile(path, encoding) for path in train],
+        [DataFile(path, encoding, flag) for path in valid],
     )

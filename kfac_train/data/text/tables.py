@@ -169,7 +169,9 @@ def _json_rows(file: DataFile, limit: int) -> Iterator[Row]:
         if move_to(end) != "," and in_array:
             break
     if in_array and (move_to(position) != "]" or move_to(position + 1)):
-        raise file.error(f"line {line}", "the array is cut short, lacks a comma, or has a tail")
+        raise file.error(
+            f"line {line}", "the JSON array is cut short, lacks a comma, or has text after its end"
+        )
 
 
 def _csv_rows(file: DataFile, columns: set[str], limit: int) -> Iterator[Row]:
@@ -219,7 +221,7 @@ def _csv_body(
                 "Put that cell in quotes and double its own, or save the file as JSONL",
             )
         if len(cells) < named or any(names[len(header) :]):
-            problem = f"it has {len(cells)} cells, and the header has {named}"
+            problem = f"the header has {named} columns, and this row has {len(cells)}"
             raise file.error(place, f"{problem}: {spanned[0].rstrip()[:40]!r}")
         yield _row(file, place, zip(header, cells))
 

@@ -110,10 +110,12 @@ class DataFile:
             while chunk := text.read(BLOCK_CHARACTERS):
                 if bad := _NOT_TEXT.search(chunk):
                     place = f"line {line + chunk.count(chr(10), 0, bad.start())}"
-                    problem = f"not {text.encoding} text. Save it as UTF-8, or give --encoding"
-                    if bad[0] == "\0":
-                        problem = f"it holds a NUL: remove that, unless the file is {problem}"
-                    raise self.error(place, f"{problem} (cp1252, say)")
+                    cause = "it holds a NUL, so it is" if bad[0] == "\0" else "it is"
+                    raise self.error(
+                        place,
+                        f"{cause} not {text.encoding} text. Save the file as UTF-8, or name its "
+                        "encoding, as in --encoding cp1252",
+                    )
                 line += chunk.count("\n")
                 yield chunk
 

@@ -27,6 +27,8 @@ from kfac_train.data.text.tokenizers import END_OF_LINE, Tokenizer, restore_toke
 from kfac_train.runtime.files import write_json
 
 SIDES = ("train", "valid")
+# Beside each side's tokens, these records say which texts they are. Part of a file has key 0.
+TEXT_RECORD = np.dtype([("key", "<u8"), ("tokens", "<i8")])
 SECONDS_BETWEEN_SAVES = 2.0
 
 
@@ -37,11 +39,12 @@ class Ledger:
     finished: bool = False
     pieces: int = 0
     vocabulary: dict[str, Any] | None = None  # If it was learned.
-    # Each of these four has a count for each of `SIDES`.
+    # Each of these five has a count for each of `SIDES`.
     tokens: list[int] = field(default_factory=lambda: [0, 0])
     unknown: list[int] = field(default_factory=lambda: [0, 0])
     ends: list[int] = field(default_factory=lambda: [0, 0])
     documents: list[int] = field(default_factory=lambda: [0, 0])
+    records: list[int] = field(default_factory=lambda: [0, 0])
     # Where the running text of each training file starts and stops.
     texts: list[list[int]] = field(default_factory=list)
     notes: dict[str, Any] = field(default_factory=dict)
@@ -66,11 +69,14 @@ def _count(kind: str, framed: bool, job: Job) -> Counter[str]:
 
 
 def _encode(tokenizer: Tokenizer, framed: bool, share: float, job: Job) -> Any:
-    """The job without its text, and for each side, its tokens and its count of documents."""
+    """The job without its text, and for each side, its tokens, documents and text records."""
     piece, finished = job.piece, [0, 0]
     sides: tuple[list[int], list[int]] = ([], [])
+    records: tuple[list[tuple[int, int]], ...] = ([], [])
     for text in piece.texts:
-        side = job.side or int(piece.whole and share > 0 and is_held_out(text_key(text), share))
+        key = text_key(text) if piece.opens and piece.closes else 0
+        side = job.side or int(piece.whole and is_held_out(key, share))
+        before = len(sides[side])
         if piece.whole and tokenizer.end_token is None:
             text = text.rstrip("\n") + "\n"  # All that can then keep documents apart.
         if framed and piece.closes:
@@ -79,8 +85,10 @@ def _encode(tokenizer: Tokenizer, framed: bool, share: float, job: Job) -> Any:
         else:
             encode = tokenizer.encode_start if framed and piece.opens else tokenizer.encode
             sides[side].extend(encode(text))
+        if not share:  # A hold-out by content has no document on both sides.
+            records[side].append((key, len(sides[side]) - before))
     tokens = [np.array(side, token_type(tokenizer)) for side in sides]
-    return Job(piece._replace(texts=[]), job.side), tokens, finished
+    return Job(piece._replace(texts=[]), job.side), tokens, finished, records
 
 
 @dataclass
@@ -141,11 +149,8 @@ class Tokenising:
             if isinstance(tokenizer, str):
                 ledger.vocabulary = ledger.vocabulary or self._learn(tokenizer).state_dict()
                 tokenizer = restore_tokenizer(ledger.vocabulary)
-            size = token_type(tokenizer).itemsize
-            for side, count in zip(SIDES, ledger.tokens):
-                if count and not (
-                    (path := folder / side).exists() and path.stat().st_size >= count * size
-                ):
+            for name, size in _file_sizes(ledger, tokenizer).items():
+                if size and not ((path := folder / name).exists() and path.stat().st_size >= size):
                     ledger = Ledger(vocabulary=ledger.vocabulary)
             if not ledger.finished:
                 self._go_on(folder, tokenizer, ledger)
@@ -153,12 +158,13 @@ class Tokenising:
 
     def _go_on(self, folder: Path, tokenizer: Tokenizer, ledger: Ledger) -> None:
         with contextlib.ExitStack() as stack:
-            outputs = [stack.enter_context((folder / side).open("ab")) for side in SIDES]
-            for output, count in zip(outputs, ledger.tokens):
-                output.truncate(count * token_type(tokenizer).itemsize)
+            outputs = {}
+            for name, size in _file_sizes(ledger, tokenizer).items():
+                outputs[name] = stack.enter_context((folder / name).open("ab"))
+                outputs[name].truncate(size)
 
             def save() -> float:
-                for output in outputs:
+                for output in outputs.values():
                     output.flush()
                     os.fsync(output.fileno())
                 write_json(folder / "index.json", vars(ledger))
@@ -168,13 +174,16 @@ class Tokenising:
             title = "Tokenising, from where it stopped" if ledger.pieces else "Tokenising"
             jobs = itertools.islice(self._jobs(2, notes, title), ledger.pieces, None)
             encode = functools.partial(_encode, tokenizer, self._framed, self.share)
-            for job, tokens, finished in self._map(encode, jobs):
+            for job, tokens, finished, records in self._map(encode, jobs):
                 if not job.piece.whole and not job.side:
                     if job.piece.opens:
                         ledger.texts.append([ledger.tokens[0]] * 2)
                     ledger.texts[-1][1] += len(tokens[0])
                 for side, part in enumerate(tokens):
-                    outputs[side].write(part.tobytes())
+                    outputs[SIDES[side]].write(part.tobytes())
+                    texts = np.array(records[side], TEXT_RECORD)
+                    outputs[f"{SIDES[side]}.texts"].write(texts.tobytes())
+                    ledger.records[side] += len(texts)
                     ledger.tokens[side] += len(part)
                     ledger.unknown[side] += _occurrences(part, tokenizer.unknown_token)
                     ledger.ends[side] += _occurrences(part, tokenizer.end_token)
@@ -187,6 +196,29 @@ class Tokenising:
                 "unused_fields": sorted(notes.unused_fields)
             }
             save()
+
+
+def _file_sizes(ledger: Ledger, tokenizer: Tokenizer) -> dict[str, int]:
+    sizes = {}
+    for side, tokens, records in zip(SIDES, ledger.tokens, ledger.records):
+        sizes[side] = tokens * token_type(tokenizer).itemsize
+        sizes[f"{side}.texts"] = records * TEXT_RECORD.itemsize
+    return sizes
+
+
+def copied_documents(folder: Path, ledger: Ledger) -> list[list[int]]:
+    """The start and the stop of each validation document that the training files hold too."""
+    if not all(ledger.records):
+        return []
+    train, valid = (
+        np.memmap(folder / f"{side}.texts", TEXT_RECORD, "r", shape=count)
+        for side, count in zip(SIDES, ledger.records)
+    )
+    copied = np.zeros(len(valid), bool)
+    for start in range(0, len(train), 1 << 22):
+        copied |= np.isin(valid["key"], train["key"][start : start + (1 << 22)])
+    stops = np.cumsum(valid["tokens"])
+    return np.stack([stops - valid["tokens"], stops], 1)[copied & (valid["key"] != 0)].tolist()
 
 
 def _occurrences(tokens: np.ndarray, token: int | None) -> int:

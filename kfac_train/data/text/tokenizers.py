@@ -97,22 +97,6 @@ class Tokenizer:
     def state_dict(self) -> dict[str, Any]:
         return {"kind": self.kind, "symbols": self.symbols}
 
-    def to_transformers(self) -> Any:
-        """A tokenizer of that library which gives the same tokens, if there is one."""
-        transformers = huggingface.require("transformers", "export")
-        import tokenizers as library
-
-        model = library.Tokenizer(library.models.WordLevel(self._numbers, UNKNOWN))
-        if self.kind == "char":
-            model.pre_tokenizer = library.pre_tokenizers.Split(library.Regex("(?m)."), "isolated")
-            model.decoder = library.decoders.Fuse()
-        else:
-            line_end = library.Regex(r"(?<=\S)\s*\n")
-            model.normalizer = library.normalizers.Replace(line_end, f" {END_OF_LINE} ")
-            model.pre_tokenizer = library.pre_tokenizers.WhitespaceSplit()
-        end = None if self.end_token is None else END_OF_LINE
-        return transformers.PreTrainedTokenizerFast(tokenizer_object=model, eos_token=end)
-
 
 class TokenNumbers(Tokenizer):
     """For tokens whose tokenizer is not given: the text of a token is its number."""
@@ -138,9 +122,6 @@ class TokenNumbers(Tokenizer):
 
     def state_dict(self) -> dict[str, Any]:
         return {"kind": self.kind, "size": self.size}
-
-    def to_transformers(self) -> Any:
-        return None
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -197,9 +178,6 @@ class HuggingFaceTokenizer(Tokenizer):
             # latin-1 maps bytes to text one for one, and bytes do not load with weights_only.
             files = {path.name: path.read_bytes().decode("latin-1") for path in paths}
         return {"kind": self.kind, "files": files}
-
-    def to_transformers(self) -> Any:
-        return self.inner
 
 
 def restore_tokenizer(state: dict[str, Any]) -> Tokenizer:
