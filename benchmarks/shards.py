@@ -103,7 +103,7 @@ def peak(step: Callable[[], None], device: torch.device) -> str:
 def computed() -> str:
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(LLAMA_3_8B)
-    layers = KFACOptimizer(model)._layout.layers
+    layers = KFACOptimizer(model)._bind().layout.layers
     weights = sum(parameter.numel() for parameter in model.parameters())
     statistics = sum(side.numel for layer in layers for side in layer.sides)
     passes = effort.model_flops(dict.fromkeys(layers, 8192))

@@ -1,4 +1,4 @@
-"""Asking one thing of many tensors in few calls. On a GPU, a small call costs its launch."""
+"""Operations on many tensors in few calls, since on a GPU a small call costs its launch."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,6 +11,9 @@ def norms_of(tensors: Sequence[Tensor]) -> Tensor:
     """Each tensor's norm, as one vector on the first one's device."""
     if not tensors:
         return torch.empty(0)
+    forms = {(tensor.device, tensor.dtype, tensor.layout) for tensor in tensors}
+    if len(forms) == 1 and tensors[0].itemsize > 2 and not tensors[0].is_sparse:
+        return torch.stack(torch._foreach_norm(list(tensors), 2))
     by_type: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
     for position, tensor in enumerate(tensors):
         tensor = tensor._values() if tensor.is_sparse else tensor
@@ -32,11 +35,11 @@ def are_finite(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def read_together(vectors: Sequence[Tensor], device: torch.device) -> list[list[float]]:
-    """The values of several vectors of small numbers, for one wait of the host."""
+    """Read several vectors of small numbers, with one wait for the device."""
     values = iter(torch.cat([vector.to(device) for vector in vectors]).tolist())
     return [[next(values) for _ in range(len(vector))] for vector in vectors]
 
 
 def to_device(values: Sequence[float], device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Numbers of the host as a vector, without waiting for the device."""
+    """Send a list of numbers to the device as a vector, without waiting for it."""
     return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)

@@ -1,4 +1,4 @@
-"""What both front doors stand on: a model's layers, and the capture of their rows."""
+"""A model's layers and the capture of their samples, for both `KFAC` and `KFACOptimizer`."""
 
 import weakref
 from collections.abc import Hashable, Iterable
@@ -14,13 +14,13 @@ from kfac_train.curvature.wrappers import unwrap, wrapper_chain
 
 
 def _close(capture: "weakref.ref[Capture]") -> None:
-    """Held weakly, or a model that refers to its optimizer would never be freed."""
+    """The reference is weak, or a model that refers to its optimizer would never be freed."""
     if (alive := capture()) is not None:
         alive.close()
 
 
 class Observer:
-    """Attached to a model until it is closed or dropped."""
+    """It stays attached to a model until it is closed or dropped."""
 
     def __init__(
         self,

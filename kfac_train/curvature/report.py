@@ -20,7 +20,7 @@ class LayerReport:
     weights: int
     preconditioned: bool
     treatment: str  # The factors' structure, or the reason it is left to the optimizer.
-    has_rows: bool = False  # Its factors are of its inputs and its outputs' gradients.
+    has_rows: bool = False  # Whether its factors come from samples that hooks gathered.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,10 +78,10 @@ def describe_layers(
     treatment_of: Callable[[Layer], Treatment],
     other_rule: str = "",
 ) -> list[LayerReport]:
-    """A row for each module's parameters that are treated alike. Each parameter counts once."""
+    """Give a line to each module's parameters that are treated alike. Each counts once."""
     layer_of = {p: layer for layer in reversed(coverage.layers) for p in layer.parameters}
     listed: set[Tensor] = set()
-    rows = []
+    lines = []
     for name, module in model.named_modules():
         weights: dict[Treatment, int] = defaultdict(int)
         for parameter in module.parameters(recurse=False):
@@ -99,11 +99,11 @@ def describe_layers(
                     treatment = treatment._replace(text=_role(layer, module) + treatment.text)
             weights[treatment] += 0 if parameter in listed else parameter.numel()
             listed.add(parameter)
-        rows += [
+        lines += [
             LayerReport(plain_name(name), type(module).__name__, count, *treatment)
             for treatment, count in weights.items()
         ]
-    return rows
+    return lines
 
 
 def _role(layer: Layer, module: nn.Module) -> str:

@@ -25,10 +25,10 @@ def apply_steps(
     """weight −= rate · (step + decay · weight) for weights of one type, unless `skip` is 1."""
     exact = laid_out_like(weights, steps)
     rate = rate.to(steps[0].device, steps[0].dtype if steps[0].is_cpu else torch.float32)
-    if ROUNDING_ERROR not in states[0]:
+    if weights[0].itemsize > 2:
         descend(exact, steps, rate, decay, skip)
-        if copied := [pair for pair in zip(weights, exact) if pair[0] is not pair[1]]:
-            torch._foreach_copy_(*map(list, zip(*copied)))
+        if copied := [index for index, weight in enumerate(weights) if weight is not exact[index]]:
+            torch._foreach_copy_([weights[i] for i in copied], [exact[i] for i in copied])
     else:
         errors = [local(state[ROUNDING_ERROR]) for state in states]
         torch._foreach_addcmul_(exact, exact, laid_out_like(errors, steps), value=UNIT)

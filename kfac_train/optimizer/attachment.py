@@ -1,13 +1,15 @@
-"""The optimizer's hold on a model: its layers, and the hooks that measure a batch."""
+"""A model's layers as the optimizer sees them, and the hooks that measure a batch."""
 
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from kfac_train.curvature.capture.recorder import Recorder
 from kfac_train.curvature.layers.layer import Layer
 from kfac_train.curvature.observer import Observer
 from kfac_train.curvature.ranks import group_of
@@ -15,6 +17,8 @@ from kfac_train.optimizer.distributor import refuse_other_parallelism
 from kfac_train.optimizer.guard import BufferGuard
 from kfac_train.optimizer.modules import as_one_module, find_models
 from kfac_train.optimizer.outputs import OutputMeter
+
+Groups = Sequence[dict[str, Any]]
 
 
 class OptimizerSettings(NamedTuple):
@@ -54,11 +58,10 @@ def _close(meter: "weakref.ref[OutputMeter]") -> None:
         alive.close()
 
 
-def _has_gradients(observer: "weakref.ref[Observer]") -> bool:
-    alive = observer()
-    return alive is not None and any(
-        layer.weight.grad is not None or alive.recorder.live_weight(layer).grad is not None
-        for layer in alive.layers
+def _have_gradients(recorder: Recorder, layers: Collection[Layer]) -> bool:
+    return any(
+        layer.weight.grad is not None or recorder.live_weight(layer).grad is not None
+        for layer in layers
     )
 
 
@@ -66,7 +69,7 @@ class Attachment:
     """It lasts until it is closed or dropped, and for as long as the parameters stay the same."""
 
     def __init__(
-        self, model: nn.Module | None, groups: Sequence[dict[str, Any]], settings: OptimizerSettings
+        self, model: nn.Module | None, groups: Groups, settings: OptimizerSettings
     ) -> None:
         names = {
             parameter: name or f"group {number}, parameter {index}"
@@ -86,10 +89,10 @@ class Attachment:
         self.layers: dict[Tensor, list[Layer]] = defaultdict(list)
         for layer in self.observer.layers:
             self.layers[layer.weight].append(layer)
-        observer = weakref.ref(self.observer)
-        self.outputs = OutputMeter(
-            self.model, self.observer.capture, lambda: _has_gradients(observer)
-        )
+        own_layers = [layer for layer in self.observer.layers if layer.weight in names]
+        # The hooks must not refer to `self`, or the model would keep a dropped optimizer attached.
+        have_gradients = partial(_have_gradients, self.observer.recorder, own_layers)
+        self.outputs = OutputMeter(self.model, self.observer.capture, have_gradients)
         self._remove_hooks = weakref.finalize(self, _close, weakref.ref(self.outputs))
         self.buffers = BufferGuard(self.model)
         # Whether the hooks are measuring the batch of the coming step.
@@ -97,16 +100,18 @@ class Attachment:
         self.measured_layers: set[Layer] = set()
         self.seen_by_hooks: set[Layer] = set()
         self.has_measured = False
+        self._step = 0
 
     def measure(self, layers: Collection[Layer], step: int, with_hooks: bool) -> None:
         """Make the coming step a refresh of these layers. Without curvature, it needs no hooks."""
         self.is_measuring, self.measured_layers = bool(layers), set(layers)
         self.observer.capture.want(layers if with_hooks else (), are_all=True)
-        self.forget_batch(step)
+        self._step = step
+        self.forget_batch()
 
-    def forget_batch(self, step: int) -> None:
+    def forget_batch(self) -> None:
         has_job = dist.is_available() and dist.is_initialized()
-        self.observer.recorder.restart(step, dist.get_rank() if has_job else 0)
+        self.observer.recorder.restart(self._step, dist.get_rank() if has_job else 0)
         self.outputs.restart()
 
     def close(self) -> None:
@@ -114,5 +119,6 @@ class Attachment:
         self._remove_hooks()
 
 
-def identity_of(groups: Sequence[dict[str, Any]]) -> list[Any]:
+def identity_of(groups: Groups) -> list[Any]:
+    """It changes when a parameter is added, replaced or resized."""
     return [(id(p), p.shape) for group in groups for p in group["params"]]

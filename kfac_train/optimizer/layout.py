@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kfac_train.curvature.layers.layer import Layer
 from kfac_train.curvature.ranks import Ranks
-from kfac_train.optimizer.attachment import Attachment, OptimizerSettings
+from kfac_train.optimizer.attachment import Attachment, Groups, OptimizerSettings
 from kfac_train.optimizer.distributor import Distributor, ReplicaDistributor, ShardDistributor
 from kfac_train.optimizer.ladder import Ladder, Rung
 from kfac_train.optimizer.matrices import MatrixWeight
@@ -18,19 +18,22 @@ from kfac_train.optimizer.step_size import StepSize
 from kfac_train.optimizer.tensors import is_sharded, working_dtype
 
 
-def placement_of(groups: Sequence[dict[str, Any]]) -> list[Any]:
+def _is_trained(parameter: Tensor) -> bool:
+    """As for AdamW, a gradient that was assigned by hand counts too."""
+    return parameter.requires_grad or parameter.grad is not None
+
+
+def placement_of(groups: Groups) -> list[Any]:
     """It changes when a parameter is moved, cast, laid out anew, frozen or thawed."""
-    return [[(p.dtype, p.device, p.stride(), p.requires_grad) for p in g["params"]] for g in groups]
+    return [[(p.dtype, p.device, p.stride(), _is_trained(p)) for p in g["params"]] for g in groups]
 
 
 class Layout:
     """It follows from shapes and from the rungs, and holds none of the state."""
 
-    def __init__(
-        self, attachment: Attachment, groups: Sequence[dict[str, Any]], settings: OptimizerSettings
-    ) -> None:
+    def __init__(self, attachment: Attachment, groups: Groups, settings: OptimizerSettings) -> None:
         self._attachment, self.placement = attachment, placement_of(groups)
-        self.group_of = {p: i for i, g in enumerate(groups) for p in g["params"] if p.requires_grad}
+        self.group_of = {p: i for i, g in enumerate(groups) for p in g["params"] if _is_trained(p)}
         self.layers_of = {p: attachment.layers[p] for p in self.group_of if p in attachment.layers}
         self.layers: list[Layer] = [layer for own in self.layers_of.values() for layer in own]
         self.vectors: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
@@ -56,11 +59,11 @@ class Layout:
         return dict(zip(self.layers_of, choice))
 
     def set_rungs(self, rungs: Mapping[Tensor, Rung]) -> bool:
-        """Returns whether any has changed. Statistics that were gathered for the old one are void."""
+        """Return whether any rung has changed. Sums that were taken for the old one are dropped."""
         changed = [
             weight
-            for weight in self.layers_of
-            if weight not in self.matrices or self.matrices[weight].rung != rungs[weight]
+            for weight, rung in rungs.items()
+            if (matrix := self.matrices.get(weight)) is None or matrix.rung != rung
         ]
         for weight in changed:
             self.matrices[weight] = matrix = MatrixWeight(self.layers_of[weight], rungs[weight])
@@ -71,12 +74,11 @@ class Layout:
                     sides = tuple(piece.rule.factor_on(axis).side(layer.groups) for axis in axes)
                     if sides != layer.sides:
                         layer.input_side, layer.output_side = sides
-                        self._attachment.statistics[layer].clear()
-                        self._attachment.statistics[layer].probes = [None, None]
+                        self._attachment.statistics[layer].drop_sums()
         return bool(changed)
 
     def share_among(self, replicas: Ranks | None) -> None:
-        """The ranks that hold the same whole weights and gradients, if there are several."""
+        """Share the arithmetic among ranks that hold the same whole weights and gradients."""
         if replicas is not self._replicas:
             self._replicas, self._stacks = replicas, None
 

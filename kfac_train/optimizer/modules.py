@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from torch.fx import GraphModule
 
 from kfac_train.curvature.wrappers import unwrap
 
@@ -24,14 +25,18 @@ def _live_modules() -> list[nn.Module]:
     objects = gc.get_objects()
     if was_frozen:
         gc.freeze()
-    modules = (item for item in objects if issubclass(type(item), nn.Module))
-    return [m for m in modules if isinstance(vars(m).get("_modules"), dict)]
+    return [item for item in objects if issubclass(type(item), nn.Module)]
+
+
+def _is_plain(module: nn.Module) -> bool:
+    """It is false for TorchScript, for our own holders and for modules that are half built."""
+    return isinstance(vars(module).get("_modules"), dict) and not isinstance(module, ModuleHolder)
 
 
 def _outermost_owners(parameters: Sequence[Tensor]) -> list[nn.Module]:
     """The modules that hold any of the parameters and lie in no other, largest first."""
-    wanted, parents = set(map(id, parameters)), {}  # type: ignore[var-annotated]
-    modules = [module for module in _live_modules() if not isinstance(module, ModuleHolder)]
+    wanted, modules = set(map(id, parameters)), list(filter(_is_plain, _live_modules()))
+    parents: dict[int, list[nn.Module]] = {}
     for module in modules:
         for child in module._modules.values():
             parents.setdefault(id(child), []).append(module)
@@ -44,13 +49,15 @@ def _outermost_owners(parameters: Sequence[Tensor]) -> list[nn.Module]:
 
     def precedence(root: nn.Module) -> tuple[Any, ...]:
         held = sorted(position[id(p)] for p in root.parameters() if id(p) in wanted)
-        return -len(held), held, sum(1 for _ in unwrap(root).modules()), type(root).__name__
+        size = sum(1 for _ in unwrap(root).modules())
+        # A traced or exported graph shares its parameters with the model that it was made from.
+        return -len(held), held, isinstance(root, GraphModule), size, type(root).__name__
 
     return sorted((module for module in owners if id(module) not in parents), key=precedence)
 
 
 def find_models(model: nn.Module | None, parameters: Sequence[Tensor]) -> list[nn.Module]:
-    """The model, if one was given, and enough others to hold the parameters. Some may be wrapped."""
+    """The given model, if any, and enough others to hold the parameters. Some may be wrapped."""
     models = [] if model is None else [model]
     held = {id(parameter) for known in models for parameter in known.parameters()}
     missing = [parameter for parameter in parameters if id(parameter) not in held]
@@ -62,14 +69,26 @@ def find_models(model: nn.Module | None, parameters: Sequence[Tensor]) -> list[n
     return models
 
 
+def are_copied(model: nn.Module | None, parameters: Sequence[Tensor]) -> bool:
+    """During a copy or an unpickling, whether the modules of these parameters are finished."""
+    if model is not None:
+        return "_modules" in vars(model) and all(are_copied(m, ()) for m in model.children())
+    if not all(vars(module) for module in _live_modules()):
+        return False
+    held = {id(p) for found in find_models(None, parameters) for p in found.parameters()}
+    return held.issuperset(map(id, parameters))
+
+
 def as_one_module(models: Sequence[nn.Module], names: Mapping[Tensor, str]) -> nn.Module:
     """`names` has all of the optimizer's parameters. The first model's layers keep their names."""
     held = {parameter for model in models for parameter in model.parameters()}
-    loose = {name: parameter for parameter, name in names.items() if parameter not in held}
+    loose: dict[str, Any] = {
+        name: parameter for parameter, name in names.items() if parameter not in held
+    }
     if len(models) == 1 and not loose:
         return models[0]
     holder = ModuleHolder()
-    holder._parameters.update(loose)  # type: ignore[arg-type]
+    holder._parameters.update(loose)
     for index, model in enumerate(map(unwrap, models)):
         holder._modules[f"{type(model).__name__}{index}" if index else ""] = model
     return holder

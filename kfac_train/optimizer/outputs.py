@@ -1,13 +1,14 @@
 """Measuring the model's output and the gradient at it, in the steps that refresh the factors.
 
 The output is whatever the last layers give, frozen ones included. A call of a layer is last if no
-other layer's input depends on it, so a model may have several heads, and may compute its own loss.
+other layer lies between it and the loss. So a model may have several heads, may compute its own
+loss, and may end in a head that the loss does not use.
 """
 
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +19,6 @@ from kfac_train.curvature.capture.taps import Listener, can_tap, tap, tap_unsave
 from kfac_train.optimizer.tensors import working_dtype
 
 SAMPLED_VALUES = 4096
-_MARK = "kfac_train.output"
 
 
 def _is_layer(module: nn.Module) -> bool:
@@ -35,26 +35,34 @@ def _sample(output: Tensor) -> Tensor:
     return flat[:: max(1, flat.numel() // SAMPLED_VALUES // 4) | 1][:64].clone()
 
 
-class _Call:
-    is_last = True
+class _Position(NamedTuple):
+    """The node of the autograd graph that is running, and the number of its backward pass."""
+
+    node: Any
+    backward_pass: int
+
+    @classmethod
+    def current(cls) -> "_Position":
+        return cls(torch._C._current_autograd_node(), torch._C._current_graph_task_id())
 
 
 class OutputMeter:
     """Sums the squared gradient at the output, and the output's variance weighted by it."""
 
-    def __init__(self, model: nn.Module, capture: Capture, has_gradients: Callable[[], bool]):
-        self._capture, self._has_gradients = capture, has_gradients
+    def __init__(self, model: nn.Module, capture: Capture, have_gradients: Callable[[], bool]):
+        self._capture, self._have_gradients = capture, have_gradients
+        self._mark = object()  # Our key in the metadata of autograd's nodes.
+        self._marks_without_node: dict[object, Any] = {}
         self._hooks = HiddenHooks()
         self.restart()
         for module in filter(_is_layer, model.modules()):
-            self._hooks.after(module, partial(self._after, Listener(partial(self._add, module))))
+            listener = Listener(partial(self._add, id(module), None))
+            self._hooks.after(module, partial(self._after, listener))
 
     def restart(self) -> None:
         # Passes that compute only some gradients, such as `autograd.grad`, are kept apart.
         self._sums: dict[bool, list[Tensor]] = defaultdict(list)
         self._backward_pass: int | None = None
-        self._first_reached: nn.Module | None = None
-        self._saw_forward_call = False
 
     def close(self) -> None:
         self._hooks.remove()
@@ -72,44 +80,45 @@ class OutputMeter:
             return None
         if torch.compiler.is_compiling():
             return tap(output, _sample(output), listener)
-        # Activation checkpointing runs layers again during backward, with nothing after them.
-        is_repeat = torch._C._current_graph_task_id() != -1
-        if is_repeat and self._saw_forward_call:
-            return None
-        self._saw_forward_call |= not is_repeat
-        _mark_earlier_calls(output.grad_fn)
-        call, sample = _Call(), _sample(output)
-        output = tap_unsaved(
-            output, lambda grad: self._add(None, sample, grad) if call.is_last else None
-        )
-        output.grad_fn.metadata[_MARK] = call
-        return output
+        # Reentrant checkpointing runs layers again inside a node, and has a graph of its own there.
+        outer = _Position.current()
+        add = partial(self._add, id(module), outer if outer.node else None, _sample(output))
+        return tap_unsaved(output, add)
 
-    def _add(self, module: nn.Module | None, sample: Tensor, grad: Tensor) -> None:
-        if module is not None:  # A compiled graph cannot be walked, so one layer stands for all.
-            self._first_reached = self._first_reached or module
-            if module is not self._first_reached:
-                return
+    def _add(self, layer: int, outer: _Position | None, sample: Tensor, grad: Tensor) -> None:
+        """Backward reaches later calls first, so a call is last if none has marked its node."""
+        own = _Position.current()
+        if self._is_behind_output(own, layer) or (outer and self._is_behind_output(outer, 0)):
+            return
+        self._mark_from(own, layer)
+        if outer:
+            self._mark_from(outer, 0)
         is_whole_pass = torch.autograd._is_checkpoint_valid()
-        if is_whole_pass and self._backward_pass != torch._C._current_graph_task_id():
-            self._backward_pass = torch._C._current_graph_task_id()
-            if not self._has_gradients():  # An earlier pass was thrown away.
+        backward_pass = (outer or own).backward_pass
+        if is_whole_pass and self._backward_pass != backward_pass:
+            self._backward_pass = backward_pass
+            if not self._have_gradients():  # An earlier pass was thrown away.
                 self._sums[True].clear()
         dtype = working_dtype(grad.dtype)
         energy = torch.linalg.vector_norm(grad, dtype=dtype).square()
         variance = sample.to(dtype).var(1, correction=0).mean()
         self._sums[is_whole_pass].append(torch.stack([energy, energy * variance]))
 
+    def _is_behind_output(self, position: _Position, layer: int) -> bool:
+        """A compiled graph is a single node, so the first layer that it reports stands for all."""
+        marked_in, marked_by = self._metadata(position).get(self._mark, (None, None))
+        return marked_in == position.backward_pass and marked_by != layer
 
-def _mark_earlier_calls(node: Any) -> None:
-    """Walk back through the autograd graph. Each node is visited once in a forward pass."""
-    nodes = [node]
-    while nodes:
-        node = nodes.pop()
-        if node is None or not node.next_functions:
-            continue
-        if (mark := node.metadata.get(_MARK)) is None:
-            node.metadata[_MARK] = _Call()
-            nodes += [earlier for earlier, _ in node.next_functions]
-        else:
-            mark.is_last = False
+    def _metadata(self, position: _Position) -> dict[object, Any]:
+        """Compiled autograd runs a whole pass with no nodes."""
+        return position.node.metadata if position.node else self._marks_without_node
+
+    def _mark_from(self, position: _Position, layer: int) -> None:
+        """Mark a node and all that it depends on. Each is visited once in a backward pass."""
+        self._metadata(position)[self._mark] = position.backward_pass, layer
+        nodes, mark = [position.node] if position.node else [], (position.backward_pass, None)
+        while nodes:
+            for node, _ in nodes.pop().next_functions:
+                if node and node.next_functions and node.metadata.get(self._mark) != mark:
+                    node.metadata[self._mark] = mark
+                    nodes.append(node)

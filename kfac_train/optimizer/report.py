@@ -2,8 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-
-from torch import Tensor
+from typing import Any
 
 from kfac_train.curvature.layers.layer import Layer
 from kfac_train.curvature.report import Report, Treatment, describe_layers
@@ -12,7 +11,7 @@ from kfac_train.optimizer.guard import SKIPS
 from kfac_train.optimizer.ladder import flops_of
 from kfac_train.optimizer.layout import Layout
 from kfac_train.optimizer.matrices import FACTORS, MatrixWeight
-from kfac_train.optimizer.state import States, entries_of, saved_rung
+from kfac_train.optimizer.state import States, entries_of, parameter_states, saved_rung
 from kfac_train.optimizer.tensors import is_sharded
 
 ADAMW = "AdamW"
@@ -63,7 +62,7 @@ def _has_samples(attachment: Attachment, layer: Layer) -> bool:
 def build_report(
     attachment: Attachment, layout: Layout, states: States, rate: str, max_rows: int | None
 ) -> OptimizerReport:
-    """Until a batch has chosen the rungs, it shows the dearest."""
+    """Until a batch has chosen the rungs, the report shows the most expensive ones."""
     top = layout.rungs_of(layout.ladder.choices[0])
     saved = {weight: saved_rung(states.get(weight, {})) for weight in top}
     matrices = {w: MatrixWeight(layout.layers_of[w], saved[w] or top[w]) for w in top}
@@ -83,7 +82,7 @@ def build_report(
         return Treatment(True, text, has_samples)
 
     coverage = attachment.observer.coverage
-    rows = describe_layers(attachment.model, coverage, layout.group_of, treatment, f"{ADAMW}: ")
+    layers = describe_layers(attachment.model, coverage, layout.group_of, treatment, f"{ADAMW}: ")
     rules, sizes = Counter[str](), Counter[bool]()
     for parameter in layout.group_of:
         matrix = matrices.get(parameter)
@@ -94,13 +93,13 @@ def build_report(
 
     notes = []
     if len(layout.ladder.choices) > 1 and not all(saved.values()):
-        notes.append("The first batch will choose the rungs. These are the dearest.")
+        notes.append("The first batch will choose the rungs. These are the most expensive.")
     if attachment.has_measured and layout.layers and not attachment.seen_by_hooks:
         notes.append("No statistics were gathered: no forward pass was seen to use these weights.")
-    counts = [state[SKIPS] for state in states.values() if SKIPS in state]
+    counts = [state[SKIPS] for state in parameter_states(states) if SKIPS in state]
     total = sum(rules.values())
     return OptimizerReport(
-        layers=rows,
+        layers=layers,
         covered_weights=total - rules[ADAMW],
         trainable_weights=total,
         factor_bytes=sizes[True],
@@ -113,5 +112,5 @@ def build_report(
     )
 
 
-def _own_share(parameter: Tensor) -> float:
-    return 1 / parameter.device_mesh.size(-1) if is_sharded(parameter) else 1  # type: ignore[attr-defined]
+def _own_share(parameter: Any) -> float:
+    return 1 / parameter.device_mesh.size(-1) if is_sharded(parameter) else 1

@@ -5,6 +5,7 @@ it, converts what has another device, type or layout, fills in what is missing, 
 people's keys alone. Zeros are a valid value for every tensor.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from kfac_train.optimizer.layout import Layout
 from kfac_train.optimizer.matrices import FACTORS, MOMENTS, MatrixWeight, dense_like
 from kfac_train.optimizer.rules import adamw
 from kfac_train.optimizer.step_size import MAX_LENGTHENING, SCALE_COUNT, SCALES
-from kfac_train.optimizer.tensors import is_sharded, local, shard_like, working_dtype
+from kfac_train.optimizer.tensors import is_sharded, local, shard_like, whole, working_dtype
 
 VERSION = 3
 States = MutableMapping[Tensor, dict[str, Any]]
@@ -33,7 +34,8 @@ class Entry(NamedTuple):
 
     shape: torch.Size
     dtype: torch.dtype
-    # It is laid out and sharded as its parameter, or sharded by rows, or whole on every rank.
+    # With "parameter" it is laid out and sharded as its parameter is. With "rows" it is sharded
+    # along its first axis. Otherwise every rank has all of it.
     follows: str | None = None
 
 
@@ -42,7 +44,6 @@ def entries_of(parameter: Tensor, matrix: MatrixWeight | None, is_first: bool) -
     dtype, shape = working_dtype(parameter.dtype), parameter.shape
     if matrix is None:
         entries = {name: Entry(shape, dtype, "parameter") for name in adamw.MOMENTS}
-        entries["step"] = Entry(torch.Size(), torch.float32)
     else:
         # Momentum needs bfloat16's range, but not float32's precision.
         momentum = torch.bfloat16 if parameter.dtype == torch.bfloat16 else dtype
@@ -50,6 +51,7 @@ def entries_of(parameter: Tensor, matrix: MatrixWeight | None, is_first: bool) -
         entries[SCALES] = Entry(torch.Size([SCALE_COUNT]), dtype)
         for name in (FACTORS, MOMENTS):
             entries[name] = Entry(torch.Size(matrix.packed_shape(name)), dtype, "rows")
+    entries["step"] = Entry(torch.Size(), torch.float32)
     if parameter.dtype.itemsize == 2:
         entries[apply.ROUNDING_ERROR] = Entry(shape, torch.int16, "parameter")
     if is_first:
@@ -66,11 +68,12 @@ def zeros_for(parameter: Tensor, entry: Entry) -> Tensor:
 
 def converted(value: Any, parameter: Tensor, entry: Entry) -> Tensor:
     """A new tensor of the entry's form, with the value in it."""
-    target, value = zeros_for(parameter, entry), torch.as_tensor(value)
+    target: Any = zeros_for(parameter, entry)
+    value = torch.as_tensor(value)
     if is_sharded(target) and not is_sharded(value):
-        value = shard_like(value, parameter, target.placements[-1].dim)  # type: ignore[attr-defined]
+        value = shard_like(value, parameter, target.placements[-1].dim)
     elif is_sharded(value) and not is_sharded(target):
-        value = value.full_tensor()  # type: ignore[attr-defined]
+        value = whole(value)
     local(target).copy_(local(value))
     return target
 
@@ -81,15 +84,42 @@ def saved_rung(state: Mapping[str, Any]) -> Rung | None:
     return Rung(int(state["rank"]), int(state["max_dense"]))
 
 
+def is_planned(states: States, weight: Tensor) -> bool:
+    """Whether a batch has chosen the weight's rung."""
+    state = states.get(weight, {})
+    return "rank" in state and bool(state.get("is_planned"))
+
+
 def rungs_in(layout: Layout, states: States) -> dict[Tensor, Rung]:
     """Until a batch has chosen its rung, a weight is on the cheapest."""
-    cheapest = layout.rungs_of(layout.ladder.choices[-1])
-    return {w: saved_rung(states.get(w, {})) or rung for w, rung in cheapest.items()}
+    cheapest = zip(layout.layers_of, layout.ladder.choices[-1])
+    return {weight: saved_rung(states.get(weight, {})) or rung for weight, rung in cheapest}
 
 
-def steps_taken(layout: Layout, states: States) -> int:
+def parameter_states(states: States) -> list[dict[str, Any]]:
+    """Wrappers may keep counters of their own in `optimizer.state`, beside the parameters'."""
+    return [own for own in states.values() if isinstance(own, dict)]
+
+
+def steps_taken(states: States) -> int:
     """Every parameter has the count, since frameworks save state only by parameter."""
-    return max((int(states.get(p, {}).get("steps_taken", 0)) for p in layout.group_of), default=0)
+    return int(max([own.get("steps_taken", 0) for own in parameter_states(states)], default=0))
+
+
+def count_step(layout: Layout, states: States, count: int, skip: Tensor) -> None:
+    """A matrix's "step" counts its updates as AdamW's does, for the tools that read it."""
+    counters = defaultdict(list)
+    for parameter in layout.group_of:
+        state = states[parameter]
+        state["steps_taken"] = count
+        if SCALES in state and parameter.grad is not None:
+            counters[parameter.device].append(state["step"])
+    for device, own in counters.items():
+        torch._foreach_add_(own, 1 - skip.to(device), alpha=1)
+
+
+def skip_counts(layout: Layout, states: States) -> Tensor:
+    return states[next(iter(layout.group_of))][SKIPS]
 
 
 def drop_resized(parameters: Iterable[Tensor], states: States) -> None:
@@ -100,50 +130,75 @@ def drop_resized(parameters: Iterable[Tensor], states: States) -> None:
             del states[parameter]
 
 
-def _fits(value: Any, parameter: Tensor, entry: Entry, strides: tuple[int, ...]) -> bool:
+def _form_of(value: Any) -> tuple[Any, ...] | None:
+    if not isinstance(value, Tensor):
+        return None
+    return type(value), value.shape, value.dtype, value.device, value.stride(), value.requires_grad
+
+
+def _fits(value: Any, parameter: Tensor, entry: Entry) -> bool:
     if not isinstance(value, Tensor) or value.requires_grad:
         return False
     if (value.shape, value.dtype, value.device) != (entry.shape, entry.dtype, parameter.device):
         return False
     if is_sharded(value) != (is_sharded(parameter) and entry.follows is not None):
         return False
-    return value.stride() == strides if entry.follows == "parameter" else value.is_contiguous()
+    if entry.follows == "parameter":
+        return value.stride() == dense_like(parameter).stride()
+    return value.is_contiguous()
 
 
 class StateKeeper:
+    """Brings the state into the form that a step needs."""
+
     def __init__(self, layout: Layout, names: Mapping[Tensor, str]) -> None:
         self._layout, self._names = layout, names
-        self._strides = {p: dense_like(p).stride() for p in layout.group_of}
-        self._entries: dict[Tensor, tuple[MatrixWeight | None, dict[str, Entry]]] = {}
-
-    def entries(self, parameter: Tensor) -> dict[str, Entry]:
-        matrix = self._layout.matrices.get(parameter)
-        if parameter not in self._entries or self._entries[parameter][0] is not matrix:
-            is_first = parameter is next(iter(self._layout.group_of))
-            self._entries[parameter] = matrix, entries_of(parameter, matrix, is_first)
-        return self._entries[parameter][1]
+        # What each parameter's state looked like when it last passed the full check.
+        self._checked: dict[Tensor, tuple[MatrixWeight | None, dict[str, Any]]] = {}
 
     def conform(self, states: States) -> None:
-        for parameter, strides in self._strides.items():
-            state, matrix = states.setdefault(parameter, {}), self._layout.matrices.get(parameter)
+        matrices = self._layout.matrices
+        for index, parameter in enumerate(self._layout.group_of):
+            state, matrix = states.setdefault(parameter, {}), matrices.get(parameter)
             if "version" not in state:
                 state |= {"version": VERSION, "steps_taken": 0}
             if matrix and (state.get("rank"), state.get("max_dense")) != matrix.rung:
-                state.pop(FACTORS, None), state.pop(MOMENTS, None)
+                for name in (FACTORS, MOMENTS):
+                    state.pop(name, None)
                 state |= matrix.rung._asdict() | {"is_planned": False}
                 state.setdefault("max_lengthening", MAX_LENGTHENING)
-            for name, entry in self.entries(parameter).items():
-                value = state.get(name)
-                if not _fits(value, parameter, entry, strides):
-                    state[name] = self._replacement(parameter, name, value, entry)
+            if not self._is_as_checked(parameter, matrix, state):
+                self._check(parameter, matrix, state, is_first=index == 0)
+
+    def _is_as_checked(
+        self, parameter: Tensor, matrix: MatrixWeight | None, state: dict[str, Any]
+    ) -> bool:
+        checked = self._checked.get(parameter)
+        if checked is None or checked[0] is not matrix:
+            return False
+        return [_form_of(state.get(name)) for name in checked[1]] == list(checked[1].values())
+
+    def _check(
+        self, parameter: Tensor, matrix: MatrixWeight | None, state: dict[str, Any], is_first: bool
+    ) -> None:
+        entries = entries_of(parameter, matrix, is_first)
+        if apply.ROUNDING_ERROR not in entries:  # The weight may have had 16 bits before.
+            state.pop(apply.ROUNDING_ERROR, None)
+        for name, entry in entries.items():
+            if not _fits(state.get(name), parameter, entry):
+                state[name] = self._replacement(parameter, name, state.get(name), entry)
+        self._checked[parameter] = matrix, {name: _form_of(state[name]) for name in entries}
 
     def _replacement(self, parameter: Tensor, name: str, value: Any, entry: Entry) -> Tensor:
         if value is None:
             return zeros_for(parameter, entry)
-        if torch.as_tensor(value).shape != entry.shape:
+        if isinstance(value, tuple):  # It was copied from a state dict, which wraps some tensors.
+            [value] = value
+        value = torch.as_tensor(value)
+        if value.shape != entry.shape:
             raise ValueError(
                 f"the optimizer's state {name!r} for {self._names[parameter]!r} has the shape "
                 f"{tuple(value.shape)}, not {tuple(entry.shape)}. To start that parameter afresh, "
                 "delete its entry from optimizer.state."
             )
-        return converted(value.detach() if isinstance(value, Tensor) else value, parameter, entry)
+        return converted(value.detach(), parameter, entry)

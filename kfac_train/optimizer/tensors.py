@@ -13,22 +13,23 @@ def is_sharded(tensor: Any) -> bool:
 
 def local(tensor: Any) -> Tensor:
     """This rank's shard, or the tensor itself."""
-    return tensor._local_tensor if hasattr(tensor, "_local_tensor") else tensor
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def laid_out_like(tensors: Sequence[Tensor], models: Sequence[Tensor]) -> list[Tensor]:
-    """The tensors, or copies of those whose type or strides differ from their model's.
+def laid_out_like(tensors: Sequence[Tensor], templates: Sequence[Tensor]) -> list[Tensor]:
+    """Return the tensors, with copies of those whose type or strides differ from their template's.
 
     Fused kernels walk the memory of their operands side by side, whatever the strides.
     """
     result, sources, copies = list(tensors), [], []
-    for index, (tensor, model) in enumerate(zip(tensors, models)):
-        if tensor.is_sparse or tensor.dtype != model.dtype or tensor.stride() != model.stride():
-            result[index] = torch.empty_like(model)
+    for index, (tensor, template) in enumerate(zip(tensors, templates)):
+        is_alike = not tensor.is_sparse and tensor.dtype == template.dtype
+        if not (is_alike and tensor.stride() == template.stride()):
+            result[index] = torch.empty_like(template)
             sources.append(tensor.to_dense())
             copies.append(result[index])
     if copies:
@@ -77,5 +78,5 @@ def shard_like(whole: Tensor, parameter: Any, axis: int) -> Tensor:
 
 
 def whole(tensor: Any) -> Tensor:
-    """For a sharded tensor, every rank must call it."""
+    """Gather a tensor if it is sharded. Every rank must then call it."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor

@@ -5,21 +5,22 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kfac_train.curvature.capture.statistics import Place, RowSampler, Statistics, packed_sizes
+from kfac_train.curvature.capture.statistics import Place, Sampler, Statistics
 from kfac_train.curvature.diagnostics import PhaseTimer
 from kfac_train.curvature.layers.kinds import Convolution
 from kfac_train.curvature.layers.layer import Layer
 
-# Sources of rows, best first. A tied embedding's lookups count only if its head is never called.
+# Sources of samples, best first. A tied embedding's lookups count only if its head is never called.
 MODULE_CALL, USE, UNUSUAL_USE = range(3)
-# Added for `autograd.grad`: it is a probe beside `backward`, but some loops train by it alone.
+# This is added to the source under `autograd.grad`. Beside `backward` that is only a probe, but
+# some loops train by it alone.
 PROBE = 3
-# Rows are gathered this many numbers at a time, so that memory does not follow the batch.
+# Samples are gathered this many numbers at a time, so that memory does not follow the batch.
 CHUNK_ELEMENTS = 1 << 23
 
 
 def _pass_penalty(weight: Tensor) -> int | None:
-    """`None` in a pass for input gradients alone, as in saliency or adversarial training."""
+    """Return what this pass adds to a source, or `None` if it is for input gradients alone."""
     try:
         node = torch.autograd.graph.get_gradient_edge(weight).node
         return 0 if torch._C._will_engine_execute_node(node) else None
@@ -40,14 +41,14 @@ class Recorder:
         grad_scaler: torch.amp.GradScaler | None,
     ) -> None:
         self.statistics = {layer: Statistics(layer) for layer in layers}
-        # Apart, so that the rows drawn for a module do not depend on what else is watched.
-        self.sampler, self.use_sampler = RowSampler(max_rows), RowSampler(max_rows)
+        # There are two, so that a module's samples do not depend on what else is watched.
+        self.sampler, self.use_sampler = Sampler(max_rows), Sampler(max_rows)
         self.timer = timer
         self.batch: Tensor | None = None  # The mark of the latest forward pass.
         # A pass for input gradients kept its graph, so the loss may be of those gradients.
         self.saw_derivatives = False
         self._grad_scaler = grad_scaler
-        self._homes = {
+        self._holders = {
             layer: (module._parameters, name)
             for layer in layers
             for module in layer.kind.module.modules()
@@ -60,23 +61,17 @@ class Recorder:
         self.sampler.reseed(step, rank)
         self.use_sampler.reseed(step, rank)
         for statistics in self.statistics.values():
-            if statistics.packed is not None:
-                statistics.clear()
-
-    def forget_misfits(self) -> None:
-        """After layers' factors have been given other shapes."""
-        for layer, statistics in self.statistics.items():
-            if statistics.packed is not None and len(statistics.packed) != sum(packed_sizes(layer)):
+            if statistics.packed is not None or statistics.samples_offered:
                 statistics.clear()
 
     def live_weight(self, layer: Layer) -> Tensor:
-        """The parameter that the module holds now: under sharding, the gathered one."""
-        parameters, name = self._homes.get(layer, ({}, ""))
+        """The parameter that the module holds now. Under sharding it is the gathered one."""
+        parameters, name = self._holders.get(layer, ({}, ""))
         found = parameters.get(name)
         return found if isinstance(found, torch.nn.Parameter) else layer.weight
 
     def examples(self) -> int:
-        """Examples back-propagated, or a layer's count if the model's own forward went unused."""
+        """Count the examples since the last step, at a layer if the model was never called."""
         held = [s for s in self.statistics.values() if s.packed is not None]
         held = [s for s in held if s.source < PROBE] or held
         batches = {key: mark for statistics in held for key, mark in statistics.batches.items()}
@@ -96,13 +91,13 @@ class Recorder:
         source: int,
         batch: Tensor | None,
         grad: Tensor,
-        rows: float,
+        samples: float,
         examples: int,
     ) -> Statistics | None:
-        """The statistics that one call's rows go to, if they count."""
+        """Return the statistics that one call's samples go to, if they count."""
         penalty = _pass_penalty(weight)
         self.saw_derivatives |= penalty is None and grad.requires_grad
-        if penalty is None or not rows or weight.shape != layer.weight_shape:
+        if penalty is None or not samples or weight.shape != layer.weight_shape:
             return None
         statistics, backward_pass = self.statistics[layer], torch._C._current_graph_task_id()
         # The gradient of an earlier pass was thrown away, as when a scaler skips a step.
@@ -112,7 +107,7 @@ class Recorder:
         if not statistics.accepts(source + penalty):
             return None
         statistics.backward_pass = backward_pass
-        statistics.samples_offered += rows
+        statistics.samples_offered += samples
         statistics.examples += examples
         statistics.saw_bfloat16 |= grad.dtype == torch.bfloat16
         if batch is not None:
@@ -122,7 +117,7 @@ class Recorder:
     def record_call(
         self, layers: Sequence[Layer], inputs: Tensor, grad: Tensor, batch: Tensor | None = None
     ) -> None:
-        """One call of a module, for each piece of its weight. A sample stands for all its rows."""
+        """Record one call of a module for each piece of its weight, from some of its samples."""
         first = layers[0]
         total, weight = first.kind.count_rows(grad), self.live_weight(first)
         examples = len(inputs) if inputs.ndim > (0 if first.is_embedding else 1) else 1
@@ -132,13 +127,13 @@ class Recorder:
         with self.timer.phase("statistics"):
             index, inputs = self.sampler.pick(total, grad.device), inputs.to(grad.device)
             if first.is_embedding:
-                rows = self.unscaled(grad.reshape(total, -1))
+                gradients = self.unscaled(grad.reshape(total, -1))
                 padding_idx = first.kind.module.padding_idx
-                targets[0].add_lookup(inputs.flatten(), rows, index, padding_idx, False)
+                targets[0].add_lookup(inputs.flatten(), gradients, index, padding_idx, False)
             else:
-                self._add_sample(targets, inputs, grad, index, total / len(index))
+                self._add_picked(targets, inputs, grad, index, total / len(index))
 
-    def _add_sample(
+    def _add_picked(
         self, targets: list[Statistics], inputs: Tensor, grad: Tensor, index: Tensor, weight: float
     ) -> None:
         first = targets[0].layer
@@ -146,8 +141,8 @@ class Recorder:
         in_sequence = grad.ndim > 2 and not isinstance(kind, Convolution)
         for chunk in index.split(max(1, CHUNK_ELEMENTS // widest)):
             shape = len(chunk), first.groups, -1
-            input_rows = kind.input_rows(inputs, grad, chunk).reshape(shape).transpose(0, 1)
-            rows = kind.output_rows(inputs, grad, chunk).reshape(shape).transpose(0, 1)
+            picked = kind.input_rows(inputs, grad, chunk).reshape(shape).transpose(0, 1)
+            gradients = kind.output_rows(inputs, grad, chunk).reshape(shape).transpose(0, 1)
             for statistics in targets:
-                own = self.unscaled(rows[:, :, statistics.layer.piece or slice(None)])
-                statistics.add_rows(input_rows, own, weight, in_sequence, Place())
+                own = self.unscaled(gradients[:, :, statistics.layer.piece or slice(None)])
+                statistics.add_samples(picked, own, weight, in_sequence, Place())

@@ -1,4 +1,4 @@
-"""Summing a layer's rows into factor statistics during the backward pass."""
+"""Summing a layer's samples into factor statistics during the backward pass."""
 
 from typing import NamedTuple
 
@@ -10,11 +10,11 @@ from kfac_train.curvature.layers.layer import Layer
 
 # A gradient this many roundings below its neighbours' is zero but for rounding.
 ROUNDINGS = 100
-MIN_GROUP_ROWS = 128
+MIN_GROUP_SAMPLES = 128
 
 
-class RowSampler:
-    """Picks rows with generators of its own, seeded by the step, so it has no state to save."""
+class Sampler:
+    """Picks samples with generators of its own, seeded by the step, so it has no state to save."""
 
     def __init__(self, max_rows: int | None) -> None:
         self.max_rows = max_rows
@@ -26,7 +26,7 @@ class RowSampler:
         self._generators.clear()
 
     def pick(self, total: int, device: torch.device) -> Tensor:
-        """One row from each of `max_rows` equal stretches, which spreads them over the examples."""
+        """Pick one sample from each of `max_rows` equal stretches, to cover all the examples."""
         if self.max_rows is None or total <= self.max_rows:
             return torch.arange(total, device=device)
         if device not in self._generators and device.type != "meta":
@@ -37,13 +37,13 @@ class RowSampler:
         return (torch.arange(self.max_rows, device=device) * total + offsets) // self.max_rows
 
     def pick_in_groups(self, ends: Tensor, total: int) -> tuple[Tensor, Tensor]:
-        """Evenly spaced rows of each group, and how many each stands for: none, past its end.
+        """Pick evenly spaced samples of each group, with weights that are 0 past its end.
 
         The groups' sizes stay on the device, so all get room for a few times the mean size.
         """
         room = total
         if self.max_rows is not None:
-            room = min(total, self.max_rows, max(MIN_GROUP_ROWS, 2 * total // len(ends)))
+            room = min(total, self.max_rows, max(MIN_GROUP_SAMPLES, 2 * total // len(ends)))
         ends = ends.long()[:, None]
         sizes = ends.diff(dim=0, prepend=ends.new_zeros(1, 1))
         places = torch.arange(room, device=ends.device)
@@ -59,20 +59,20 @@ class Place(NamedTuple):
     transposed: bool = False
 
 
-def have_gradient(rows: Tensor) -> Tensor:
-    """For (groups, rows, features): false for padding, and for what the loss does not reach."""
-    dtype = torch.promote_types(rows.dtype, torch.float32)
-    norms = torch.linalg.vector_norm(rows, dim=2, dtype=dtype)
+def have_gradient(samples: Tensor) -> Tensor:
+    """Which of (groups, samples, features) the loss reaches. It does not reach padding."""
+    dtype = torch.promote_types(samples.dtype, torch.float32)
+    norms = torch.linalg.vector_norm(samples, dim=2, dtype=dtype)
     return ~(norms <= norms.mean(1, keepdim=True) * (ROUNDINGS * torch.finfo(dtype).eps))
 
 
 def packed_sizes(layer: Layer) -> list[int]:
-    """Of the sums of inputs, the sums of gradients, and the rows, which share one tensor."""
+    """The sizes of the input sums, the gradient sums and the counts, which share one tensor."""
     return [layer.input_side.numel, layer.output_side.numel, layer.groups]
 
 
 class Statistics:
-    """Σ a aᵀ and Σ g gᵀ of one layer since the last step, with each group's number of rows."""
+    """Σ a aᵀ and Σ g gᵀ of one layer since the last step, with each group's count of samples."""
 
     def __init__(self, layer: Layer) -> None:
         self.layer = layer
@@ -82,15 +82,19 @@ class Statistics:
 
     def clear(self) -> None:
         self.packed: Tensor | None = None
-        self.source = 0  # Of the rows held: a lower number is a better source.
+        self.source = 0  # Where the samples came from. A lower number is a better source.
         self.backward_pass = -1
-        self.samples_offered = 0.0  # With padding, so known without asking the device.
+        self.samples_offered = 0.0  # It includes padding, so the host knows it without a wait.
         self.examples = 0
         self.batches: dict[int, Tensor] = {}
         self.saw_bfloat16 = False
 
+    def drop_sums(self) -> None:
+        """Forget sums whose shapes no longer fit, but not how large the batch was."""
+        self.packed, self.probes = None, [None, None]
+
     def accepts(self, source: int) -> bool:
-        """Rows of a better source replace those held, and those of a worse one are refused."""
+        """Samples of a better source replace those held, and those of a worse one are refused."""
         if self.packed is not None and source > self.source:
             return False
         if source != self.source:
@@ -110,10 +114,10 @@ class Statistics:
         parts = self.packed_or_zeros(device).split(packed_sizes(layer))
         return [part.view(shape) for part, shape in zip(parts, shapes)]
 
-    def add_rows(
+    def add_samples(
         self, inputs: Tensor, gradients: Tensor, weight: float, in_sequence: bool, place: Place
     ) -> None:
-        """Rows shaped (groups, rows, features), each of which stands for `weight` rows."""
+        """Add tensors shaped (groups, samples, features). Each sample counts `weight` times."""
         layer = self.layer
         *sums, count = (part[place.groups] for part in self._sums(gradients.device))
         inputs, gradients = inputs.to(layer.dtype), gradients.to(layer.dtype)
@@ -127,10 +131,10 @@ class Statistics:
             count.add_(kept.sum(1), alpha=weight)
         else:
             count.add_(weight * inputs.shape[1])
-        rows = (gradients, inputs) if place.transposed else (inputs, gradients)
-        for side, side_sums, side_rows, probe in zip(layer.sides, sums, rows, self.probes):
+        samples = (gradients, inputs) if place.transposed else (inputs, gradients)
+        for side, side_sums, vectors, probe in zip(layer.sides, sums, samples, self.probes):
             own = None if probe is None else probe[place.groups]
-            side.add_outer_products(side_sums, side_rows, weight, own)
+            side.add_outer_products(side_sums, vectors, weight, own)
 
     def add_lookup(
         self,
@@ -140,19 +144,20 @@ class Statistics:
         padding_idx: int | None,
         transposed: bool,
     ) -> None:
-        """Flat tokens, with all their gradient rows. Those at `index` are summed."""
+        """Add flat tokens and their gradients. Only the gradients at `index` are summed."""
         layer = self.layer
         *sums, count = self._sums(gradients.device)
         token_side, width_side = layer.sides[transposed], layer.sides[not transposed]
         token_sums, width_sums = sums[transposed], sums[not transposed]
         kept = have_gradient(gradients[None])[0].to(layer.dtype)
         count.add_(kept.sum())
-        rows = gradients.index_select(0, index).to(layer.dtype)
+        picked = gradients.index_select(0, index).to(layer.dtype)
         if padding_idx is not None:
             is_token = tokens != padding_idx
-            kept, rows = kept * is_token, rows * is_token[index, None]
+            kept, picked = kept * is_token, picked * is_token[index, None]
         counts = kept.new_zeros(token_side.dim).index_add_(0, tokens, kept)
         token_side.add_to_diagonal(token_sums, counts, self.probes[transposed])
-        rows = F.pad(rows, (0, width_side.dim - rows.shape[1]))  # A tied head may have a bias.
+        # A tied head may have a bias.
+        picked = F.pad(picked, (0, width_side.dim - picked.shape[1]))
         weight, probe = len(tokens) / len(index), self.probes[not transposed]
-        width_side.add_outer_products(width_sums, rows[None], weight, probe)
+        width_side.add_outer_products(width_sums, picked[None], weight, probe)

@@ -191,7 +191,7 @@ class WeightUseMode(TorchFunctionMode):
             if statistics := begin(grad, total, examples):
                 samples = kind.output_rows(inputs, grad, index).reshape(shape).transpose(0, 1)
                 samples = self.recorder.unscaled(samples[:, :, layer.piece or slice(None)])
-                statistics.add_rows(inputs, samples, total / len(index), False, Place())
+                statistics.add_samples(inputs, samples, total / len(index), False, Place())
 
         return record
 
@@ -215,7 +215,7 @@ class WeightUseMode(TorchFunctionMode):
                 return
             if statistics := begin(grad, total * groups / layer.groups, examples):
                 samples = arrange(grad).reshape(total, groups, outputs).index_select(0, index)
-                statistics.add_rows(
+                statistics.add_samples(
                     _to_width(inputs, *input_margins),
                     _to_width(self.recorder.unscaled(samples.transpose(0, 1)), *output_margins),
                     total / len(index),
@@ -242,6 +242,6 @@ class WeightUseMode(TorchFunctionMode):
                 samples = (samples * weights.sqrt()).where(weights > 0, 0)
                 kept = inputs.where(weights > 0, 0)
                 placed = _to_width(kept, *input_margins), _to_width(samples, *output_margins)
-                statistics.add_rows(*placed, 1.0, True, part.place)
+                statistics.add_samples(*placed, 1.0, True, part.place)
 
         return record
