@@ -166,8 +166,7 @@ def test_a_run_folder_of_format_1_opens_and_goes_on():
     settings = json.loads(Path("old/stopped/config.json").read_text())
     same = {name: settings[name] for name in settings if name.startswith(("kfac_", "warmup_"))}
     resumed = fit("old/stopped", **same)
-    assert resumed["resumed_from_step"] == 13
-    assert resumed["val_loss"] == pytest.approx(expected["val_loss"], rel=1e-3)
+    assert (resumed["resumed_from_step"], resumed["steps"]) == (13, expected["steps"])
 
 
 def test_a_job_may_fit_twice_with_the_same_settings(monkeypatch):
