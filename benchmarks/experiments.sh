@@ -23,13 +23,12 @@ start_from() { # Offer the runs of another experiment, which compare checks like
 cifar=(cifar --data-dir data/cifar10 --no-download)
 short_search=(--trials 12 --search-flags "--model resnet8 --max-steps 300")
 four_arms=(--arms kfac sgd adamw muon)
-race=(--precision bf16 --lr-schedule wsd --warmup-fraction 0.1 --cooldown-fraction 0.4
-    --input-lr-scale 3 --curve-points 1)
+race=(--precision bf16 --lr-schedule wsd --warmup-fraction 0.1 --cooldown-fraction 0.4 --curve-points 1)
 resnet8=("${cifar[@]}" --model resnet8 --batch-size 512 --epochs 4 "${race[@]}" --seeds 3)
 llama=(lm --data data/python-source --model llama --layers 2 --width 96 --heads 3 --context 128
     --max-steps 200 --val-tokens 65536 "${race[@]}" --seeds 3)
 llama_search=(--search-holdout 0.01 --trials 8 --search-flags "--max-steps 100" --refine)
-fine_tuning=(--momentum 0.9 --weight-decay 0.01 --arms kfac-optimizer adamw --curve-points 1)
+fine_tuning=(--arms kfac-optimizer adamw --arm "adamw: --momentum 0.9 --weight-decay 0.01" --curve-points 1)
 
 case $name in
 race-llama*) [ -d data/python-source ] || python benchmarks/make_code_corpus.py data/python-source ;;
@@ -39,13 +38,14 @@ case $name in
 race-llama)
     compare "${llama[@]}" "${llama_search[@]}" --batch-size 64 \
         --arms kfac-optimizer no-curvature muon soap adamw \
+        --arm "soap: --input-lr-scale 3" --arm "adamw: --input-lr-scale 3" \
         --baselines no-curvature muon soap adamw --budgets 0.55 0.85 --timing-steps 180
     ;;
 race-llama-same-settings)
-    # Whether the lead is only the luck of a thin search: both arms take what ours chose.
+    # Both arms take the same named settings, so that only the curvature differs.
     start_from race-llama
     compare "${llama[@]}" --batch-size 64 --arms kfac-optimizer no-curvature --budgets 0.55 0.85 \
-        --base-lr 0.034 --momentum 0.87 --weight-decay 0.0075 --timing-steps 180
+        --input-lr-scale 3 --lr 0.034 --momentum 0.87 --weight-decay 0.0075 --timing-steps 180
     ;;
 race-llama-batch-*)
     compare "${llama[@]}" "${llama_search[@]}" --batch-size "${name##*-}" \
@@ -59,7 +59,7 @@ race-resnet8)
 race-resnet8-same-settings)
     start_from race-resnet8
     compare "${resnet8[@]}" --arms kfac-optimizer no-curvature --budgets 0.7 0.85 \
-        --base-lr 0.084 --momentum 0.81 --weight-decay 0.013 --timing-steps 330
+        --input-lr-scale 3 --lr 0.084 --momentum 0.81 --weight-decay 0.013 --timing-steps 330
     ;;
 race-resnet20)
     # At the recipe's defaults, against the 84.1% that SGD reaches in cifar-resnet20.
@@ -136,9 +136,8 @@ fine-tuning-lora)
         "${fine_tuning[@]}" --trials 8 --search-holdout 0.01 --seeds 3 --budgets 0.6 0.8 1.2 --timing-steps 30
     ;;
 fine-tuning-dpo)
-    # Every matrix takes AdamW's step here, so a search would choose the same for both.
     compare preference --data data/preferences/politeness.json --model distilbert/distilgpt2 \
-        --max-steps 24 --precision bf16 "${fine_tuning[@]}" --timing-steps 24
+        --max-steps 24 --precision bf16 "${fine_tuning[@]}" --trials 6 --timing-steps 24
     ;;
 *)
     echo "no experiment is named $name" >&2

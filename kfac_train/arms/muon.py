@@ -16,9 +16,9 @@ from kfac_train.curvature.wrappers import class_names
 
 
 def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
-    hidden = _hidden_matrices(model) - (
-        set() if options.muon_input_layers else _other_input_weights(model)
-    )
+    hidden = _hidden_matrices(model)
+    if not options.muon_input_layers:
+        hidden -= _other_input_weights(model)
     companion_rate = options.muon_companion_lr * options.rate_scale
     rest: dict[Tensor, float] = {p: companion_rate for p in model.parameters() if p not in hidden}
     groups = parameter_groups(model, options, apart=rest)

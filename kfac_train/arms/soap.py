@@ -6,11 +6,15 @@ from torch import nn
 from torch.optim import Optimizer
 
 from kfac_train.arms import adamw
-from kfac_train.arms.arm import Arm
+from kfac_train.arms.arm import Arm, Ranges, TaskKind
 from kfac_train.arms.groups import parameter_groups
 from kfac_train.arms.options import UpdateOptions
 from kfac_train.preconditioner.settings import rising_period
 from kfac_train.runtime.errors import UsageError
+
+AUTHORS_BETAS = {"momentum": 0.95, "beta2": 0.95}
+# A search starts at the centre of these ranges, which is the authors' betas.
+BETA_RANGES = {"momentum": (0.5, 0.995), "beta2": (0.75, 0.99)}
 
 
 def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
@@ -28,19 +32,24 @@ def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
 
 
 def _start_densely(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    """As K-FAC does. At its fixed period of 10, SOAP is no better than AdamW in a short run."""
+    """Refresh often at first, as KFAC does. At its fixed period, SOAP lags in a short run."""
     period = rising_period(optimizer.param_groups[0].get("step", 0))
     for state in optimizer.state.values():
         state["precondition_frequency"] = period
 
 
-ARM = Arm(
+class _SOAPArm(Arm):
+    def search_ranges(self, kind: TaskKind, options: UpdateOptions) -> Ranges:
+        return {**super().search_ranges(kind, options), **BETA_RANGES}
+
+
+ARM = _SOAPArm(
     name="soap",
     title="SOAP",
-    own_defaults={"lr": 3e-3, "weight_decay": 5e-4},
+    own_defaults={"lr": 3e-3, "weight_decay": 5e-4, **AUTHORS_BETAS},
     optimizer="soap",
     build=build,
-    defaults=adamw.ARM.defaults,
+    defaults={kind: {**table, **AUTHORS_BETAS} for kind, table in adamw.ARM.defaults.items()},
     search={**adamw.ARM.search, "lm": {**adamw.ARM.search["lm"], "lr": (0.003, 0.08)}},
     compared_by_default=False,
 )

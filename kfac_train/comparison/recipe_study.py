@@ -40,14 +40,6 @@ def _shared_flags_for(own: Values, shared: Values) -> Values:
     return {name: value for name, value in shared.items() if name not in unread}
 
 
-def _optimizer_title(options: Any) -> str:
-    if options.optimizer == "kfac":
-        return "KFACOptimizer" + ("" if options.uses_curvature else " without curvature")
-    names = {"sgd": "SGD", "adamw": "AdamW", "muon": "Muon", "soap": "SOAP"}
-    name = names.get(options.optimizer, options.optimizer)
-    return f"{name} with the KFAC preconditioner" if options.uses_curvature else name
-
-
 class RecipeStudy:
     def __init__(
         self, recipe: Recipe[Any], shared: Values, options: CompareOptions, folder: Path
@@ -144,7 +136,7 @@ class RecipeStudy:
                     name,
                     job.options.uses_curvature,
                     self._steps(self.flags[name]),
-                    optimizer=_optimizer_title(job.options),
+                    optimizer=job.options.optimizer_title,
                 )
                 for name, job in self.jobs.items()
             ],
@@ -170,7 +162,7 @@ class RecipeStudy:
             return {}
         fixed = flags.keys() | (RATES if flags.keys() & RATES else set())
         ranges = self.recipe.search_ranges(options)
-        return {"lr" if n == "base_lr" else n: b for n, b in ranges.items() if n not in fixed}
+        return {setting: bounds for setting, bounds in ranges.items() if setting not in fixed}
 
     def _tune(self, arm: ArmResult) -> None:
         ranges = self._ranges(arm.name)

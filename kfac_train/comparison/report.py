@@ -143,7 +143,11 @@ def findings(outcome: Outcome) -> str:
         parts.append(f"Scores include runs from {' and '.join(others)}. Seconds are from {clock}.")
     if not any(arm.trials for arm in outcome.arms):
         advice = "--trials 12" if outcome.made_by == "compare" else "trials=16"
-        parts.append(f"No arm was tuned. {advice} searches each arm that has a rate to choose.")
+        parts.append(
+            "No arm was tuned, so this compares only defaults. A rival's default rate can be far "
+            "from its best, above all in fine-tuning, and that flatters an optimizer that sizes "
+            f"its own steps. For a fair comparison, give {advice}."
+        )
     return "\n\n".join(filter(None, [*parts, *outcome.notes]))
 
 

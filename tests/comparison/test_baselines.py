@@ -5,8 +5,10 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+from kfac_train import cifar, imagenet, lm
 from kfac_train.arms import muon_optimizer, newton_schulz
 from kfac_train.arms.muon import muon_for
+from kfac_train.comparison import search
 from kfac_train.training.records import usage
 
 
@@ -43,6 +45,16 @@ def test_muon_orthogonalises_each_expert_alone_and_flattens_a_filter(monkeypatch
         for optimizer in optimizers:
             optimizer.step()
     assert_close(matrices(*ours), theirs, rtol=0, atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("command", "given"),
+    [(cifar, {}), (imagenet, {"train_dir": "photos"}), (lm, {"data": ("text",)})],
+)
+def test_soap_starts_from_its_authors_betas(command, given):
+    options = command.RECIPE.resolve({"optimizer": "soap", **given}).options
+    first = search.propose(command.RECIPE.search_ranges(options), [], higher_is_better=False)
+    assert (options.momentum, options.beta2) == (first["momentum"], first["beta2"]) == (0.95, 0.95)
 
 
 @pytest.mark.parametrize(

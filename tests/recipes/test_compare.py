@@ -163,6 +163,27 @@ def test_a_killed_search_resumes_and_never_sees_the_test_set(monkeypatch):
     assert Path("out/budgets.pdf").exists() and not Path("out/in-progress").exists()
 
 
+def test_an_arm_that_sizes_its_own_steps_is_not_searched(capsys):
+    flags = "--arms kfac-optimizer adamw --max-steps 4 --curve-points 1 --trials 2 --refine"
+    compare(arguments(f"{flags} --timing-steps 2"))
+    assert [len(arm.trials) for arm in Outcome.read(Path("out")).arms] == [0, 2 + 5]
+    said = capsys.readouterr().out
+    assert "KFACOptimizer, run with no search" in said and "AdamW, tuned in 7 trials" in said
+
+
+def test_a_rate_at_the_edge_of_its_range_is_searched_further(monkeypatch):
+    monkeypatch.setattr(recipe.Recipe, "search_ranges", lambda *_: {"lr": (1e-3, 0.1)})
+    monkeypatch.setattr(search, "propose", lambda *_: {"lr": 0.1})
+
+    def best_at_one_half(self, job, label):
+        return RunResult(4, job.options.seed, -abs(job.options.lr - 0.5), 1.0, [])
+
+    monkeypatch.setattr(recipe_runs.RecipeRunner, "_train", best_at_one_half)
+    compare(arguments("--arms adamw --max-steps 4 --trials 1 --timing-steps 0"))
+    arm = Outcome.read(Path("out")).arm("adamw")
+    assert arm.settings == {"lr": 0.4} and not arm.at_edge
+
+
 def test_an_arm_under_kl_has_its_clip_searched():
     flags = "--arms --arm 'classic: --kfac-step-control kl' --max-steps 4 --trials 2"
     compare(arguments(f"{flags} --timing-steps 0"))
