@@ -49,10 +49,12 @@ def test_muon_orthogonalises_each_expert_alone_and_flattens_a_filter(monkeypatch
 
 @pytest.mark.parametrize(
     ("command", "given"),
-    [(cifar, {}), (imagenet, {"train_dir": "photos"}), (lm, {"data": ("text",)})],
+    [(cifar, []), (imagenet, ["--train-dir", "photos"]), (lm, ["--data", "text"])],
 )
 def test_soap_starts_from_its_authors_betas(command, given):
-    options = command.RECIPE.resolve({"optimizer": "soap", **given}).options
+    options = command.RECIPE.resolve(
+        command.RECIPE.read_flags(["--optimizer", "soap", *given])
+    ).options
     first = search.propose(command.RECIPE.search_ranges(options), [], higher_is_better=False)
     assert (options.momentum, options.beta2) == (first["momentum"], first["beta2"]) == (0.95, 0.95)
 
