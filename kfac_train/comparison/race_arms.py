@@ -21,7 +21,7 @@ Factory = Callable[..., Optimizer]
 DEFAULT_ARMS = ("kfac-optimizer", "adamw", "muon")
 # Their centres, where a search starts, are a decay of 0.03 and a momentum of 0.9.
 DECAYS = (0.001, 1.0)
-MOMENTA = (0.6, 0.975)
+MOMENTA = (0.33, 0.985)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -131,9 +131,10 @@ def findings(outcome: Outcome) -> str:
     if timed:
         parts.append(f"End to end, on a new seed: {'; '.join(timed)}.")
     parts += [
-        f"{arm.name}'s best {_setting(outcome, name)} is at the edge of the range that was tried."
+        f"{arm.name}'s best settings are at the edge of what was tried, in "
+        f"{', '.join(_setting(outcome, name) for name in arm.at_edge)}."
         for arm in outcome.arms
-        for name in arm.at_edge
+        if arm.at_edge
     ]
     shares = {arm.name: arm.covered_share() for arm in outcome.arms}
     if covered := [f"{share:.1%} in {name}" for name, share in shares.items() if share is not None]:

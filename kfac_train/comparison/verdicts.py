@@ -50,7 +50,7 @@ def on_arrival(outcome: Outcome, ours: Arrival, theirs: Arrival) -> str:
         )
     if in_steps:
         clock = statistics.fmean(ours.seconds) / statistics.fmean(theirs.seconds)
-        text = f"{we} takes {figure}, and {bound}{clock:.2f} of its seconds."
+        text = f"{we} takes {figure}, and {bound}{clock:.2f} times its seconds."
         return _with_noise(text, own, rival, "The gap in steps")
     if seeds == 1:
         side = "ahead" if ratio < 1 else "behind"
