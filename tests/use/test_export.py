@@ -44,8 +44,10 @@ def language_runs():
     train_text("--model using:bigram --log-dir factory")
     pairs = ["--data", str(STORED / "pairs.jsonl"), "--val-share", "0.3"]
     preference.RECIPE.run([*pairs, *f"--model bpe {QUICK} --log-dir tuned".split()])
-    runs = {f"{name}-model": (name, None) for name in ("word", "bpe", "numbers", "tuned")}
+    preference.RECIPE.run([*pairs, *f"{QUICK} --log-dir pairs".split()])
+    runs = {f"{name}-model": (name, None) for name in ("word", "bpe", "numbers", "tuned", "pairs")}
     runs |= {name: (str(STORED / name / "finished"), None) for name in ("lm", "lm-adaptive", "dpo")}
+    runs["released"] = (str(ROOT / "tests/fixtures/format-2/recipes/lm-kfac/stopped"), None)
     return runs | {"text-model": ("default", None), "own": ("factory", "using:bigram")}
 
 

@@ -15,10 +15,10 @@ from PIL import Image
 from processes import ROOT
 from using import QUICK, SHARDED, STORED, documented, noise, save, train_digits, train_photos
 
-from kfac_train import cifar
+from kfac_train import cifar, predict_images
 from kfac_train.data.digits import load_digits
 from kfac_train.models.resnet import CifarResNet
-from kfac_train.recipes.predict import predict, predict_images
+from kfac_train.recipes.predict import predict
 
 DIGITS_RUN = str(STORED / "cifar/finished")
 PHOTO_RUN, FACTORY = str(STORED / "imagenet/finished"), "released_models:small_cnn"
@@ -167,6 +167,18 @@ def test_names_stay_text_in_a_spreadsheet_and_a_terminal(capsys):
     predict(["run", *files[1:]])
     table = capsys.readouterr().out
     assert len(table.splitlines()) == 3 and "\x1b" not in table
+
+
+def test_every_stored_image_run_predicts():
+    fixtures, image = ROOT / "tests/fixtures", save(noise(), "a.png")
+    for version in ("format-1", "format-2"):
+        runs = sorted(fixtures.glob(f"{version}/recipes/[ci]*/stopped"))
+        runs = [run for run in runs if run.parent.name != "compare"]
+        assert runs
+        for run in runs:
+            model = json.loads((run / "config.json").read_text())["model"]
+            [found] = predict_images(run, image, model=model)
+            assert list(found.probabilities) and found.label.isdigit(), run
 
 
 def test_a_diverged_model_names_no_class():
