@@ -210,8 +210,8 @@ def hold_out(
 ) -> tuple[Examples, Examples]:
     """Split into training and validation parts, at least one example each, the same every run.
 
-    By `content`, an example's side depends on its key alone, and about `share` are held out.
-    By `shuffled`, it depends on the example's number and on their count.
+    With `content`, each example goes to a part by its hash, and about `share` are held out.
+    With `shuffled`, a fixed shuffle of the examples' positions decides.
     """
     keys = examples.keys() if rule == "content" and len(examples) > 1 else None
     if keys is not None and keys.min() < keys.max():
@@ -220,7 +220,7 @@ def hold_out(
             held = keys < keys.max() if held.any() else keys == keys.min()
             console.warn(
                 f"a share of {share:g} of {len(keys):,} examples leaves one side empty, so one "
-                "example and its copies are moved there. More data may move them back"
+                "example and its copies are moved to that side. Add data, or change the share"
             )
         parts = [torch.from_numpy(np.flatnonzero(side)) for side in (~held, held)]
         return Subset(examples, parts[0]), Subset(examples, parts[1])

@@ -1,4 +1,4 @@
-"""What an example or a data set is, told from its content and never from its place."""
+"""Hashes of examples and data sets, which depend on their content alone."""
 
 import hashlib
 import unicodedata
@@ -55,7 +55,7 @@ def file_key(path: Path, budget: int | None = None) -> int:
 
 
 def scrambled(keys: np.ndarray) -> np.ndarray:
-    """Other keys, as good as independent of these: a step of the SplitMix64 generator."""
+    """New keys that are statistically independent of these, by one step of SplitMix64."""
     keys = keys + np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         keys = (keys ^ (keys >> np.uint64(shift))) * np.uint64(factor)

@@ -32,14 +32,23 @@ def _unchanged(result: Any) -> Any:
 
 def map_on_all_cores(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
     """The results in order. A loader's workers read ahead by two items, and exit with us."""
-    for result in DataLoader(
+    loader = DataLoader(
         _Work(work),
         sampler=items,
         batch_size=None,
         collate_fn=_unchanged,
         num_workers=joblib.cpu_count(),  # It heeds affinity and a container's quota.
         generator=torch.Generator(),
-    ):
-        if isinstance(result, UsageError):
-            raise result
-        yield result
+    )
+    try:
+        for result in loader:
+            if isinstance(result, UsageError):
+                raise result
+            yield result
+    except RuntimeError as error:
+        if "DataLoader worker (pid" not in str(error):
+            raise
+        raise UsageError(
+            "a worker process was killed, perhaps for lack of memory. Run the command again, with "
+            "fewer cores if need be (taskset)"
+        ) from None

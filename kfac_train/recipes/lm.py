@@ -115,16 +115,16 @@ def _new_tokenizer(options: LMOptions, splits: Splits) -> str | Tokenizer:
 
 
 def _understood(corpus: Corpus, splits: Splits, valid: Windows) -> list[str]:
-    lines, ledger = [], corpus.ledger
+    lines, index = [], corpus.cache_index
     sources = [f"from {name_files(files)}" if files else "held out" for files in splits]
     for side, (title, tokens) in enumerate(
         (("training", corpus.train), ("validation", corpus.valid))
     ):
         line = f"{title}: {len(tokens):,} tokens {sources[side]}"
-        if ledger and ledger.documents[side]:
-            line += f", {ledger.documents[side]:,} documents"
-        if ledger and ledger.tokens[side]:
-            line += f", {ledger.unknown[side] / ledger.tokens[side]:.1%} unknown"
+        if index and index.documents[side]:
+            line += f", {index.documents[side]:,} documents"
+        if index and index.tokens[side]:
+            line += f", {index.unknown[side] / index.tokens[side]:.1%} unknown"
         lines.append(line)
     if valid.targets < len(corpus.valid) - 1:
         lines[-1] += f"; the first {valid.targets:,} are scored (--val-tokens)"

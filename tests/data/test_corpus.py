@@ -131,8 +131,8 @@ def test_tokenising_goes_on_after_a_kill(as_if_large, monkeypatch):
     found, count = texts(resumed), len(done)
     shutil.rmtree("cache")
     whole = load("data", "word")
-    assert (found, resumed.ledger) == (texts(whole), whole.ledger)
-    assert count == whole.ledger.pieces - 19
+    assert (found, resumed.cache_index) == (texts(whole), whole.cache_index)
+    assert count == whole.cache_index.pieces - 19
 
 
 def write_tokens(name, tokens, header=None):

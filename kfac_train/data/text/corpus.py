@@ -14,7 +14,13 @@ from kfac_train.data.identity import extended, file_key, fingerprint, key_of, sc
 from kfac_train.data.text.batches import TokenBatch, pad_sequences
 from kfac_train.data.text.shards import Splits, find_splits
 from kfac_train.data.text.text_files import UNSEEN_CHARACTERS, DataFile, format_suffix
-from kfac_train.data.text.token_cache import SIDES, Ledger, Tokenising, copied_documents, token_type
+from kfac_train.data.text.token_cache import (
+    SIDES,
+    CacheIndex,
+    Tokenising,
+    copied_documents,
+    token_type,
+)
 from kfac_train.data.text.token_files import (
     CHUNK_TOKENS,
     Span,
@@ -41,7 +47,7 @@ class Corpus(NamedTuple):
     valid: np.ndarray | Tokens
     vocab_size: int
     fingerprints: list[str]  # Of the training files, and of any validation files.
-    ledger: Ledger | None  # Unless it came as tokens.
+    cache_index: CacheIndex | None  # Unless it came as tokens.
     copied_documents: list[list[int]]  # Where `valid` has documents that `train` has too.
     identity: str  # It changes with the tokens of either side.
 
@@ -97,7 +103,7 @@ def load_corpus(
     splits = find_splits([data]) if isinstance(data, Path) else data
     measured = [_fingerprint(side, cache_dir) for side in splits if side]
     fingerprints = [text for _, text in measured]
-    share, ledger, copied = 0 if splits.valid else val_share, None, []
+    share, index, copied = 0 if splits.valid else val_share, None, []
     identity = _identity(splits, fingerprints, tokenizer, text_field, share)
     if is_tokenised(splits) and not isinstance(tokenizer, str):
         vocab_size = vocab_size or len(tokenizer)
@@ -110,10 +116,10 @@ def load_corpus(
         try:
             with tempfile.TemporaryDirectory() as scratch:
                 folder = cache_dir / identity if large else Path(scratch)
-                tokenizer, ledger = work.into(folder, tokenizer)
-                _report(ledger, splits)
-                copied = copied_documents(folder, ledger)
-                parts = _from_folder(folder, tokenizer, ledger, work)
+                tokenizer, index = work.into(folder, tokenizer)
+                _report(index, splits)
+                copied = copied_documents(folder, index)
+                parts = _from_folder(folder, tokenizer, index, work)
                 parts = parts if work.large else [part[:] for part in parts]
         except OSError as error:
             where = f"--cache-dir {cache_dir}" if work.large else "a temporary folder"
@@ -121,7 +127,7 @@ def load_corpus(
         if vocab_size and vocab_size < len(tokenizer):
             raise UsageError(f"--vocab-size is below the tokenizer's {len(tokenizer):,} tokens")
     size = vocab_size or len(tokenizer)
-    return Corpus(tokenizer, parts[0], parts[1], size, fingerprints, ledger, copied, identity)
+    return Corpus(tokenizer, parts[0], parts[1], size, fingerprints, index, copied, identity)
 
 
 def _identity(
@@ -133,14 +139,14 @@ def _identity(
 
 
 def _from_folder(
-    folder: Path, tokenizer: Tokenizer, ledger: Ledger, work: Tokenising
+    folder: Path, tokenizer: Tokenizer, index: CacheIndex, work: Tokenising
 ) -> list[Tokens | np.ndarray]:
     train, valid = (
         TokenFile(folder / side, token_type(tokenizer), count, len(tokenizer))
-        for side, count in zip(SIDES, ledger.tokens)
+        for side, count in zip(SIDES, index.tokens)
     )
-    texts = [Span(train, start, stop) for start, stop in ledger.texts]
-    edges = [0, *(edge for text in ledger.texts for edge in text), train.count]
+    texts = [Span(train, start, stop) for start, stop in index.texts]
+    edges = [0, *(edge for text in index.texts for edge in text), train.count]
     rows = [Span(train, start, stop) for start, stop in zip(edges[::2], edges[1::2])]
     return _hold_out_ends(texts, rows, [Span(valid, 0, valid.count)], work.share, work.splits)
 
@@ -165,18 +171,18 @@ def _hold_out_ends(
     return parts
 
 
-def _report(ledger: Ledger, splits: Splits) -> None:
+def _report(index: CacheIndex, splits: Splits) -> None:
     for side, files in enumerate(splits):
         if files:
             others = " and the files after it" * (len(files) > 1)
-            text_tokens = ledger.tokens[side] - ledger.ends[side]
-            check_unknown(ledger.unknown[side], text_tokens, f"{files[0]}{others}")
-    if unused := ledger.notes["unused_fields"]:
+            text_tokens = index.tokens[side] - index.ends[side]
+            check_unknown(index.unknown[side], text_tokens, f"{files[0]}{others}")
+    if unused := index.notes["unused_fields"]:
         console.warn(f"these fields are not used: {console.some(list(map(repr, unused)), 30)}")
-    if path := ledger.notes["unseen_in"]:
+    if path := index.notes["unseen_in"]:
         console.warn(f"{path} holds {UNSEEN_CHARACTERS}")
-    if empty := ledger.notes["empty_rows"]:
-        first = ledger.notes["first_empty"]
+    if empty := index.notes["empty_rows"]:
+        first = index.notes["first_empty"]
         console.warn(f"{empty:,} rows have no text, and are skipped; the first is {first}")
 
 

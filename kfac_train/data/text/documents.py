@@ -30,7 +30,7 @@ class Piece(NamedTuple):
 
 @dataclass
 class Notes:
-    """What the user should hear of."""
+    """What was noticed in the rows, to be reported before training."""
 
     unused_fields: set[str] = field(default_factory=set)
     empty_rows: int = 0

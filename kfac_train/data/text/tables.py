@@ -143,7 +143,7 @@ def _json_rows(file: DataFile, limit: int) -> Iterator[Row]:
             except KeyError as error:
                 raise file.error(place, f"the field {error} appears twice") from None
             except ValueError as error:
-                # No token spans lines, so a fault before the last line break is no cut of ours.
+                # No JSON token spans lines, so only a fault in the last line may be a cut chunk.
                 if text.find("\n", getattr(error, "pos", 0)) < 0:
                     if len(text) - position > limit:
                         return None, len(text)

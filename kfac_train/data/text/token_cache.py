@@ -33,7 +33,7 @@ SECONDS_BETWEEN_SAVES = 2.0
 
 
 @dataclass
-class Ledger:
+class CacheIndex:
     """How far the work has come. Tokens in the files beyond `tokens` are not to be trusted."""
 
     finished: bool = False
@@ -138,28 +138,28 @@ class Tokenising:
             counts.update(found)
         return Tokenizer.from_counts(kind, counts)
 
-    def into(self, folder: Path, tokenizer: str | Tokenizer) -> tuple[Tokenizer, Ledger]:
+    def into(self, folder: Path, tokenizer: str | Tokenizer) -> tuple[Tokenizer, CacheIndex]:
         """`tokenizer` is a ready one, or the kind to learn. Other processes wait for the first."""
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock"):
             try:
-                ledger = Ledger(**json.loads((folder / "index.json").read_bytes()))
+                index = CacheIndex(**json.loads((folder / "index.json").read_bytes()))
             except (OSError, ValueError, TypeError):
-                ledger = Ledger()
+                index = CacheIndex()
             if isinstance(tokenizer, str):
-                ledger.vocabulary = ledger.vocabulary or self._learn(tokenizer).state_dict()
-                tokenizer = restore_tokenizer(ledger.vocabulary)
-            for name, size in _file_sizes(ledger, tokenizer).items():
+                index.vocabulary = index.vocabulary or self._learn(tokenizer).state_dict()
+                tokenizer = restore_tokenizer(index.vocabulary)
+            for name, size in _file_sizes(index, tokenizer).items():
                 if size and not ((path := folder / name).exists() and path.stat().st_size >= size):
-                    ledger = Ledger(vocabulary=ledger.vocabulary)
-            if not ledger.finished:
-                self._go_on(folder, tokenizer, ledger)
-        return tokenizer, ledger
+                    index = CacheIndex(vocabulary=index.vocabulary)
+            if not index.finished:
+                self._go_on(folder, tokenizer, index)
+        return tokenizer, index
 
-    def _go_on(self, folder: Path, tokenizer: Tokenizer, ledger: Ledger) -> None:
+    def _go_on(self, folder: Path, tokenizer: Tokenizer, index: CacheIndex) -> None:
         with contextlib.ExitStack() as stack:
             outputs = {}
-            for name, size in _file_sizes(ledger, tokenizer).items():
+            for name, size in _file_sizes(index, tokenizer).items():
                 outputs[name] = stack.enter_context((folder / name).open("ab"))
                 outputs[name].truncate(size)
 
@@ -167,52 +167,50 @@ class Tokenising:
                 for output in outputs.values():
                     output.flush()
                     os.fsync(output.fileno())
-                write_json(folder / "index.json", vars(ledger))
+                write_json(folder / "index.json", vars(index))
                 return time.monotonic()
 
             saved_at, notes = save(), Notes()
-            title = "Tokenising, from where it stopped" if ledger.pieces else "Tokenising"
-            jobs = itertools.islice(self._jobs(2, notes, title), ledger.pieces, None)
+            title = "Tokenising, from where it stopped" if index.pieces else "Tokenising"
+            jobs = itertools.islice(self._jobs(2, notes, title), index.pieces, None)
             encode = functools.partial(_encode, tokenizer, self._framed, self.share)
             for job, tokens, finished, records in self._map(encode, jobs):
                 if not job.piece.whole and not job.side:
                     if job.piece.opens:
-                        ledger.texts.append([ledger.tokens[0]] * 2)
-                    ledger.texts[-1][1] += len(tokens[0])
+                        index.texts.append([index.tokens[0]] * 2)
+                    index.texts[-1][1] += len(tokens[0])
                 for side, part in enumerate(tokens):
                     outputs[SIDES[side]].write(part.tobytes())
                     texts = np.array(records[side], TEXT_RECORD)
                     outputs[f"{SIDES[side]}.texts"].write(texts.tobytes())
-                    ledger.records[side] += len(texts)
-                    ledger.tokens[side] += len(part)
-                    ledger.unknown[side] += _occurrences(part, tokenizer.unknown_token)
-                    ledger.ends[side] += _occurrences(part, tokenizer.end_token)
-                    ledger.documents[side] += finished[side]
-                ledger.pieces += 1
+                    index.records[side] += len(texts)
+                    index.tokens[side] += len(part)
+                    index.unknown[side] += _occurrences(part, tokenizer.unknown_token)
+                    index.ends[side] += _occurrences(part, tokenizer.end_token)
+                    index.documents[side] += finished[side]
+                index.pieces += 1
                 if time.monotonic() - saved_at >= SECONDS_BETWEEN_SAVES:
                     saved_at = save()
-            ledger.finished = True
-            ledger.notes = dataclasses.asdict(notes) | {
-                "unused_fields": sorted(notes.unused_fields)
-            }
+            index.finished = True
+            index.notes = dataclasses.asdict(notes) | {"unused_fields": sorted(notes.unused_fields)}
             save()
 
 
-def _file_sizes(ledger: Ledger, tokenizer: Tokenizer) -> dict[str, int]:
+def _file_sizes(index: CacheIndex, tokenizer: Tokenizer) -> dict[str, int]:
     sizes = {}
-    for side, tokens, records in zip(SIDES, ledger.tokens, ledger.records):
+    for side, tokens, records in zip(SIDES, index.tokens, index.records):
         sizes[side] = tokens * token_type(tokenizer).itemsize
         sizes[f"{side}.texts"] = records * TEXT_RECORD.itemsize
     return sizes
 
 
-def copied_documents(folder: Path, ledger: Ledger) -> list[list[int]]:
+def copied_documents(folder: Path, index: CacheIndex) -> list[list[int]]:
     """The start and the stop of each validation document that the training files hold too."""
-    if not all(ledger.records):
+    if not all(index.records):
         return []
     train, valid = (
         np.memmap(folder / f"{side}.texts", TEXT_RECORD, "r", shape=count)
-        for side, count in zip(SIDES, ledger.records)
+        for side, count in zip(SIDES, index.records)
     )
     copied = np.zeros(len(valid), bool)
     for start in range(0, len(train), 1 << 22):

@@ -18,7 +18,7 @@ CHUNK_TOKENS = 1 << 20
 
 @dataclass(frozen=True)
 class TokenFile:
-    """A lasting memory map would count each page that it touched, and hold a descriptor."""
+    """Each slice is read anew: a memory map would hold a descriptor and every page it touched."""
 
     path: Path
     dtype: np.dtype[Any]
