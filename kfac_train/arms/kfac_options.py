@@ -30,9 +30,8 @@ class KFACOptions:
 
     kfac_update_freq: int | None = option(
         None,
-        "steps between decompositions of the curvature, where 0 turns K-FAC off; by default "
-        f"{engine.UPDATE_FREQ} with sgd (5 for lm's own models), automatic with --optimizer kfac, "
-        "and 0 otherwise",
+        "steps between decompositions of the curvature, where 0 turns K-FAC off; it is automatic "
+        f"with --optimizer kfac, usually {engine.UPDATE_FREQ} with sgd, and 0 otherwise",
         NON_NEGATIVE,
     )
     kfac_factor_update_freq: int | None = option(
@@ -66,12 +65,16 @@ class KFACOptions:
         "bound on lr² times the preconditioned gradient's product with the raw one; selects kl",
         goes_with="kfac_step_control",
     )
-    kfac_method: engine.Method = option("inverse", "Cholesky or eigendecomposition")
+    kfac_method: engine.Method = option(
+        "inverse", "invert the factors by Cholesky, or by eigendecomposition"
+    )
     kfac_max_rows: int = option(
-        engine.MAX_ROWS, "rows sampled per layer for a factor update; 0 uses all", NON_NEGATIVE
+        engine.MAX_ROWS, "samples per layer in a factor update; 0 uses all", NON_NEGATIVE
     )
     kfac_max_factor_dim: int = option(
-        engine.MAX_FACTOR_DIM, "a wider factor is blocked or diagonal", on_resume="refuse"
+        engine.MAX_FACTOR_DIM,
+        "a wider factor is kept as blocks or as a diagonal",
+        on_resume="refuse",
     )
     kfac_full_rank: bool = option(
         False, "with --optimizer kfac, use full-rank curvature however small the batch is"
@@ -94,7 +97,7 @@ class KFACOptions:
         goes_with="kfac_strategy",
     )
     kfac_backend: Literal["native", "kfac-pytorch"] = option(
-        "native", "our engine, or an installed kfac-pytorch", on_resume="refuse"
+        "native", "our KFAC, or an installed kfac-pytorch", on_resume="refuse"
     )
 
     @property

@@ -26,6 +26,10 @@ from kfac_train.training.task import Job, Task
 __all__ = ["Job", "Recipe", "RecipeOptions", "Task"]
 
 SGD_SETTINGS = ("lr", "base_lr", "momentum", "weight_decay")
+_EPILOG = (
+    "The defaults shown are for training the default model from scratch. Fine-tuning has its own, "
+    "and a run's config.json records those that it used."
+)
 
 
 @dataclass(kw_only=True)
@@ -64,7 +68,7 @@ class Recipe(Generic[_Options]):
     variants: Callable[[Mapping[str, Any]], Mapping[str, Any]] = field(default=lambda values: {})
 
     def parser(self) -> command_line.Parser:
-        parser = command_line.Parser(f"kfac_train.{self.name}", self.description)
+        parser = command_line.Parser(f"kfac_train.{self.name}", self.description, epilog=_EPILOG)
         parser.add_argument(
             "--config",
             metavar="FILE",
@@ -95,7 +99,9 @@ class Recipe(Generic[_Options]):
         base = self._base_defaults()
         shared = base.get(field.name, field.default)
         kinds = self.task_kinds(base)
-        tuned = {arm.name: arm.defaults_for(kinds, base) for arm in ARMS.values()}
+        # Beside `--optimizer kfac`, the arm named "kfac" would be taken for `KFACOptimizer`.
+        labelled = {"sgd+KFAC" if name == "kfac" else name: arm for name, arm in ARMS.items()}
+        tuned = {label: arm.defaults_for(kinds, base) for label, arm in labelled.items()}
         by_arm = [
             f"{arm} {command_line.show(table[field.name])}"
             for arm, table in tuned.items()

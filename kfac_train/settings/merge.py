@@ -33,10 +33,10 @@ def merge(options_class: type, *layers: Layer) -> Values:
 
 
 def _is_contradicted(field: dataclasses.Field[Any], earlier: Layer, later: Layer) -> bool:
-    def is_set(layer: Layer, name: str | None) -> bool:
-        return name is not None and layer.get(name) not in (None, ())
+    def is_set(layer: Layer, name: str) -> bool:
+        return layer.get(name) not in (None, ())
 
-    owner, leader = field.metadata.get("goes_with"), field.metadata.get("follows")
+    owner, leader = field.metadata.get("goes_with") or "", field.metadata.get("follows") or ""
     return (
         any(is_set(later, rival) for rival in field.metadata.get("yields_to", ()))
         or (is_set(earlier, owner) and is_set(later, owner) and earlier[owner] != later[owner])

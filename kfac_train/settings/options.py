@@ -87,7 +87,6 @@ class OptionType(NamedTuple):
     optional: bool
 
 
-@functools.cache
 def option_types(options_class: type) -> dict[str, OptionType]:
     """Reads annotations of the forms T, Literal[...] and tuple[T, ...], each perhaps `| None`."""
     hints = typing.get_type_hints(options_class)

@@ -279,7 +279,7 @@ class Trainer:
         cleanup.callback(self._records.close)
         if not curvature:
             self._say("K-FAC is off")
-        elif curvature is run.learner.optimizer:  # The first batch decides each layer's rule.
+        elif run.options.optimizer == "kfac":  # The first batch decides each layer's rule.
             self._callbacks.append(_AfterFirstStep(lambda: self._announce(curvature.report())))
         else:
             self._announce(curvature.report())

@@ -242,7 +242,12 @@ def test_each_arms_defaults_lie_inside_its_search(name, flags):
 
 def test_help_is_grouped_and_shows_defaults():
     text = " ".join(RECIPE.parser().format_help().split())
-    for words in ("K-FAC:", "logs and checkpoints:", "(default: resnet20)", "(default: kfac 0."):
+    for words in (
+        "K-FAC:",
+        "logs and checkpoints:",
+        "(default: resnet20)",
+        "(default: sgd+KFAC 0.",
+    ):
         assert words in text
 
 

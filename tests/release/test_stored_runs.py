@@ -20,8 +20,9 @@ from kfac_train.sample import sample
 from kfac_train.training.checkpoints.migrations import FORMAT_VERSION, migrate_settings
 
 FOLDERS = {version: ROOT / f"tests/fixtures/format-{version}/recipes" for version in (1, 2)}
+# One stored command has a flag that is gone, and the upgrade step is to drop it.
 COMMANDS = {
-    (version, name): shlex.split(command.replace(" --adam-for-few-rows", ""))  # A flag that is gone.
+    (version, name): shlex.split(command.replace(" --adam-for-few-rows", ""))
     for version, folder in FOLDERS.items()
     for name, command in json.loads((folder / "commands.json").read_text()).items()
 }
