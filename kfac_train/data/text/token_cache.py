@@ -50,7 +50,7 @@ class CacheIndex:
     notes: dict[str, Any] = field(default_factory=dict)
 
 
-class Job(NamedTuple):
+class TokenizingJob(NamedTuple):
     piece: Piece
     side: int
 
@@ -59,7 +59,7 @@ def token_type(tokenizer: Tokenizer) -> np.dtype[Any]:
     return np.dtype("<u2" if len(tokenizer) <= 1 << 16 else "<u4")
 
 
-def _count(kind: str, framed: bool, job: Job) -> Counter[str]:
+def _count(kind: str, framed: bool, job: TokenizingJob) -> Counter[str]:
     counts: Counter[str] = Counter()
     for text in job.piece.texts:
         counts.update(split_symbols(kind, text))
@@ -68,7 +68,7 @@ def _count(kind: str, framed: bool, job: Job) -> Counter[str]:
     return counts
 
 
-def _encode(tokenizer: Tokenizer, framed: bool, share: float, job: Job) -> Any:
+def _encode(tokenizer: Tokenizer, framed: bool, share: float, job: TokenizingJob) -> Any:
     """The job without its text, and for each side, its tokens, documents and text records."""
     piece, finished = job.piece, [0, 0]
     sides: tuple[list[int], list[int]] = ([], [])
@@ -88,7 +88,7 @@ def _encode(tokenizer: Tokenizer, framed: bool, share: float, job: Job) -> Any:
         if not share:  # A hold-out by content has no document on both sides.
             records[side].append((key, len(sides[side]) - before))
     tokens = [np.array(side, token_type(tokenizer)) for side in sides]
-    return Job(piece._replace(texts=[]), job.side), tokens, finished, records
+    return TokenizingJob(piece._replace(texts=[]), job.side), tokens, finished, records
 
 
 @dataclass
@@ -106,7 +106,7 @@ class Tokenising:
         # A lone text file is one stream, which has no documents to mark the ends of.
         self._framed = any(self._has_rows.values()) or max(map(len, self.splits)) > 1
 
-    def _jobs(self, sides: int, notes: Notes, title: str) -> Iterator[Job]:
+    def _jobs(self, sides: int, notes: Notes, title: str) -> Iterator[TokenizingJob]:
         files = [(side, file) for side in range(sides) for file in self.splits[side]]
         sizes = [file.path.stat().st_size for _, file in files]
         with tqdm(
@@ -124,11 +124,13 @@ class Tokenising:
                 ):
                     if not notes.unseen_in and any(map(has_unseen_characters, piece.texts)):
                         notes.unseen_in = str(file.path)
-                    yield Job(piece, side)
+                    yield TokenizingJob(piece, side)
                     bar.update(max(0, end - size + file.bytes_read() - bar.n))
                 bar.update(end - bar.n)
 
-    def _map(self, work: Callable[[Job], Any], jobs: Iterator[Job]) -> Iterator[Any]:
+    def _map(
+        self, work: Callable[[TokenizingJob], Any], jobs: Iterator[TokenizingJob]
+    ) -> Iterator[Any]:
         return map_on_all_cores(work, jobs) if self.large else map(work, jobs)
 
     def _learn(self, kind: str) -> Tokenizer:
