@@ -21,18 +21,17 @@ def gpt2():
     return AutoModelForCausalLM.from_config(GPT2Config())
 
 
-@pytest.mark.parametrize(("make", "limit"), [(gpt2, 2), (llama_3_8b, 1), (lora, 2)])
-def test_state_over_adamws(make, limit):
+@pytest.mark.parametrize("make", [gpt2, llama_3_8b, lora])
+def test_state_over_adamws(make):
     with torch.device("meta"):
         model = make()
     optimizer = KFACOptimizer(model)
-    for parameter in model.parameters():
-        parameter.grad = torch.empty_like(parameter) if parameter.requires_grad else None
-    optimizer._bind()
+    optimizer.step()  # With no gradients, it only builds the state.
     held = sum(getattr(t, "nbytes", 0) for s in optimizer.state.values() for t in s.values())
     report = optimizer.report()
-    assert held == pytest.approx(report.memory_bytes, rel=1e-4)
-    assert held <= limit * 8 * report.trainable_weights and report.covered_share > 0.99
+    # The state starts on the cheapest rung, and the report shows the most expensive.
+    assert held <= report.memory_bytes + 12 <= 1.5 * 8 * report.trainable_weights
+    assert report.covered_share > 0.99
 
 
 def test_the_optimizer_never_reads_from_the_device():

@@ -1,0 +1,1 @@
+from optimizer_runs import rung  # noqa: F401
