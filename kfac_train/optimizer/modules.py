@@ -6,6 +6,7 @@ and works for a model that is compiled.
 """
 
 import gc
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -25,7 +26,12 @@ def _live_modules() -> list[nn.Module]:
     objects = gc.get_objects()
     if was_frozen:
         gc.freeze()
-    return [item for item in objects if issubclass(type(item), nn.Module)]
+    classes = [nn.Module]
+    for base in classes:
+        classes += type.__subclasses__(base)
+    # A process can hold millions of objects, so the loop over them runs no Python code.
+    is_module = map(set(map(id, classes)).__contains__, map(id, map(type, objects)))
+    return list(itertools.compress(objects, is_module))
 
 
 def _is_plain(module: nn.Module) -> bool:

@@ -91,14 +91,10 @@ class KFACOptimizer(torch.optim.Optimizer):
             skip_layers=[skip_layers] if isinstance(skip_layers, str) else list(skip_layers or ()),
             compile=compile,
         )
-        if weight_decay is None and lr is not None:
+        lr = schedule.NOMINAL_LR if lr is None else lr
+        if weight_decay is None and schedule.is_named(schedule.GROUP_DEFAULTS | {"lr": lr}):
             weight_decay = step_size.DEFAULT_WEIGHT_DECAY
-        defaults = {
-            "lr": schedule.NOMINAL_LR if lr is None else lr,
-            "betas": tuple(betas),
-            "eps": eps,
-            "weight_decay": weight_decay,
-        }
+        defaults = {"lr": lr, "betas": tuple(betas), "eps": eps, "weight_decay": weight_decay}
         super().__init__(parameters, defaults)
         self._start(model, settings, process_group)
         self._prepare_step()

@@ -5,6 +5,7 @@ it, converts what has another device, type or layout, fills in what is missing, 
 people's keys alone. Zeros are a valid value for every tensor.
 """
 
+import operator
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any, NamedTuple
@@ -130,10 +131,15 @@ def drop_resized(parameters: Iterable[Tensor], states: States) -> None:
             del states[parameter]
 
 
-def _form_of(value: Any) -> tuple[Any, ...] | None:
-    if not isinstance(value, Tensor):
+_attributes = operator.attrgetter("__class__", "shape", "dtype", "device", "requires_grad")
+
+
+def _forms(state: Mapping[str, Any], names: Iterable[str]) -> list[Any] | None:
+    """All that `_fits` looks at, in a form that is quick to compare in every step."""
+    try:
+        return [(_attributes(value := state[name]), value.stride()) for name in names]
+    except (KeyError, AttributeError):
         return None
-    return type(value), value.shape, value.dtype, value.device, value.stride(), value.requires_grad
 
 
 def _fits(value: Any, parameter: Tensor, entry: Entry) -> bool:
@@ -148,13 +154,19 @@ def _fits(value: Any, parameter: Tensor, entry: Entry) -> bool:
     return value.is_contiguous()
 
 
+class _Checked(NamedTuple):
+    matrix: MatrixWeight | None
+    names: list[str]
+    forms: list[Any] | None
+
+
 class StateKeeper:
     """Brings the state into the form that a step needs."""
 
     def __init__(self, layout: Layout, names: Mapping[Tensor, str]) -> None:
         self._layout, self._names = layout, names
         # What each parameter's state looked like when it last passed the full check.
-        self._checked: dict[Tensor, tuple[MatrixWeight | None, dict[str, Any]]] = {}
+        self._checked: list[_Checked | None] = [None] * len(layout.group_of)
 
     def conform(self, states: States) -> None:
         matrices = self._layout.matrices
@@ -167,27 +179,20 @@ class StateKeeper:
                     state.pop(name, None)
                 state |= matrix.rung._asdict() | {"is_planned": False}
                 state.setdefault("max_lengthening", MAX_LENGTHENING)
-            if not self._is_as_checked(parameter, matrix, state):
-                self._check(parameter, matrix, state, is_first=index == 0)
-
-    def _is_as_checked(
-        self, parameter: Tensor, matrix: MatrixWeight | None, state: dict[str, Any]
-    ) -> bool:
-        checked = self._checked.get(parameter)
-        if checked is None or checked[0] is not matrix:
-            return False
-        return [_form_of(state.get(name)) for name in checked[1]] == list(checked[1].values())
+            last = self._checked[index]
+            if not (last and last.matrix is matrix and last.forms == _forms(state, last.names)):
+                self._checked[index] = self._check(parameter, matrix, state, is_first=index == 0)
 
     def _check(
         self, parameter: Tensor, matrix: MatrixWeight | None, state: dict[str, Any], is_first: bool
-    ) -> None:
+    ) -> _Checked:
         entries = entries_of(parameter, matrix, is_first)
         if apply.ROUNDING_ERROR not in entries:  # The weight may have had 16 bits before.
             state.pop(apply.ROUNDING_ERROR, None)
         for name, entry in entries.items():
             if not _fits(state.get(name), parameter, entry):
                 state[name] = self._replacement(parameter, name, state.get(name), entry)
-        self._checked[parameter] = matrix, {name: _form_of(state[name]) for name in entries}
+        return _Checked(matrix, list(entries), _forms(state, entries))
 
     def _replacement(self, parameter: Tensor, name: str, value: Any, entry: Entry) -> Tensor:
         if value is None:

@@ -59,6 +59,13 @@ class MixedTypes(nn.Module):
         return self.head(x)
 
 
+def wide(dtype):
+    """Its hidden layers have lower rungs. Two of them share a stack."""
+    hidden = [nn.Linear(40, 40), nn.LayerNorm(40), nn.Linear(40, 40), nn.Tanh(), nn.Linear(40, 96)]
+    model = nn.Sequential(nn.Embedding(23, 40), *hidden, nn.Tanh(), nn.Linear(96, 23))
+    return model.to(dtype), lambda model, x: token_loss(model(x), x)
+
+
 def with_sgd(model, **settings):
     optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.5)
     return [KFAC(model, optimizer, **REFRESH, **settings), optimizer]
@@ -68,12 +75,20 @@ MODELS = {
     "gpt2": gpt2,
     "convolutions": convolutions,
     "mixed types": lambda: (MixedTypes(), lambda model, x: token_loss(model(x), x)),
+    "float32": lambda: wide(torch.float32),
+    "bfloat16": lambda: wide(torch.bfloat16),
 }
 UPDATERS = {
     "KFAC": with_sgd,
     "KFAC with kl": lambda model: with_sgd(model, kl_clip=0.001, max_factor_dim=6),
     "KFACOptimizer": lambda model: [KFACOptimizer(model, 0.01, **REFRESH)],
     "KFACOptimizer without a rate": lambda model: [KFACOptimizer(model)],
+    "KFACOptimizer on a low rung": lambda model: [KFACOptimizer(model, **REFRESH)],
 }
-CASES = [f"{updater}/{model}" for updater in ("KFAC", "KFACOptimizer") for model in MODELS]
+CASES = [
+    f"{updater}/{model}"
+    for updater in ("KFAC", "KFACOptimizer")
+    for model in ("gpt2", "convolutions", "mixed types")
+]
 CASES += ["KFAC with kl/convolutions", "KFACOptimizer without a rate/mixed types"]
+CASES += ["KFACOptimizer on a low rung/float32", "KFACOptimizer on a low rung/bfloat16"]

@@ -8,8 +8,10 @@ import io
 import sys
 import traceback
 
+import pytest
 import torch
 from accelerator_cases import CASES, MODELS, STAGES, UPDATERS
+from optimizer_runs import use_a_low_rung
 from pretend_device import DEVICE, PretendDevice, recording
 
 
@@ -69,6 +71,7 @@ def run_case(case):
     straight = Training(case, DEVICE).train(first)
     saved = straight.save()
     result["device"] = straight.train([*second, *third]).weights()
+    result["report"] = str(straight.parts[0].report())
     resumed = Training(case, DEVICE).load(saved).train([*second, *third])
     result["resumed"] = resumed.weights()
     result["steps"] = straight.steps + resumed.steps
@@ -107,7 +110,10 @@ if __name__ == "__main__":
         results = {"device": check_the_device()}
         for case in sys.argv[2:] or CASES:
             try:
-                results[case] = run_case(case)
+                with pytest.MonkeyPatch.context() as monkeypatch:
+                    if "low rung" in case:
+                        use_a_low_rung(monkeypatch)
+                    results[case] = run_case(case)
             except Exception:  # The other cases still get their verdict.
                 results[case] = {"error": traceback.format_exc()}
     torch.save(results, sys.argv[1])

@@ -11,7 +11,6 @@ from oracles import assert_same
 from processes import python
 
 each_case = pytest.mark.parametrize("case", CASES)
-slow_in_the_optimizer = pytest.mark.xfail(reason="KFACOptimizer makes slow `_foreach_` calls")
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +37,8 @@ def assert_same_training(result, name, case):
     def distance(one, other):
         return sum((one[key].double() - other[key].double()).square().sum() for key in one).sqrt()
 
-    tolerance = 0.05 if "mixed types" in case else 1e-3  # bfloat16 magnifies any rounding.
+    has_16_bits = case.endswith(("mixed types", "bfloat16"))
+    tolerance = 0.05 if has_16_bits else 1e-3  # bfloat16 magnifies any rounding.
     travelled = distance(result["cpu"], result["initial"])
     assert distance(result[name], result["cpu"]) < tolerance * travelled
 
@@ -56,6 +56,7 @@ def test_the_device_notices_each_kind_of_fault(results):
 @each_case
 def test_training_gives_the_numbers_of_the_cpu(result, case):
     assert_same_training(result, "device", case)
+    assert ("% rank " in result["report"]) == ("low rung" in case)
 
 
 @each_case
@@ -74,9 +75,6 @@ def test_the_optimizer_never_waits_and_the_preconditioner_waits_once(result, cas
         assert len(step["waits"]) == (0 if case.startswith("KFACOptimizer") else 1), step["waits"]
 
 
-@pytest.mark.parametrize(
-    "case",
-    [pytest.param(c, marks=[slow_in_the_optimizer] * c.startswith("KFACOptimizer")) for c in CASES],
-)
+@each_case
 def test_every_foreach_call_takes_the_fast_path(result):
     assert {call for step in result["steps"] for call in step["slow_calls"]} == set()

@@ -1,5 +1,6 @@
 """The CUDA path. These skip without a card."""
 
+import contextlib
 import copy
 import json
 import warnings
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from optimizer_runs import batch, distance, loss_of, net, weights
 from oracles import attach, grads, images, repeating_model, small_cnn, solved, wavy
 from processes import DIGITS, torchrun
 from torch.testing import assert_close
@@ -108,20 +110,70 @@ def test_nccl(strategy):
     assert json.loads(Path("run/summary.json").read_text())["val_accuracy"] > 0.9
 
 
-@pytest.mark.parametrize("compile", [False, True])
-def test_the_optimizer_steps_as_on_a_cpu_and_never_waits_for_the_card(compile):
+@contextlib.contextmanager
+def waits_raise(enabled=True):
+    torch.cuda.set_sync_debug_mode("error" if enabled else "default")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "settings", "tolerance"),
+    [
+        (torch.float64, {"lr": 0.01}, 1e-4),  # The rate reaches the card's kernel as float32.
+        (torch.float64, {"compile": True}, 1e-4),
+        (torch.float32, {}, 0.2),  # A card's products are in bfloat16.
+        (torch.bfloat16, {"lr": 0.01}, 0.2),
+    ],
+)
+def test_the_optimizer_steps_as_on_a_cpu_and_never_waits(dtype, settings, tolerance, rung):
     results = []
     for device in ("cpu", "cuda"):
-        model = small_cnn().to(device)
-        optimizer = KFACOptimizer(model, 0.05, compile=compile and device == "cuda")
+        model, own = net(dtype).to(device), {"compile": False} if device == "cpu" else {}
+        optimizer = KFACOptimizer(model, **settings | own)
         for step in range(6):
             optimizer.zero_grad()
-            loss = wavy(model(images(seed=step).to(device)))
-            torch.cuda.set_sync_debug_mode("error" if step else "default")
-            try:
-                loss.backward()
+            loss_of(model, batch(step).to(device)).backward()
+            with waits_raise(step > 0):
                 optimizer.step()
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-        results.append(model.state_dict())
-    assert_close(*results, check_device=False, rtol=0, atol=1e-6)
+        results.append(weights(model.cpu()))
+    assert distance(*results) < tolerance * distance(results[0], weights(net(dtype)))
+
+
+def test_the_optimizers_hooks_never_wait():
+    model, x = small_cnn().cuda(), images().cuda()
+    optimizer = KFACOptimizer(model, update_freq=1)
+    for step in range(3):
+        optimizer.zero_grad()
+        with waits_raise(step > 0):
+            wavy(model(x)).backward()
+        optimizer.step()
+
+
+def test_a_scaler_finds_its_scale_with_no_wait():
+    model, tokens = net().cuda(), batch(0).cuda()
+    optimizer, scaler = KFACOptimizer(model), torch.amp.GradScaler(init_scale=2.0**30)
+    before = loss_of(model, tokens)
+    for step in range(50):
+        optimizer.zero_grad()
+        with torch.autocast("cuda", torch.float16):
+            loss = loss_of(model, tokens)
+        scaler.scale(loss).backward()
+        with waits_raise(step > 0):
+            scaler.step(optimizer)
+        scaler.update()
+    assert optimizer.report().skipped_steps and loss_of(model, tokens) < 0.8 * before
+
+
+@pytest.mark.filterwarnings("ignore:KFACOptimizer skipped")
+def test_a_run_of_bad_gradients_reaches_the_host():
+    model, tokens = net().cuda(), batch(0).cuda()
+    optimizer, before = KFACOptimizer(model), weights(model)
+    with pytest.raises(FloatingPointError, match="not finite"):
+        for _ in range(15):
+            (loss_of(model, tokens) * torch.nan).backward()
+            optimizer.step()
+            torch.cuda.synchronize()
+    assert_close(weights(model), before, rtol=0, atol=0)

@@ -146,7 +146,7 @@ def test_a_bad_batch_does_not_poison_batch_norm(when, value):
     def make():
         model = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Linear(6, 2))
         model.register_buffer("mask", torch.tensor([0, -math.inf]))
-        return model, KFACOptimizer(model.parameters())
+        return model, KFACOptimizer(model)
 
     def step(x):
         optimizer.zero_grad()

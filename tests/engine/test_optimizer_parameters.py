@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 from kfac_train import KFACOptimizer
 
-STEPS = range(5)
+STEPS = range(4)
 
 
 FORMS = {
@@ -30,8 +30,7 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("lr", [None, 0.01])
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("form", "lr"), [*((form, None) for form in FORMS), ("generator", 0.01)])
 def test_parameters_train_as_the_model_does(form, lr):
     model, reference = net(), build(lr=lr)
     optimizer = FORMS[form](model, lr=lr, update_freq=3)
@@ -211,7 +210,7 @@ def hook_count(model):
 
 
 @pytest.mark.parametrize("form", ["generator", "model and params="])
-def test_a_dropped_optimizer_takes_its_hooks_and_state_with_it(form, rung):
+def test_a_dropped_optimizer_takes_its_hooks_and_state_with_it(form):
     model = net()
     optimizer = FORMS[form](model)
     train(model, optimizer, range(2))

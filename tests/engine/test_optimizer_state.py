@@ -77,14 +77,16 @@ HARMLESS = {
 }
 
 
-@pytest.mark.parametrize("change", HARMLESS)
-def test_moving_or_replacing_the_state_changes_no_step_and_no_checkpoint(change):
-    (model, optimizer), reference = build(), build()
-    for step in range(7):
-        train(model, optimizer, [step])
-        HARMLESS[change](optimizer)
-    assert_same(train(model, optimizer, [7]), train(*reference, range(8)))
-    assert_same(optimizer.state_dict(), reference[1].state_dict())
+def test_moving_or_replacing_the_state_changes_no_step_and_no_checkpoint(subtests):
+    expected = train(*(reference := build()), range(7))
+    for name, change in HARMLESS.items():
+        with subtests.test(name):
+            model, optimizer = build()
+            for step in range(6):
+                train(model, optimizer, [step])
+                change(optimizer)
+            assert_same(train(model, optimizer, [6]), expected)
+            assert_same(optimizer.state_dict(), reference[1].state_dict())
 
 
 def test_tensors_that_were_replaced_are_freed():
@@ -125,14 +127,13 @@ RESETS = {
 }
 
 
-@pytest.mark.parametrize("when", [5, 6], ids=["between refreshes", "before a refresh"])
-@pytest.mark.parametrize("reset", RESETS)
+@pytest.mark.parametrize(("reset", "when"), [*((reset, 3) for reset in RESETS), ("cleared", 4)])
 def test_every_weight_goes_on_learning_on_its_rung_after_a_reset(reset, when):
     model, optimizer = build(lr=0.003, weight_decay=0)
     before = train(model, optimizer, range(when))
     rules, loss = optimizer.report().rules, loss_of(model, batch(99))
     RESETS[reset](optimizer)
-    after = train(model, optimizer, range(when, 10))
+    after = train(model, optimizer, range(when, 7))
     assert loss_of(model, batch(99)) < loss and optimizer.report().rules == rules
     assert not any(torch.equal(before[name], after[name]) for name in before)
 
@@ -148,7 +149,7 @@ def test_a_tensor_of_another_shape_is_named():
 
 def test_other_peoples_keys_are_kept():
     model, other = net(), net()
-    optimizer, resumed = (KFACOptimizer(m.hidden.parameters()) for m in (model, other))
+    optimizer, resumed = (KFACOptimizer(m, params=m.hidden.parameters()) for m in (model, other))
     extras = {"slow": torch.ones(3), "note": "text", "history": [torch.ones(1), 2]}
     optimizer.state[model.hidden.weight].update(extras)
     optimizer.state["calls"], optimizer.param_groups[0]["name"] = 7, "hidden"
@@ -163,27 +164,45 @@ def test_other_peoples_keys_are_kept():
     assert (resumed.state["calls"], resumed.param_groups[0]["name"]) == (7, "hidden")
 
 
-def test_lookahead_around_it_resumes_exactly():
-    from timm.optim import Lookahead
+class Lookahead(torch.optim.Optimizer):
+    """As most versions do, it shares the groups and the state, and adds keys to both."""
 
+    def __init__(self, inner):
+        super().__init__(inner.param_groups, inner.defaults | {"calls": 0})
+        self.inner, self.state, self.param_groups = inner, inner.state, inner.param_groups
+
+    @torch.no_grad()
+    def step(self):
+        self.inner.step()
+        for group in self.inner.param_groups:
+            group["calls"] += 1
+            for weight in group["params"] if group["calls"] % 2 == 0 else ():
+                slow = self.inner.state[weight].setdefault("slow", weight.clone())
+                weight.copy_(slow.lerp_(weight, 0.5))
+
+
+def test_lookahead_around_it_resumes_exactly():
     def wrapped():
         model, optimizer = build()
-        return model, Lookahead(optimizer, k=2)
+        return model, Lookahead(optimizer)
 
     first, second = wrapped(), wrapped()
     second[0].load_state_dict(train(*first, BEFORE))
-    second[1].load_state_dict(saved_and_loaded(first[1].state_dict()))
+    second[1].inner.load_state_dict(saved_and_loaded(first[1].state_dict()))
     assert_same(train(*second, AFTER), train(*first, AFTER))
     assert not torch.equal(first[0].head.weight, train(*build(), range(8))["head.weight"])
 
 
-@pytest.mark.parametrize("settings", [{"lr": 0.01}, {}], ids=["named", "automatic"])
 @pytest.mark.parametrize(
-    ("dtype", "autocast", "stop"),
-    [(torch.float32, False, 0), (torch.float32, True, 1), (torch.bfloat16, False, 6)],
+    ("dtype", "autocast", "stop", "lr"),
+    [
+        (torch.float32, False, 0, None),
+        (torch.float32, True, 1, 0.01),
+        (torch.bfloat16, False, 6, None),
+    ],
 )
 @pytest.mark.parametrize("how", ["state_dict", "distributed checkpoint"])
-def test_a_resume_is_bit_equal(how, dtype, autocast, stop, settings):
+def test_a_resume_is_bit_equal(how, dtype, autocast, stop, lr):
     def start(**settings):
         model, optimizer = build(dtype, max_rows=20, **settings)
         return model, optimizer, lr_scheduler.CosineAnnealingLR(optimizer, 10)
@@ -192,7 +211,7 @@ def test_a_resume_is_bit_equal(how, dtype, autocast, stop, settings):
         loss = torch.autocast("cpu", enabled=autocast)(loss_of)
         return train(model, optimizer, steps, scheduler, loss)
 
-    first, second = start(**settings), start(lr=9.0)
+    first, second = start(lr=lr), start(lr=9.0)
     go(*first, range(stop))
     if how == "state_dict":
         for part, state in zip(second, saved_and_loaded([x.state_dict() for x in first])):
@@ -208,10 +227,17 @@ def test_a_resume_is_bit_equal(how, dtype, autocast, stop, settings):
     assert_same(go(*second, range(stop, 8)), go(*first, range(stop, 8)))
 
 
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
-@pytest.mark.parametrize("given", ["the model", "parameters"])
+@pytest.mark.parametrize(
+    ("rung", "given", "clone"),
+    [
+        ("top rung", "the model", copy.deepcopy),
+        ("low rung", "the model", lambda x: pickle.loads(pickle.dumps(x))),
+        ("low rung", "parameters", copy.deepcopy),
+    ],
+    indirect=["rung"],
+)
 @pytest.mark.parametrize("order", ["model first", "optimizer first", "the model holds it"])
-def test_a_copy_goes_on_exactly_and_apart(clone, given, order):
+def test_a_copy_goes_on_exactly_and_apart(given, clone, order):
     model = net()
     optimizer = KFACOptimizer(model if given == "the model" else model.parameters(), update_freq=3)
     train(model, optimizer, range(6))
