@@ -44,6 +44,10 @@ class HiddenHooks:
         handle = module.register_forward_hook(
             _Hook(function), with_kwargs=True, prepend=True, always_call=True
         )
+        # Older compilers read the hooks in the order of insertion, so we make that the true order.
+        in_order = list(module._forward_hooks.items())
+        module._forward_hooks.clear()
+        module._forward_hooks.update(in_order)
         flags = module._forward_hooks_with_kwargs, module._forward_hooks_always_called
         self._hide(handle, module._forward_hooks, *flags)
 

@@ -47,7 +47,7 @@ def _first_tensor(value: Any) -> Tensor | None:
         and not isinstance(value, torch.fx.Proxy)
     ):
         value = list(value.values())
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):  # Older compilers cannot trace `list | tuple`.
         for item in value:
             found = _first_tensor(item)
             if found is not None:
