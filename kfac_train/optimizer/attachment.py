@@ -82,10 +82,13 @@ class Attachment:
         for found in self.models:
             refuse_other_parallelism(found)
         self.process_group = next(filter(None, map(group_of, self.models)), None)
-        whole = as_one_module(self.models, names)
+        held = {parameter for found in self.models for parameter in found.parameters()}
+        self.bare = {parameter: name for parameter, name in names.items() if parameter not in held}
+        whole = as_one_module(self.models, self.bare)
         self.observer = Observer(whole, settings.skip_layers, settings.max_rows, split_fused=True)
         self.model, self.statistics = self.observer.model, self.observer.recorder.statistics
-        self.names = names | {p: name for name, p in self.model.named_parameters() if p in names}
+        in_model = {p: name for name, p in self.model.named_parameters() if p in names}
+        self.names = names | in_model | self.bare
         self.layers: dict[Tensor, list[Layer]] = defaultdict(list)
         for layer in self.observer.layers:
             self.layers[layer.weight].append(layer)

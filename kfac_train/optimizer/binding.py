@@ -1,5 +1,7 @@
 """Keeping the layout, the state and the hooks in line with the parameters as they now are."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -23,11 +25,12 @@ class Binding:
     ) -> None:
         self._settings = settings
         self.attachment = Attachment(model, groups, settings)
+        self._last_met: tuple[list[Any], Ranks | None, Ranks | None] | None = None
         self._lay_out(groups)
 
     def _lay_out(self, groups: Groups) -> None:
         self.layout = Layout(self.attachment, groups, self._settings)
-        self.keeper = StateKeeper(self.layout, self.attachment.names)
+        self.keeper = StateKeeper(self.layout, self.attachment)
         # The ranks that train the same parameters, if there are several.
         self.ranks: Ranks | None = None
         self.knows_ranks = False
@@ -35,7 +38,13 @@ class Binding:
     def follow(self, groups: Groups, states: States) -> None:
         """Catch up with moves, casts, freezing, and the rungs that the state names."""
         if self.layout.placement != placement_of(groups):
+            if self.knows_ranks:
+                self._last_met = self.layout.placement, self.ranks, self.layout.replicas
             self._lay_out(groups)
+            # One rank may move or freeze the model just to save it. It must not then meet alone.
+            if self._last_met and self._last_met[0] == self.layout.placement:
+                self.ranks, self.knows_ranks = self._last_met[1], True
+                self.layout.share_among(self._last_met[2])
         self.layout.set_rungs(state.rungs_in(self.layout, states))
 
     def meet_ranks(self, process_group: object, gradient_squares: Tensor) -> None:

@@ -52,7 +52,7 @@ class Layout:
         self.is_sharded = any(map(is_sharded, self.group_of))
         self.position = {weight: index for index, weight in enumerate(self.layers_of)}
         self.matrices: dict[Tensor, MatrixWeight] = {}
-        self._replicas: Ranks | None = None
+        self.replicas: Ranks | None = None
         self._stacks: list[tuple[Distributor, list[WeightStack]]] | None = None
 
     def rungs_of(self, choice: Sequence[Rung]) -> dict[Tensor, Rung]:
@@ -79,8 +79,8 @@ class Layout:
 
     def share_among(self, replicas: Ranks | None) -> None:
         """Share the arithmetic among ranks that hold the same whole weights and gradients."""
-        if replicas is not self._replicas:
-            self._replicas, self._stacks = replicas, None
+        if replicas is not self.replicas:
+            self.replicas, self._stacks = replicas, None
 
     def stacks(self) -> list[tuple[Distributor, list[WeightStack]]]:
         if self._stacks is None:
@@ -90,8 +90,8 @@ class Layout:
             self._stacks = []
             for mesh, members in by_mesh.items():
                 distributor = ShardDistributor(mesh) if mesh is not None else Distributor()
-                if mesh is None and self._replicas:
-                    distributor = ReplicaDistributor(self._replicas)
+                if mesh is None and self.replicas:
+                    distributor = ReplicaDistributor(self.replicas)
                 stacks = build_stacks(members, self.group_of, distributor.size)
                 self._stacks.append((distributor, stacks))
         return self._stacks

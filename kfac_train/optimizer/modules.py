@@ -20,6 +20,14 @@ class ModuleHolder(nn.Module):
     """Several models, and parameters that belong to none, as one module to search for layers."""
 
 
+class BareParameter(ModuleHolder):
+    """It gives a parameter that belongs to no module a line of its own in the report."""
+
+    def __init__(self, parameter: Any) -> None:
+        super().__init__()
+        self._parameters["weight"] = parameter
+
+
 def _live_modules() -> list[nn.Module]:
     was_frozen = gc.get_freeze_count() > 0
     gc.unfreeze()  # `gc.freeze()` hides objects from the search.
@@ -85,16 +93,15 @@ def are_copied(model: nn.Module | None, parameters: Sequence[Tensor]) -> bool:
     return held.issuperset(map(id, parameters))
 
 
-def as_one_module(models: Sequence[nn.Module], names: Mapping[Tensor, str]) -> nn.Module:
-    """`names` has all of the optimizer's parameters. The first model's layers keep their names."""
-    held = {parameter for model in models for parameter in model.parameters()}
-    loose: dict[str, Any] = {
-        name: parameter for parameter, name in names.items() if parameter not in held
-    }
-    if len(models) == 1 and not loose:
+def as_one_module(models: Sequence[nn.Module], bare: Mapping[Tensor, str]) -> nn.Module:
+    """`bare` names the parameters that no model holds. The first model's names are kept."""
+    if len(models) == 1 and not bare:
         return models[0]
     holder = ModuleHolder()
-    holder._parameters.update(loose)
     for index, model in enumerate(map(unwrap, models)):
         holder._modules[f"{type(model).__name__}{index}" if index else ""] = model
+    for parameter, name in bare.items():
+        while name in holder._modules:  # Two models may have given their parameters one name.
+            name += "'"
+        holder._modules[name] = BareParameter(parameter)
     return holder

@@ -167,6 +167,7 @@ class KFACOptimizer(torch.optim.Optimizer):
         finally:
             self.state = live
 
+    @torch.inference_mode(False)
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a state. One that does not fit is refused by name, and changes nothing."""

@@ -19,6 +19,8 @@ from kfac_train.curvature.capture.taps import Listener, can_tap, tap, tap_unsave
 from kfac_train.optimizer.tensors import working_dtype
 
 SAMPLED_VALUES = 4096
+# A layer is known by the `id` of its module. This stands for any call that has none.
+_NO_MODULE = 0
 
 
 def _is_layer(module: nn.Module) -> bool:
@@ -26,6 +28,11 @@ def _is_layer(module: nn.Module) -> bool:
     is_leaf = not any(True for child in inner for _ in child.parameters())
     is_called = not isinstance(module, torch.jit.ScriptModule | nn.ModuleDict | nn.ModuleList)
     return is_leaf and is_called and any(True for _ in module.parameters())
+
+
+def _is_measurable(output: Tensor) -> bool:
+    has_values = output.ndim > 0 and output.numel() > 0
+    return has_values and output.requires_grad and output.is_floating_point()
 
 
 def _sample(output: Tensor) -> Tensor:
@@ -58,6 +65,7 @@ class OutputMeter:
         for module in filter(_is_layer, model.modules()):
             listener = Listener(partial(self._add, id(module), None))
             self._hooks.after(module, partial(self._after, listener))
+        capture.uses.after_use = partial(self._tap, _NO_MODULE)  # As for `x @ embedding.weight.T`.
 
     def restart(self) -> None:
         # Passes that compute only some gradients, such as `autograd.grad`, are kept apart.
@@ -66,33 +74,37 @@ class OutputMeter:
 
     def close(self) -> None:
         self._hooks.remove()
+        self._capture.uses.after_use = None
 
     def totals(self, device: torch.device) -> Tensor:
         sums = self._sums[True] or self._sums[False] or [torch.zeros(2, device=device)]
         return torch.stack([own.to(device, sums[0].dtype) for own in sums]).sum(0)
 
     def _after(self, listener: Listener, module: nn.Module, args: Any, _: Any, output: Any) -> Any:
-        if not self._capture.gathers_all or not can_tap(output):
-            return None
-        if not (output.requires_grad and output.ndim and output.is_floating_point()):
-            return None
-        if not output.numel():
+        if not (self._capture.gathers_all and can_tap(output) and _is_measurable(output)):
             return None
         if torch.compiler.is_compiling():
             return tap(output, _sample(output), listener)
+        return self._tap(id(module), output)
+
+    def _tap(self, layer: int, output: Tensor) -> Tensor:
+        if not _is_measurable(output):
+            return output
         # Reentrant checkpointing runs layers again inside a node, and has a graph of its own there.
         outer = _Position.current()
-        add = partial(self._add, id(module), outer if outer.node else None, _sample(output))
+        add = partial(self._add, layer, outer if outer.node else None, _sample(output))
         return tap_unsaved(output, add)
 
     def _add(self, layer: int, outer: _Position | None, sample: Tensor, grad: Tensor) -> None:
         """Backward reaches later calls first, so a call is last if none has marked its node."""
         own = _Position.current()
-        if self._is_behind_output(own, layer) or (outer and self._is_behind_output(outer, 0)):
+        if self._is_behind_output(own, layer) or (
+            outer and self._is_behind_output(outer, _NO_MODULE)
+        ):
             return
         self._mark_from(own, layer)
         if outer:
-            self._mark_from(outer, 0)
+            self._mark_from(outer, _NO_MODULE)
         is_whole_pass = torch.autograd._is_checkpoint_valid()
         backward_pass = (outer or own).backward_pass
         if is_whole_pass and self._backward_pass != backward_pass:

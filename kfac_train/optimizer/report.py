@@ -39,7 +39,7 @@ class OptimizerReport(Report):
         shares = ", ".join(f"{count / total:.1%} {rule}" for rule, count in self.rules.items())
         return (
             f"KFACOptimizer: {self.rate}. Curvature covers {self.covered_share:.1%} of "
-            f"{self.trainable_weights:,} trainable weights ({shares}), with "
+            f"{self.trainable_weights:,} trainable weights ({shares or 'none'}), with "
             f"{self.memory_bytes / 1e6:,.1f} MB of state and {_flops(self.step_flops)} a step."
         )
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from kfac_train.optimizer import apply
+from kfac_train.optimizer.attachment import Attachment
 from kfac_train.optimizer.guard import SKIPS
 from kfac_train.optimizer.ladder import Rung
 from kfac_train.optimizer.layout import Layout
@@ -154,6 +155,11 @@ def _fits(value: Any, parameter: Tensor, entry: Entry) -> bool:
     return value.is_contiguous()
 
 
+def _has_other_factors(state: Mapping[str, Any], entries: Mapping[str, Entry]) -> bool:
+    shape = getattr(state.get(FACTORS), "shape", None)
+    return shape is not None and FACTORS in entries and shape != entries[FACTORS].shape
+
+
 class _Checked(NamedTuple):
     matrix: MatrixWeight | None
     names: list[str]
@@ -163,8 +169,8 @@ class _Checked(NamedTuple):
 class StateKeeper:
     """Brings the state into the form that a step needs."""
 
-    def __init__(self, layout: Layout, names: Mapping[Tensor, str]) -> None:
-        self._layout, self._names = layout, names
+    def __init__(self, layout: Layout, attachment: Attachment) -> None:
+        self._layout, self._names, self._bare = layout, attachment.names, attachment.bare
         # What each parameter's state looked like when it last passed the full check.
         self._checked: list[_Checked | None] = [None] * len(layout.group_of)
 
@@ -189,6 +195,9 @@ class StateKeeper:
         entries = entries_of(parameter, matrix, is_first)
         if apply.ROUNDING_ERROR not in entries:  # The weight may have had 16 bits before.
             state.pop(apply.ROUNDING_ERROR, None)
+        if parameter in self._bare and _has_other_factors(state, entries):
+            # An optimizer that was copied without its model no longer knows its kinds of layer.
+            state[FACTORS] = state[MOMENTS] = None
         for name, entry in entries.items():
             if not _fits(state.get(name), parameter, entry):
                 state[name] = self._replacement(parameter, name, state.get(name), entry)

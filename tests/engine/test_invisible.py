@@ -176,6 +176,8 @@ USES = {
 @pytest.mark.parametrize("door", [attach, KFACOptimizer])
 @pytest.mark.parametrize("name", USES)
 def test_the_result_is_the_bare_models(name, door):
+    if name == "strict export" and torch.__version__ < "2.10":
+        pytest.skip("this torch cannot export a model with hooks strictly, whoever added them")
     seed = 2 * list(USES).index(name) + (door is attach)
     bare, model, x = random_model(seed), random_model(seed), torch.randn(2, 3, 4)
     stepper = door(model)

@@ -89,6 +89,7 @@ def test_bare_parameters_train_and_the_report_names_their_rules(lr):
     assert all(p.norm() < old.norm() for p, old in zip(parameters, before) if p.numel())
     report = optimizer.report()
     assert (report.covered_weights, report.trainable_weights) == (54, 64)
+    assert [line.name for line in report.layers] == [f"group 0, parameter {i}" for i in range(6)]
     assert "its own gradient" in str(report) and "No statistics were gathered" in str(report)
 
 

@@ -1,6 +1,7 @@
 """Whatever people do to AdamW's state works on KFACOptimizer's, on every rung."""
 
 import copy
+import math
 import pickle
 import weakref
 from collections import defaultdict
@@ -64,6 +65,10 @@ def rebuild_the_groups(optimizer):
     ]
 
 
+def reload(optimizer):
+    optimizer.load_state_dict(optimizer.state_dict())
+
+
 HARMLESS = {
     "swapped data": swap_data,
     "copies": replace_each(torch.clone),
@@ -73,7 +78,8 @@ HARMLESS = {
     "assigned from the state dict": assign_from_the_state_dict,
     "numbers as tensors": numbers_to_tensors,
     "rebuilt groups": rebuild_the_groups,
-    "loaded into itself": lambda optimizer: optimizer.load_state_dict(optimizer.state_dict()),
+    "loaded into itself": reload,
+    "loaded during an evaluation": torch.inference_mode()(reload),
 }
 
 
@@ -250,6 +256,19 @@ def test_a_copy_goes_on_exactly_and_apart(given, clone, order):
         model.optimizer = optimizer
         (copied := (other := clone(model)).optimizer).zero_grad()
     assert_same(train(other, copied, range(6, 8)), train(model, optimizer, range(6, 8)))
+
+
+def test_a_copy_without_its_model_keeps_the_state_and_can_step():
+    model = net()
+    train(model, optimizer := KFACOptimizer(model.parameters()), range(2))
+    copied = copy.deepcopy(optimizer)
+    assert_same(copied.state_dict(), optimizer.state_dict())
+    for parameter in (parameters := copied.param_groups[0]["params"]):
+        parameter.grad = torch.randn_like(parameter)
+    copied.step()
+    assert all(
+        0 < (new - old).norm() < math.inf for new, old in zip(parameters, model.parameters())
+    )
 
 
 def test_the_empty_step_that_builds_a_state_leaves_no_trace():

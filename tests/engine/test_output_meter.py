@@ -43,6 +43,10 @@ def called_twice(m, x):
     return [m.head(m.body(x)), m.head(m.body(-x))]
 
 
+def functional_head(m, x):
+    return [m.body(x) @ m.first.weight]
+
+
 def totals(optimizer):
     return optimizer._bind().attachment.outputs.totals(torch.device("cpu"))
 
@@ -63,7 +67,7 @@ def measured(model, x, call=None):
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-@pytest.mark.parametrize("run", [plain, two_heads, unused_head, called_twice])
+@pytest.mark.parametrize("run", [plain, two_heads, unused_head, called_twice, functional_head])
 def test_every_head_that_the_loss_uses_counts(run, frozen):
     model, x = Heads(run), torch.randn(6, 3)
     model.head.requires_grad_(not frozen)

@@ -105,7 +105,7 @@ class Capture:
         self.gathers_all = False
         self._gathers_any = False
         self._running = _ModuleStack()
-        self._uses = WeightUseMode(recorder, self._is_in_hooked_module)
+        self.uses = WeightUseMode(recorder, self._is_in_hooked_module)
         self._hooked = {*coverage.called, *coverage.attentions}
         self._sites: list[_TapSite] = []
         self._hooks = HiddenHooks()
@@ -156,7 +156,7 @@ class Capture:
                 return
             if getattr(module, "_is_replica", False):  # A framework may wrap the model later.
                 raise ValueError(NO_DATA_PARALLEL)
-            self._uses.__enter__()
+            self.uses.__enter__()
         running.append(module)
 
     def _leave(
@@ -167,7 +167,7 @@ class Capture:
             if running and running[-1] is module:
                 running.pop()
                 if not running:
-                    self._uses.__exit__(None, None, None)
+                    self.uses.__exit__(None, None, None)
         if site is None or not site.is_wanted() or not can_tap(output):
             return None
         inputs = args[0] if args else next(iter(kwargs.values()))
@@ -184,12 +184,12 @@ class Capture:
         """
         if self._running.modules:  # A KeyboardInterrupt skips even hooks with `always_call`.
             self._running.modules.clear()
-            self._uses.__exit__(None, None, None)
+            self.uses.__exit__(None, None, None)
         if not layers and not self._gathers_any:
             return
         self._gathers_any = bool(layers)
         self.gathers_all = are_all and self._gathers_any
-        self._uses.watch(list(layers) if self.gathers_all else [])
+        self.uses.watch(list(layers) if self.gathers_all else [])
         wanted = set(layers)
         for site in self._sites:
             site.wanted = site.layers[0] in wanted

@@ -86,6 +86,8 @@ class WeightUseMode(TorchFunctionMode):
         super().__init__()
         self.recorder = recorder
         self.is_muted = is_muted
+        # If it is set, it gets the output of each call that uses a weight, and may replace it.
+        self.after_use: Callable[[Tensor], Tensor] | None = None
         self.watch(())
 
     def watch(self, layers: Sequence[Layer]) -> None:
@@ -144,7 +146,7 @@ class WeightUseMode(TorchFunctionMode):
                     record = self._prepare(layer, use, output)
                 if record is not None:
                     output = tap_unsaved(output, record)
-        return output
+        return self.after_use(output) if self.after_use and parameters else output
 
     def _prepare(
         self, layer: Layer, use: WeightUse, output: Tensor
