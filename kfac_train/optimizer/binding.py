@@ -31,7 +31,7 @@ class Binding:
     def _lay_out(self, groups: Groups) -> None:
         self.layout = Layout(self.attachment, groups, self._settings)
         self.keeper = StateKeeper(self.layout, self.attachment)
-        # The ranks that train the same parameters, if there are several.
+        # The ranks that train one model together, if there are several.
         self.ranks: Ranks | None = None
         self.knows_ranks = False
 
@@ -52,12 +52,13 @@ class Binding:
         attachment, layout = self.attachment, self.layout
         refuse_other_parallelism(attachment.model)
         ranks = ranks_of(list(layout.group_of), process_group or attachment.process_group)
-        self.knows_ranks = True
-        if ranks.world_size > 1:
+        are_one_job: bool | None = ranks.world_size > 1
+        if are_one_job and not layout.is_sharded:
             description = str([(attachment.names[p], tuple(p.shape)) for p in layout.group_of])
-            same_parameters, same_gradient = compare_ranks(ranks, description, gradient_squares)
-            self.ranks = ranks if same_parameters or layout.is_sharded else None
-            layout.share_among(ranks if same_gradient and not layout.is_sharded else None)
+            are_one_job = compare_ranks(ranks, description, gradient_squares)
+            layout.share_among(ranks if are_one_job else None)
+        self.ranks = None if are_one_job is False else ranks
+        self.knows_ranks = are_one_job is not None
 
     def choose_rungs(self, states: States, number: int) -> bool:
         """Give new weights their rung, and all parameters their state.
@@ -67,6 +68,8 @@ class Binding:
         attachment, layout = self.attachment, self.layout
         new = [weight for weight in layout.layers_of if not state.is_planned(states, weight)]
         is_refresh = attachment.is_measuring and attachment.measured_layers >= set(layout.layers)
+        # The hooks were armed for another step if a state has been assigned since.
+        is_refresh &= bool(new) or is_refresh_due(number, self._settings.update_freq)
         is_planned = len(layout.ladder.choices) == 1
         if new and is_refresh and not is_planned:
             counts = [attachment.statistics[layer].samples_offered for layer in layout.layers]

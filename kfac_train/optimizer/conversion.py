@@ -2,22 +2,42 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from kfac_train.curvature.factors import cosine_basis
 from kfac_train.optimizer.factors import DenseFactor, Factor, LowRankFactor, Tensors
 from kfac_train.optimizer.matrices import FACTORS, MOMENTS, MatrixWeight, Packing
+from kfac_train.optimizer.tensors import is_sharded, local
 
 # From (B, size, columns) to a factor's product with it.
 Multiply = Callable[[Tensor], Tensor]
-SUBSPACE_ROUNDS = 4
+SUBSPACE_ROUNDS = 16
 COLUMNS_AT_ONCE = 1024
 
 
 def blank_packed(matrix: MatrixWeight, like: Tensor) -> dict[str, Tensor]:
     return {name: like.new_zeros(matrix.packed_shape(name)) for name in (FACTORS, MOMENTS)}
+
+
+def with_columns(packed: Any, columns: int) -> Tensor:
+    """Cut, or padded with zeros. They are sharded by rows, so this needs no other rank."""
+    part = F.pad(local(packed), (0, columns - packed.shape[1]))
+    if not is_sharded(packed):
+        return part
+    shape, mesh = torch.Size([len(packed), columns]), packed.device_mesh
+    return type(packed).from_local(part, mesh, packed.placements, shape=shape, stride=(columns, 1))
+
+
+def unpadded(saved: Any, columns: int) -> Any:
+    """A packed tensor without the zeros that `saving.exported` may have added."""
+    is_wider = isinstance(saved, Tensor) and saved.ndim == 2 and saved.shape[1] > columns
+    return (
+        with_columns(saved, columns) if is_wider and not local(saved)[:, columns:].any() else saved
+    )
 
 
 def _unit_vectors(size: int, start: int, count: int, groups: int, like: Tensor) -> Tensor:
@@ -49,7 +69,9 @@ def fit_factor(factor: Factor, packing: Packing, packed: Tensor, multiply: Multi
     else:
         sums = _diagonal(multiply, size, groups, packed)
         state = factor.refreshed(blank, sums, None, 0.0, packed.dtype)
-    was_known = multiply(packed.new_ones(groups, size, 1)).abs().sum((1, 2)) > 0
+    # A factor of zeros was never measured. A low-rank one's sums end in the row of ones.
+    measured = sums[:, :, :-1] if isinstance(factor, LowRankFactor) else sums
+    was_known = measured.flatten(1).any(1)
     packing.write(packed[None], state, was_known & state["factor"].isfinite().flatten(1).all(1))
 
 

@@ -53,7 +53,7 @@ class Distributor:
         return values
 
 
-def _rounds(stacks: Sequence[WeightStack], ranks: int) -> list[dict[WeightStack, int]]:
+def owners_in_rounds(stacks: Sequence[WeightStack], ranks: int) -> list[dict[WeightStack, int]]:
     """Owners for the stacks, in rounds of bounded memory. The dearest go to the idlest ranks."""
     rounds: list[dict[WeightStack, int]] = []
     loads, elements = [0.0] * ranks, 0
@@ -88,7 +88,7 @@ class ReplicaDistributor(Distributor):
     def run(
         self, stacks: Sequence[WeightStack], gather: Gather, compute: Compute, names: Sequence[str]
     ) -> Results:
-        for owners in _rounds(stacks, self.size):
+        for owners in owners_in_rounds(stacks, self.size):
             results = {
                 stack: compute(stack, gather(stack))
                 if owner == self._ranks.rank
@@ -119,7 +119,7 @@ class ReplicaDistributor(Distributor):
 
 
 class ShardDistributor(Distributor):
-    """FSDP2. Shards go to the owner and results come back, by all-to-all. The state stays sharded."""
+    """FSDP2. The state stays sharded. Shards go to the owner, and results back, by all-to-all."""
 
     def __init__(self, mesh: Any) -> None:
         self._group = mesh.get_group(mesh.ndim - 1)
@@ -149,7 +149,7 @@ class ShardDistributor(Distributor):
         def empty(stack: WeightStack, like: Tensor) -> Tensor:
             return torch.empty(like.shape, dtype=like.dtype, device=stack.device)
 
-        for owners in _rounds(stacks, self.size):
+        for owners in owners_in_rounds(stacks, self.size):
             parts = {stack: gather(stack) for stack in owners}
             wholes = {
                 stack: {name: empty(stack, stack.whole_like(name)) for name in parts[stack]}
@@ -227,15 +227,18 @@ def ranks_of(parameters: Sequence[Any], group: Any) -> Ranks:
     return Ranks(group, parameters[0].device if parameters else torch.device("cpu"))
 
 
-def compare_ranks(ranks: Ranks, description: str, gradient_norm: Tensor) -> tuple[bool, bool]:
-    """Whether all ranks have the same parameters, and whether they have the same gradient.
+def compare_ranks(ranks: Ranks, description: str, squares: Tensor) -> bool | None:
+    """Whether all ranks have the same parameters and the same gradient, and so are replicas.
 
-    Under `ZeroRedundancyOptimizer` they have neither, and without DDP only the first. The host
-    waits for the answer, so it is asked once.
+    `squares` is the gradient's squared norm. If it is zero or not finite on all ranks, it proves
+    nothing, and the answer is `None`. The host waits for it, so ask only until there is one.
     """
     checksum = torch.full((), zlib.crc32(description.encode()) >> 8, device=ranks.device)
-    own = torch.stack([checksum.float(), gradient_norm.to(ranks.device).float().nan_to_num()])
+    own = torch.stack([checksum.float(), squares.to(ranks.device).float().nan_to_num(0, 0)])
     every = [torch.empty_like(own) for _ in range(ranks.world_size)]
     dist.all_gather(every, own, group=ranks.group)
-    same_parameters, same_gradient = (torch.stack(every) == own).all(0).tolist()
-    return same_parameters, same_parameters and same_gradient
+    checksums, norms = torch.stack(every).mT.tolist()
+    if len(set(checksums)) > 1:  # As under `ZeroRedundancyOptimizer`.
+        return False
+    # Cards of different kinds may round the norm of one gradient differently.
+    return math.isclose(min(norms), max(norms), rel_tol=1e-6) if any(norms) else None

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from kfac_train.optimizer import saving, schedule
+from kfac_train.optimizer import migration, saving, schedule
 from kfac_train.optimizer.arguments import check_group
 from kfac_train.optimizer.attachment import Groups
 from kfac_train.optimizer.binding import Binding
@@ -20,6 +20,7 @@ def take_states(
 
     torch must not load the states, because it would cast every tensor to its parameter's type.
     """
+    state_dict = migration.labelled(dict(state_dict))
     saved, saved_groups = dict(state_dict["state"]), state_dict["param_groups"]
     if (found := _sizes(saved_groups)) != (expected := _sizes(groups)):
         raise ValueError(

@@ -1,4 +1,4 @@
-"""States that `KFACOptimizer` saved before they had a version, which is up to release 0.1."""
+"""States that `KFACOptimizer` saved before they had a version."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -18,6 +18,32 @@ from kfac_train.optimizer.tensors import whole, working_dtype
 UNVERSIONED = 2
 _TENSORS = ("momentum", "row_moments", "input_factor", "output_factor", "input_root", "output_root")
 _NUMBERS = ("step", "period", "in_bfloat16", "has_rows", "few_rows")
+PARTLY_LOADED = (
+    "only a part of it was loaded. That happens when torch.distributed.checkpoint is given another "
+    "optimizer's checkpoint, or one that an older kfac_train wrote. See 'Older checkpoints' in "
+    "docs/frameworks.md"
+)
+
+
+def labelled(state_dict: dict[str, Any]) -> dict[str, Any]:
+    """Mark the parts of such a state that could be taken for AdamW's, or for today's.
+
+    `torch.distributed.checkpoint` may have laid it over a new optimizer's state, version included.
+    """
+    states = [own for own in state_dict["state"].values() if isinstance(own, dict)]
+    is_old = any("period" in own or "few_rows" in own for own in states)
+    # A frozen weight may still hold its old state in a newer run.
+    if not is_old or any(own.get("steps_taken") for own in states):
+        return state_dict
+
+    def label(own: dict[str, Any]) -> dict[str, Any]:
+        # A weight outside the model took AdamW's step then, as one with few samples did.
+        own = {key: value for key, value in own.items() if key not in ("version", FACTORS, MOMENTS)}
+        return own | {"few_rows": True} if "exp_avg_sq" in own else own
+
+    state = {key: label(own) for key, own in state_dict["state"].items()}
+    groups = [{"lr_is_named": True} | group for group in state_dict["param_groups"]]
+    return state_dict | {"state": state, "param_groups": groups}
 
 
 def from_unversioned(
@@ -41,6 +67,7 @@ def from_unversioned(
     }
     # That release's steps had exactly the length that its rate named.
     state |= count | top._asdict() | {"max_lengthening": 1.0, "is_planned": is_whitened}
+    state["step"] = float(saved.get("step", 0))
     if not is_whitened:  # It took AdamW's step. The next batch chooses its rung.
         return state
     return state | _matrix_tensors(MatrixWeight(layers, top), saved)
@@ -55,8 +82,10 @@ def _matrix_tensors(matrix: MatrixWeight, saved: dict[str, Any]) -> dict[str, Te
         suffix = f"_{number}" if len(matrix.layers) > 1 else ""
         old = {n: whole(saved[n + suffix]).to(momentum) for n in _TENSORS if n + suffix in saved}
         shape = layer.groups, layer.outputs, layer.inputs
-        if "momentum" not in old or old["momentum"].shape != shape:
-            raise StateMisfit(f"it has no {'momentum' + suffix!r} of the shape {shape}")
+        if "row_moments" not in old or getattr(old.get("momentum"), "shape", None) != shape:
+            raise StateMisfit(
+                f"it has no {'momentum' + suffix!r} of the shape {shape} with its row moments"
+            )
         layer.view(momentum).copy_(old["momentum"].reshape(layer.view_shape))
         neurons = piece.moments.views(packed[MOMENTS][None])["neurons"]
         neurons.copy_(old["row_moments"].reshape(neurons.shape))

@@ -1,55 +1,48 @@
 """A parameter's state as `state_dict()` gives it, and as `load_state_dict()` takes it back.
 
 `torch.distributed.checkpoint` loads into the state of a new optimizer, whose tensors must have the
-saved shapes. A new optimizer has seen no batch, and so does not know the rungs. Where the batch can
-change the shape of a packed tensor, it is therefore saved in a form that does not depend on it:
-inside a tuple, which that library stores as an opaque object, or, if it is sharded, padded to the
-size of the largest rung.
+saved shapes. A new optimizer has seen no batch, and so does not know the rungs. For that library,
+and wherever they are sharded, packed tensors are therefore padded to the size of the largest rung.
+Any other caller gets them as they are, which on a low rung is far smaller.
 """
 
+import traceback
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from kfac_train.optimizer import migration
-from kfac_train.optimizer.conversion import convert_rung
+from kfac_train.optimizer.apply import ROUNDING_ERROR
+from kfac_train.optimizer.conversion import convert_rung, unpadded, with_columns
 from kfac_train.optimizer.ladder import Rung
 from kfac_train.optimizer.layout import Layout
 from kfac_train.optimizer.matrices import FACTORS, MOMENTS, MatrixWeight
-from kfac_train.optimizer.state import VERSION, StateMisfit, converted, entries_of, saved_rung
-from kfac_train.optimizer.tensors import is_sharded, local, whole
+from kfac_train.optimizer.state import VERSION, StateMisfit, converted, entries_of
+from kfac_train.optimizer.tensors import is_sharded, whole
 
 
-def _possible_rungs(layout: Layout, weight: Tensor) -> set[Rung]:
-    return {choice[layout.position[weight]] for choice in layout.ladder.choices}
-
-
-def _with_columns(packed: Any, columns: int) -> Tensor:
-    """Cut, or padded with zeros. Packed tensors are sharded by rows, so this needs no other rank."""
-    if packed.shape[1] == columns:
-        return packed
-    part = F.pad(local(packed), (0, columns - packed.shape[1]))
-    if not is_sharded(packed):
-        return part
-    shape, mesh = torch.Size([len(packed), columns]), packed.device_mesh
-    return type(packed).from_local(part, mesh, packed.placements, shape=shape, stride=(columns, 1))
+def _is_called_by_distributed_checkpoint() -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith("torch.distributed.checkpoint") for name in modules)
 
 
 def exported(layout: Layout, weight: Tensor, state: dict[str, Any]) -> dict[str, Any]:
-    if weight not in layout.layers_of or FACTORS not in state or len(layout.ladder.choices) == 1:
+    if not (is_sharded(weight) or _is_called_by_distributed_checkpoint()):
         return state
-    if not is_sharded(state[FACTORS]):
-        return state | {name: (state[name],) for name in (FACTORS, MOMENTS)}
-    forms = [MatrixWeight(layout.layers_of[weight], r) for r in _possible_rungs(layout, weight)]
-    return state | {
-        name: _with_columns(
-            state[name], max(state[name].shape[1], *(form.packed_shape(name)[1] for form in forms))
-        )
-        for name in (FACTORS, MOMENTS)
-    }
+    state = dict(state)
+    if ROUNDING_ERROR in state:  # Neither NCCL nor gloo can send 16-bit integers.
+        state[ROUNDING_ERROR] = state[ROUNDING_ERROR].int()
+    if weight not in layout.layers_of or len(layout.ladder.choices) == 1:
+        return state
+    rungs = {choice[layout.position[weight]] for choice in layout.ladder.choices}
+    forms = [MatrixWeight(layout.layers_of[weight], rung) for rung in rungs]
+    for name in state.keys() & {FACTORS, MOMENTS}:
+        columns = max(form.packed_shape(name)[1] for form in forms)
+        if state[name].shape[1] < columns:
+            state[name] = with_columns(state[name], columns)
+    return state
 
 
 def imported(layout: Layout, parameter: Tensor, saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -64,6 +57,8 @@ def imported(layout: Layout, parameter: Tensor, saved: Mapping[str, Any]) -> dic
     top = layout.ladder.choices[0][layout.position[parameter]] if layers else None
     if version == migration.UNVERSIONED:
         state = migration.from_unversioned(parameter, layers, top, state)
+    elif not state.get("steps_taken") and state.get("step", 0):
+        raise StateMisfit(migration.PARTLY_LOADED)
     if bool(layers) != ("rank" in state):
         saved_as, now = ("a vector", "a matrix") if layers else ("a matrix", "a vector")
         raise StateMisfit(f"it was stepped as {saved_as}, and is now stepped as {now}")
@@ -76,18 +71,14 @@ def imported(layout: Layout, parameter: Tensor, saved: Mapping[str, Any]) -> dic
         if value is None and name != "exp_avg":
             continue
         if name in (FACTORS, MOMENTS):
-            value = value[0] if isinstance(value, tuple | list) else value
-            if is_padded := value.ndim == 2 and value.shape[1] > entry.shape[1]:
-                is_padded = not local(value)[:, entry.shape[1] :].any()
-            value = _with_columns(value, entry.shape[1]) if is_padded else value
+            value = unpadded(value, entry.shape[1])
         if (shape := getattr(value, "shape", torch.Size())) != entry.shape:
             raise StateMisfit(
                 f"its {name!r} has the shape {tuple(shape)}, not {tuple(entry.shape)}"
             )
         state[name] = converted(value, parameter, entry)
 
-    if matrix and top and saved_rung(state) and FACTORS in state:
-        if layout.ladder.refuses(matrix.rung):
-            packed = {name: whole(state[name]) for name in (FACTORS, MOMENTS)}
-            state |= convert_rung(matrix, MatrixWeight(matrix.layers, top), packed) | top._asdict()
+    if matrix and top and FACTORS in state and layout.ladder.refuses(matrix.rung):
+        packed = {name: whole(state[name]) for name in (FACTORS, MOMENTS)}
+        state |= convert_rung(matrix, MatrixWeight(matrix.layers, top), packed) | top._asdict()
     return state

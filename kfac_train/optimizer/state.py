@@ -15,6 +15,7 @@ from torch import Tensor
 
 from kfac_train.optimizer import apply
 from kfac_train.optimizer.attachment import Attachment
+from kfac_train.optimizer.conversion import unpadded
 from kfac_train.optimizer.guard import SKIPS
 from kfac_train.optimizer.ladder import Rung
 from kfac_train.optimizer.layout import Layout
@@ -206,8 +207,8 @@ class StateKeeper:
     def _replacement(self, parameter: Tensor, name: str, value: Any, entry: Entry) -> Tensor:
         if value is None:
             return zeros_for(parameter, entry)
-        if isinstance(value, tuple):  # It was copied from a state dict, which wraps some tensors.
-            [value] = value
+        if entry.follows == "rows":  # It may have been copied from a state dict.
+            value = unpadded(value, entry.shape[1])
         value = torch.as_tensor(value)
         if value.shape != entry.shape:
             raise ValueError(

@@ -19,7 +19,9 @@ from framework_runs import (
     plain_loop,
     tiny_llama,
 )
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainingArguments
+
+from kfac_train import KFACOptimizer
 
 RESUME = f"out/checkpoint-{RESUME_AT}"
 
@@ -77,6 +79,57 @@ def test_it_gives_a_plain_loops_weights_and_resumes_to_them(case):
     )
     assert_same_weights(train(tiny_llama(tied), **options), expected)
     assert_same_weights(train(tiny_llama(tied, seed=1), resume=RESUME, **options), expected)
+
+
+def with_the_class(keywords, **options):
+    """Returns the model, the optimizer, and each step's rate as scheduled and as in use."""
+    forget_accelerator()
+    rates = []
+
+    class Watch(TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, optimizer, **_):
+            rates.append((optimizer.param_groups[0]["lr"], optimizer.optimizer.rate_in_use()))
+
+    settings = QUIET_ON_CPU | {"max_steps": 5, "save_strategy": "no"} | options
+    trainer = Trainer(
+        tiny_llama(),
+        TrainingArguments("out", **settings),
+        data_collator=collate,
+        train_dataset=examples(),
+        optimizer_cls_and_kwargs=(KFACOptimizer, keywords),
+        callbacks=[Watch()],
+    )
+    trainer.train()
+    return trainer.model, trainer.optimizer.optimizer, rates
+
+
+SCHEDULES = {
+    "linear": {},
+    "polynomial": {"lr_end": 1e-6},
+    "cosine_with_min_lr": {"min_lr_rate": 0.1},
+}
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_a_schedule_shapes_a_named_rate_and_the_automatic_one(schedule):
+    options = {"lr_scheduler_type": schedule, "lr_scheduler_kwargs": SCHEDULES[schedule]}
+    _, optimizer, rates = with_the_class({"lr": 2e-5}, warmup_steps=1, **options)
+    assert max(rates)[0] == pytest.approx(2e-5)
+    assert all(in_use >= 0.999 * named for named, in_use in rates)
+    assert "for lr=" in optimizer.report().summary()
+    _, optimizer, rates = with_the_class({}, warmup_steps=1, **options)
+    assert "chosen automatically" in optimizer.report().summary()
+    assert rates[0][1] == 0 < rates[-1][1]
+
+
+def test_the_arguments_rate_is_ignored_and_their_decay_is_used():
+    expected, *_ = with_the_class({})
+    assert_same_weights(with_the_class({}, learning_rate=1e-7)[0], expected)
+    model, optimizer, _ = with_the_class({"weight_decay": 0.5}, weight_decay=10.0)
+    assert [group["weight_decay"] for group in optimizer.param_groups] == [10.0, 0.0]
+    # No example has the token "</s>", so only the decay moves its embedding.
+    unused = [one.model.embed_tokens.weight[1] for one in (model, expected, tiny_llama())]
+    assert unused[0].norm() < unused[1].norm() and torch.equal(unused[1], unused[2])
 
 
 def test_the_state_follows_a_model_that_is_moved_after_the_optimizer_is_made():

@@ -27,9 +27,12 @@ from framework_runs import (
     tiny_tokenizer,
     with_adapters,
 )
+from peft import LoraConfig
 from torch.nn import functional as F
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from trl.trainer.utils import add_fused_lm_head
+
+from kfac_train import KFACOptimizer
 
 ACCUMULATION = 2
 BETA = 0.3
@@ -151,3 +154,17 @@ def test_dpo_of_a_whole_model_with_a_tied_head_resumes():
     unbroken = dpo(tiny_llama(tied=True), ref_model=tiny_llama(tied=True))
     resumed = dpo(tiny_llama(tied=True, seed=1), RESUME, ref_model=tiny_llama(tied=True))
     assert_same_weights(resumed, unbroken)
+
+
+def test_dpo_takes_the_class_as_an_attribute():
+    forget_accelerator()
+    trainer = DPOTrainer(
+        model=tiny_llama(),
+        args=DPOConfig("out", max_steps=2, bf16=False, save_strategy="no", **QUIET_ON_CPU),
+        train_dataset=Dataset.from_list([{"prompt": "a b", "chosen": " c", "rejected": " d"}] * 8),
+        processing_class=tiny_tokenizer(),
+        peft_config=LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM"),
+    )
+    trainer.optimizer_cls_and_kwargs = (KFACOptimizer, {})
+    trainer.train()
+    assert_rows(trainer.optimizer.optimizer)
