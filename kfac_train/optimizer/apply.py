@@ -25,7 +25,7 @@ def apply_steps(
     """weight −= rate · (step + decay · weight) for weights of one type, unless `skip` is 1."""
     exact = laid_out_like(weights, steps)
     rate = rate.to(steps[0].device, steps[0].dtype if steps[0].is_cpu else torch.float32)
-    if weights[0].itemsize > 2:
+    if weights[0].itemsize != 2 or ROUNDING_ERROR not in states[0]:
         descend(exact, steps, rate, decay, skip)
         if copied := [index for index, weight in enumerate(weights) if weight is not exact[index]]:
             torch._foreach_copy_([weights[i] for i in copied], [exact[i] for i in copied])
