@@ -55,6 +55,8 @@ class KFACOptimizer(torch.optim.Optimizer):
         compile: Whether to compile the matrices' directions.
     """
 
+    _diagnostics: dict[str, float]
+
     def __init__(
         self,
         model: nn.Module | ParamsT | None = None,
@@ -258,7 +260,7 @@ class KFACOptimizer(torch.optim.Optimizer):
         self._direction = compiled(_direction) if settings.compile else _direction
         self._binding: Binding | None = None
         self._skips, self._is_closed = SkipCounter(), False
-        self._diagnostics: dict[str, float] = {}
+        self._diagnostics = {}
 
     def _parameters(self) -> list[Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
