@@ -10,6 +10,7 @@ belongs to: 1 for their rows, and 2 for their columns.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -19,6 +20,7 @@ from kfac_train.curvature.factors import Side, SketchedSide, cosine_basis
 from kfac_train.optimizer.roots import inverse_fourth_root, rounds_for
 
 Tensors = dict[str, Tensor]
+Whiten = Callable[[Tensor], Tensor]
 Shapes = dict[str, tuple[int, int]]
 
 
@@ -45,6 +47,13 @@ def _trace(matrices: Tensor) -> Tensor:
 
 def _identity_like(matrices: Tensor) -> Tensor:
     return torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
+
+
+def _add_projection(total: Tensor, x: Tensor, basis: Tensor, scaled: Tensor, axis: int) -> Tensor:
+    """total += x multiplied along an axis by scaled · basisᵀ, which is symmetric."""
+    if axis == 1:
+        return total.baddbmm_(scaled, basis.mT.bmm(x))
+    return total.baddbmm_(x.bmm(basis), scaled.mT)
 
 
 def _averaged(old: Tensor, fresh: Tensor, is_known: Tensor, decay: float) -> Tensor:
@@ -78,8 +87,10 @@ class Factor(ABC):
         """The state with a batch's sums averaged in. Roots may be finished in `dtype`."""
 
     @abstractmethod
-    def whiten(self, state: Tensors, x: Tensor, axis: int, twice: bool = False) -> Tensor:
-        """x times the root, or times its square. It may overwrite x."""
+    def whitener(
+        self, state: Tensors, axis: int, dtype: torch.dtype, twice: bool = False
+    ) -> Whiten:
+        """A function that multiplies x by the root, or by its square. It may overwrite x."""
 
     @abstractmethod
     def multiply(self, state: Tensors, x: Tensor, axis: int) -> Tensor:
@@ -117,10 +128,12 @@ class DenseFactor(Factor):
         root = inverse_fourth_root(factor, self.damping, rounds, dtype)
         return {"factor": factor, "root": root - _identity_like(root)}
 
-    def whiten(self, state: Tensors, x: Tensor, axis: int, twice: bool = False) -> Tensor:
+    def whitener(
+        self, state: Tensors, axis: int, dtype: torch.dtype, twice: bool = False
+    ) -> Whiten:
         root = state["root"] + _identity_like(state["root"])
-        root = (root.bmm(root) if twice else root).to(x.dtype)
-        return root.bmm(x) if axis == 1 else x.bmm(root)
+        root = (root.bmm(root) if twice else root).to(dtype)
+        return root.bmm if axis == 1 else lambda x: x.bmm(root)
 
     def multiply(self, state: Tensors, x: Tensor, axis: int) -> Tensor:
         factor = state["factor"].to(x.dtype)
@@ -180,23 +193,19 @@ class LowRankFactor(Factor):
         root = root * (self._rest(core) + self.damping).pow(0.25) - _identity_like(root)
         return {"basis": basis.to(sums.dtype), "factor": core, "root": root}
 
-    def _add_within_basis(
-        self, x: Tensor, to: Tensor, basis: Tensor, core: Tensor, axis: int
-    ) -> Tensor:
-        basis, core = basis.to(x.dtype), core.to(x.dtype)
-        if axis == 1:
-            return to.baddbmm_(basis, core.bmm(basis.mT.bmm(x)))
-        return to.baddbmm_(x.bmm(basis).bmm(core), basis.mT)
-
-    def whiten(self, state: Tensors, x: Tensor, axis: int, twice: bool = False) -> Tensor:
-        root = state["root"]
+    def whitener(
+        self, state: Tensors, axis: int, dtype: torch.dtype, twice: bool = False
+    ) -> Whiten:
+        root, basis = state["root"], state["basis"].to(dtype)
         root = root.baddbmm(root, root, beta=2) if twice else root
-        return self._add_within_basis(x, x, state["basis"], root, axis)
+        scaled = basis.bmm(root.to(dtype))
+        return lambda x: _add_projection(x, x, basis, scaled, axis)
 
     def multiply(self, state: Tensors, x: Tensor, axis: int) -> Tensor:
         core, rest = state["factor"], self._rest(state["factor"])
-        excess = core - rest * _identity_like(core)
-        return self._add_within_basis(x, x * rest.to(x.dtype), state["basis"], excess, axis)
+        basis = state["basis"].to(x.dtype)
+        scaled = basis.bmm((core - rest * _identity_like(core)).to(x.dtype))
+        return _add_projection(x * rest.to(x.dtype), x, basis, scaled, axis)
 
 
 @dataclass(frozen=True)
@@ -225,9 +234,11 @@ class DiagonalFactor(Factor):
         is_known = old.sum(2, keepdim=True) > 0
         return {"factor": _averaged(old, fresh / fresh.mean(2, keepdim=True), is_known, decay)}
 
-    def whiten(self, state: Tensors, x: Tensor, axis: int, twice: bool = False) -> Tensor:
-        root = (state["factor"] + self.damping).pow(-0.5 if twice else -0.25).to(x.dtype)
-        return x.mul_(root.mT if axis == 1 else root)
+    def whitener(
+        self, state: Tensors, axis: int, dtype: torch.dtype, twice: bool = False
+    ) -> Whiten:
+        root = (state["factor"] + self.damping).pow(-0.5 if twice else -0.25).to(dtype)
+        return lambda x: x.mul_(root.mT if axis == 1 else root)
 
     def multiply(self, state: Tensors, x: Tensor, axis: int) -> Tensor:
         factor = state["factor"].to(x.dtype)

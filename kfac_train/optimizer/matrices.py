@@ -34,21 +34,27 @@ class Packing:
 
     def views(self, packed: Tensor) -> Tensors:
         """From a stack of packed tensors, views shaped (weights, groups, rows, columns)."""
-        flat, views, start = packed.view(len(packed), -1), {}, self.start
-        for name, shape in self.shapes:
-            end = start + self.groups * math.prod(shape)
-            views[name], start = flat[:, start:end].view(-1, self.groups, *shape), end
+        return self._views(packed, (len(packed), self.groups))
+
+    def _views(self, packed: Tensor, batch: tuple[int, ...]) -> Tensors:
+        views, start, stride = {}, int(packed.storage_offset()) + self.start, packed.stride(0)
+        for name, (rows, columns) in self.shapes:
+            strides = (stride, rows * columns)[: len(batch)]
+            views[name] = packed.as_strided((*batch, rows, columns), (*strides, columns, 1), start)
+            start += self.groups * rows * columns
         return views
 
     def read(self, packed: Tensor) -> Tensors:
         """Shaped (weights × groups, rows, columns)."""
+        if self.groups == 1:
+            return self._views(packed, (packed.shape[0],))
         return {name: view.flatten(0, 1) for name, view in self.views(packed).items()}
 
     def write(self, packed: Tensor, values: Tensors, where: Tensor) -> None:
         """Only for the matrices that `where` picks."""
-        for name, view in self.views(packed).items():
-            chosen = where.view(-1, self.groups, 1, 1)
-            torch.where(chosen, values[name].reshape(view.shape), view, out=view)
+        batch = (packed.shape[0], self.groups) if self.groups > 1 else (packed.shape[0],)
+        for name, view in self._views(packed, batch).items():
+            torch.where(where.view(*batch, 1, 1), values[name].reshape(view.shape), view, out=view)
 
 
 @dataclass(frozen=True)
@@ -60,17 +66,20 @@ class Piece:
     input_axis: int
     # The size, strides and offset of the piece in the weight's memory.
     window: tuple[tuple[int, ...], tuple[int, ...], int]
-    is_in_memory_order: bool
+    # Whether the weight's memory is just these matrices, one after the other.
+    is_whole_weight: bool
     factors: dict[int, Packing]
     moments: Packing
 
     def _view(self, stack: Tensor) -> Tensor:
         size, strides, offset = self.window
         start = int(stack.storage_offset()) + offset
-        return stack.as_strided((len(stack), *size), (stack[0].numel(), *strides), start)
+        return stack.as_strided((len(stack), *size), (stack.stride(0), *strides), start)
 
     def read(self, stack: Tensor) -> Tensor:
         """From a stack of whole weights, as (weights × groups, rows, columns)."""
+        if self.is_whole_weight:
+            return stack.view(-1, *self.rule.shape)
         return self._view(stack).reshape(-1, *self.rule.shape).contiguous()
 
     def write(self, stack: Tensor, matrices: Tensor) -> None:
@@ -98,7 +107,12 @@ class MatrixWeight:
             moments = self._pack(MOMENTS, layer, rule.moment_shapes())
             self.pieces.append(
                 Piece(
-                    rule, 1 if is_transposed else 2, window, view.is_contiguous(), factors, moments
+                    rule,
+                    1 if is_transposed else 2,
+                    window,
+                    view.is_contiguous() and len(layers) == 1,
+                    factors,
+                    moments,
                 )
             )
 

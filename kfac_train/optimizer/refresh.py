@@ -10,7 +10,7 @@ from kfac_train.curvature.layers.layer import Layer
 from kfac_train.curvature.stacks import stacked_sums
 from kfac_train.optimizer.factors import Tensors
 from kfac_train.optimizer.matrices import Piece
-from kfac_train.optimizer.rules.matrix import squares_along, to_unit_norm
+from kfac_train.optimizer.rules.matrix import to_unit_norm
 from kfac_train.optimizer.stacks import WeightStack
 from kfac_train.optimizer.step_size import measure_weights
 
@@ -70,11 +70,6 @@ def alignment(piece: Piece, states: dict[int, Tensors], direction: Tensor) -> Te
     rows, columns = (piece.rule.factor_on(a).multiply(states[a], direction, a) for a in (1, 2))
     products = rows.mul_(columns).sum(2).to(states[1]["factor"].dtype)
     return products.sum(1).clamp_min(0) / direction[0].numel()
-
-
-def are_active(gradient: Tensor, skip: Tensor) -> Tensor:
-    """An idle matrix, such as an expert that no token chose, keeps its factors and moments."""
-    return (squares_along(gradient, 1).sum(1, keepdim=True) > 0) & (skip == 0)
 
 
 def measure_piece(

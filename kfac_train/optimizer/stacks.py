@@ -53,6 +53,8 @@ class WeightStack:
             for p in self.pieces
             for factor in p.rule.factors or ()
         )
+        # Where its weights stand among all of the optimizer's matrices, once a step has asked.
+        self.positions: Tensor | None = None
         self.elements = len(members) * first.dense.numel()
         self.flops = len(members) * sum(
             flops_of(layer, piece.rule, 0) for layer, piece in zip(first.layers, self.pieces)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kfac_train.curvature.batching import to_device
 from kfac_train.curvature.diagnostics import measure_layer
 from kfac_train.curvature.ranks import Ranks
 from kfac_train.optimizer import refresh, schedule, step_size
@@ -73,7 +74,9 @@ class Step:
         measures = []
         for number, piece in enumerate(stack.pieces):
             gradient, momentum = piece.read(tensors["gradient"]), piece.read(tensors["momentum"])
-            is_active = refresh.are_active(gradient, self._skip.to(stack.device))
+            live = piece.rule.live(gradient)
+            # An idle matrix, such as an expert that no token chose, keeps its factors and moments.
+            is_active = live.neurons.amax((1, 2), keepdim=True) > self._skip.to(stack.device)
             if self._output is not None and piece.factors:
                 with self._timer.phase("decomposition"):
                     statistics = [
@@ -89,15 +92,16 @@ class Step:
                     )
             signal = None
             if self._output is not None:
-                signal = momentum.float().square().sum((1, 2)) / gradient.float().square().sum(
-                    (1, 2)
+                previous = momentum - (1 - self._beta(stack, 0) ** 2) * gradient
+                signal = torch.cosine_similarity(
+                    previous.flatten(1).float(), gradient.flatten(1).float(), eps=1e-30
                 )
             roots = {axis: own.read(tensors[FACTORS]) for axis, own in piece.factors.items()}
             with self._timer.phase("preconditioning"):
                 direction, moments = self._direction(
                     piece.rule,
                     momentum,
-                    gradient,
+                    live,
                     roots,
                     piece.moments.read(tensors[MOMENTS]),
                     beta2,
@@ -111,14 +115,18 @@ class Step:
                 )
             if self._timer.measures_layers:
                 self._diagnose(stack, number, piece, gradient, direction, roots)
-            if len(stack.pieces) == 1 and piece.is_in_memory_order:
+            if piece.is_whole_weight:
                 tensors["momentum"] = direction.view(tensors["momentum"].shape)
             else:
                 piece.write(tensors["momentum"], direction)
         if self._output is not None:
             old = torch.stack([self._states[weight][SCALES] for weight in stack.weights])
             self._new_scales[stack] = step_size.updated_scales(
-                old, torch.stack(measures).to(old), self._output.to(old), self._skip.to(old)
+                old,
+                torch.stack(measures).to(old),
+                self._output.to(old),
+                self._skip.to(old),
+                self._states[stack.weights[0]]["steps_taken"],
             )
         return tensors
 
@@ -147,8 +155,11 @@ class Step:
         return float(self._groups[stack.group_index]["betas"][which])
 
     def _lengths(self, stack: WeightStack) -> Tensor:
-        lengths, position = self._sizes[stack.group_index].matrix_lengths, self._layout.position
-        return torch.stack([lengths[position[weight]] for weight in stack.weights]).to(stack.device)
+        if stack.positions is None:
+            positions = [self._layout.position[weight] for weight in stack.weights]
+            stack.positions = to_device(positions, self._layout.device, torch.long)
+        lengths = self._sizes[stack.group_index].matrix_lengths
+        return lengths.index_select(0, stack.positions).to(stack.device)
 
     def _sum_statistics(self, ranks: Ranks | None) -> Tensor:
         """Returns the output's squared gradient and its variance, as `OutputMeter` sums them."""

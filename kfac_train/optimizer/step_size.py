@@ -43,6 +43,12 @@ DEFAULT_WEIGHT_DECAY = 0.01
 # A named rate's steps are lengthened toward the automatic ones by at most this factor.
 MAX_LENGTHENING = 4.0
 POWER_ITERATIONS = 5
+SIGNAL_DECAY = 0.6
+SIGNAL_START = 8
+GAIN = 3.0
+SIGNAL_MIN = 0.0
+TIME = 1e9
+TIME_POWER = 0.5
 SENSITIVITY_DECAY = 0.3
 
 
@@ -61,7 +67,7 @@ def measure_weights(matrices: Tensor) -> tuple[Tensor, Tensor]:
     )
 
 
-def updated_scales(old: Tensor, measures: Tensor, output: Tensor, skip: Tensor) -> Tensor:
+def updated_scales(old: Tensor, measures: Tensor, output: Tensor, skip: Tensor, step: int) -> Tensor:
     """`old` is (weights, SCALE_COUNT), and `measures` is (pieces, weights, 3)."""
     energy, weighted_variance = output
     squares, spectral, _, signal = measures.mean(0).unbind(1)
@@ -72,9 +78,7 @@ def updated_scales(old: Tensor, measures: Tensor, output: Tensor, skip: Tensor) 
     sensitivity = sensitivity.lerp(
         old[:, SENSITIVITY], ~is_first * torch.full_like(squares, SENSITIVITY_DECAY)
     )
-    signal = signal.nan_to_num(0, 0, 0).lerp(
-        old[:, SIGNAL], ~is_first * torch.full_like(squares, 0.7)
-    )
+    signal = signal.nan_to_num(0, 0, 0).lerp(old[:, SIGNAL], SIGNAL_DECAY if step >= SIGNAL_START else 1.0)
     new = torch.cat([first, torch.stack([sensitivity, variance, signal, squares.sqrt()], 1)], 1)
     return torch.where(new.isfinite().all(1, keepdim=True) & (skip == 0), new, old)
 
@@ -105,7 +109,7 @@ class StepSize:
         references = sizes / peak
         allowed = OUTPUT_MOVEMENT * (variance.amax().sqrt() / 3).clamp_min(1) / peak.mean()
         movement = references.square().dot(sensitivity).sqrt()
-        fraction = (allowed / movement).clamp_max(MAX_FRACTION)
+        fraction = (allowed / movement).clamp_max(MAX_FRACTION) * (GAIN * signal.mean().clamp_min(SIGNAL_MIN)).exp() * (1 + step / TIME) ** -TIME_POWER
         return references, torch.where(is_measured, fraction, FIRST_FRACTION)
 
     def for_groups(

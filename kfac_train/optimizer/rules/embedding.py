@@ -8,10 +8,11 @@ tokens is not applied either, since the scale of each token would undo it.
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from kfac_train.optimizer.factors import Tensors
-from kfac_train.optimizer.rules.matrix import MatrixRule, to_unit_norm
+from kfac_train.optimizer.rules.matrix import Live, MatrixRule, to_unit_norm
 
 
 @dataclass(frozen=True)
@@ -24,16 +25,22 @@ class Embedding(MatrixRule):
         width = self.factor_on(3 - self.neuron_axis).step_flops() if self.factors else 0
         return width * self.shape[0] * self.shape[1]
 
+    def live(self, gradient: Tensor) -> Live:
+        """Tokens are all live or all idle, because a token keeps moving between its occurrences."""
+        return Live(torch.linalg.vector_norm(gradient, dim=(1, 2), keepdim=True).sign_(), None)
+
     def direction(
         self,
         momentum: Tensor,  # (B, tokens, width)
-        gradient: Tensor,  # Not read, because a token keeps moving between its occurrences.
+        live: Live,
         roots: dict[int, Tensors],
         moments: Tensors,  # "neurons": (B, tokens, 1)
         beta2: Tensor,  # ()
     ) -> tuple[Tensor, Tensors]:
         x, width_axis = to_unit_norm(momentum), 3 - self.neuron_axis
         if roots:
-            x = self.factor_on(width_axis).whiten(roots[width_axis], x, width_axis, twice=True)
-        x, neurons = self.normalise_neurons(x, None, moments["neurons"], beta2)
+            x = self.factor_on(width_axis).whitener(
+                roots[width_axis], width_axis, x.dtype, twice=True
+            )(x)
+        x, neurons = self.normalise_neurons(x, live, moments["neurons"], beta2)
         return x, {"neurons": neurons}

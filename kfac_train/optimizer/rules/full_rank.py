@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kfac_train.optimizer.factors import Tensors
 from kfac_train.optimizer.polar import polar, polar_flops
-from kfac_train.optimizer.rules.matrix import MatrixRule, to_unit_norm
+from kfac_train.optimizer.rules.matrix import Live, MatrixRule, to_unit_norm
 
 # Whitening has flattened the spectrum already, so this many rounds do as well as Muon's five.
 ROUNDS = 3
@@ -29,14 +29,15 @@ class FullRank(MatrixRule):
     def direction(
         self,
         momentum: Tensor,  # (B, rows, columns)
-        gradient: Tensor,  # (B, rows, columns)
+        live: Live,
         roots: dict[
             int, Tensors
         ],  # L under 1, for (rows, rows). R under 2, for (columns, columns).
         moments: Tensors,  # "neurons": (B, rows, 1), or (B, 1, columns) for a transposed weight.
         beta2: Tensor,  # ()
     ) -> tuple[Tensor, Tensors]:
-        x = self.whiten(to_unit_norm(momentum), roots)
-        x = self.whiten(polar(x, ROUNDS), roots)
-        x, neurons = self.normalise_neurons(x, gradient, moments["neurons"], beta2)
+        whiten = self.whitener(roots, momentum.dtype)
+        x = whiten(to_unit_norm(momentum))
+        x = whiten(polar(x, ROUNDS))
+        x, neurons = self.normalise_neurons(x, live, moments["neurons"], beta2)
         return x, {"neurons": neurons}

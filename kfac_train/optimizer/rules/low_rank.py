@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from kfac_train.optimizer.factors import Shapes, Tensors, orthonormalise, precise, started
-from kfac_train.optimizer.rules.matrix import MatrixRule, squares_along, to_unit_norm
+from kfac_train.optimizer.rules.matrix import Live, MatrixRule, squares_along, to_unit_norm
 
 # The rest is taken to hold at least this share of the squared norm, which rounding cannot resolve.
 MIN_REST = 0.01
@@ -56,14 +56,13 @@ class LowRank(MatrixRule):
     def direction(
         self,
         momentum: Tensor,  # (B, rows, columns)
-        gradient: Tensor,  # (B, rows, columns)
+        live: Live,
         roots: dict[int, Tensors],  # Each has a basis (B, side, k) and a root (B, k, k) within it.
         moments: Tensors,  # "neurons", and "singular_vectors": (B, the shorter side, k).
         beta2: Tensor,  # ()
     ) -> tuple[Tensor, Tensors]:
-        x = self.whiten(to_unit_norm(momentum), roots)
+        whiten = self.whitener(roots, momentum.dtype)
+        x = whiten(to_unit_norm(momentum))
         x, vectors = clip_top_singular_values(x, started(moments["singular_vectors"]))
-        x, neurons = self.normalise_neurons(
-            self.whiten(x, roots), gradient, moments["neurons"], beta2
-        )
+        x, neurons = self.normalise_neurons(whiten(x), live, moments["neurons"], beta2)
         return x, {"neurons": neurons, "singular_vectors": vectors}

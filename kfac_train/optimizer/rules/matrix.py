@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from kfac_train.optimizer.factors import Factor, Shapes, Tensors
+from kfac_train.optimizer.factors import Factor, Shapes, Tensors, Whiten
 
 # A neuron this far below the matrix's usual size is not raised any further.
 NEURON_FLOOR = 1e-3
@@ -21,8 +22,15 @@ def squares_along(x: Tensor, axis: int) -> Tensor:
 
 def to_unit_norm(x: Tensor) -> Tensor:
     """In place, so that no scale of the loss can overflow the products that follow."""
-    norms = squares_along(x, 1).sum(1, keepdim=True).sqrt_()
+    norms = torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True)
     return x.div_(norms.clamp_min_(torch.finfo(x.dtype).tiny))
+
+
+class Live(NamedTuple):
+    """1 for each neuron, and for each index of the other axis, whose gradient is not all zero."""
+
+    neurons: Tensor
+    others: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -51,7 +59,7 @@ class MatrixRule(ABC):
     def direction(
         self,
         momentum: Tensor,
-        gradient: Tensor,
+        live: Live,
         roots: dict[int, Tensors],
         moments: Tensors,
         beta2: Tensor,
@@ -69,14 +77,19 @@ class MatrixRule(ABC):
     def whitening_flops(self) -> int:
         return self.shape[0] * self.shape[1] * sum(f.step_flops() for f in self.factors or ())
 
-    def whiten(self, x: Tensor, roots: dict[int, Tensors]) -> Tensor:
-        """L · x · R, where L and R are the roots of the factors of x's rows and columns."""
-        for axis, state in roots.items():
-            x = self.factor_on(axis).whiten(state, x, axis)
-        return x
+    def live(self, gradient: Tensor) -> Live:
+        axis = self.neuron_axis
+        return Live(
+            squares_along(gradient, axis).sign_(), squares_along(gradient, 3 - axis).sign_()
+        )
+
+    def whitener(self, roots: dict[int, Tensors], dtype: torch.dtype) -> Whiten:
+        """x → L · x · R, where L and R are the roots of the factors of x's rows and columns."""
+        left, right = (self.factor_on(axis).whitener(roots[axis], axis, dtype) for axis in (1, 2))
+        return lambda x: right(left(x))
 
     def normalise_neurons(
-        self, x: Tensor, gradient: Tensor | None, moments: Tensor, beta2: Tensor
+        self, x: Tensor, live: Live, moments: Tensor, beta2: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Divide each neuron by its running root mean square, as NorMuon does (arXiv 2510.05491).
 
@@ -84,14 +97,13 @@ class MatrixRule(ABC):
         its neighbours' steps into it.
         """
         axis, tiny = self.neuron_axis, torch.finfo(moments.dtype).tiny
-        if gradient is not None:
-            x = x.mul_(squares_along(gradient, 3 - axis).sign_())
-        squares = squares_along(x, axis).to(moments.dtype)
-        is_live = (squares if gradient is None else squares_along(gradient, axis)) > 0
-        squares = squares * is_live
-        mean = squares.mean((1, 2), keepdim=True).clamp_min(tiny)
-        moments = moments.lerp(squares / mean, 1 - beta2)
+        if live.others is not None:
+            x = x.mul_(live.others)
+        squares = squares_along(x, axis).to(moments.dtype).mul_(live.neurons)
+        mean = squares.mean((1, 2), keepdim=True).clamp_min_(tiny)
+        moments = moments.lerp(squares.div_(mean), 1 - beta2)
         # Each step adds moments with a mean of 1, so their mean is Adam's bias correction.
-        corrected = moments / moments.mean((1, 2), keepdim=True).clamp_min(tiny)
-        scale = is_live * (mean / x.shape[3 - axis]).clamp_min(tiny).rsqrt()
-        return x.mul_((scale / (corrected.sqrt() + NEURON_FLOOR)).to(x.dtype)), moments
+        corrected = moments / moments.mean((1, 2), keepdim=True).clamp_min_(tiny)
+        mean_squares = corrected.add_(NEURON_FLOOR**2).mul_(mean / x.shape[3 - axis])
+        scales = mean_squares.clamp_min_(tiny).rsqrt_().mul_(live.neurons)
+        return x.mul_(scales.to(x.dtype)), moments

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from kfac_train.optimizer.factors import Tensors
 from kfac_train.optimizer.polar import polar, polar_flops
-from kfac_train.optimizer.rules.matrix import MatrixRule, to_unit_norm
+from kfac_train.optimizer.rules.matrix import Live, MatrixRule, to_unit_norm
 
 ROUNDS = 5
 
@@ -23,11 +23,11 @@ class Muon(MatrixRule):
     def direction(
         self,
         momentum: Tensor,  # (B, rows, columns)
-        gradient: Tensor,  # (B, rows, columns)
+        live: Live,
         roots: dict[int, Tensors],  # Empty.
         moments: Tensors,
         beta2: Tensor,  # ()
     ) -> tuple[Tensor, Tensors]:
         x = polar(to_unit_norm(momentum), ROUNDS)
-        x, neurons = self.normalise_neurons(x, gradient, moments["neurons"], beta2)
+        x, neurons = self.normalise_neurons(x, live, moments["neurons"], beta2)
         return x, {"neurons": neurons}
