@@ -25,7 +25,7 @@ FLOPS_PER_RANK = 24
 NUMBERS_PER_WEIGHT = 1.9
 NUMBERS_ALWAYS_ALLOWED = 1 << 20
 # Multiples of the mean eigenvalue.
-INPUT_DAMPING, OUTPUT_DAMPING = 0.1, 0.3
+INPUT_DAMPING, OUTPUT_DAMPING = 0.3, 1.0
 # A side up to this wide is always dense. Past that, a long side is low-rank even on the top rung.
 SMALL_SIDE = 64
 DENSE_ASPECT = 2

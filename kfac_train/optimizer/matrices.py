@@ -84,7 +84,8 @@ class Piece:
 
     def write(self, stack: Tensor, matrices: Tensor) -> None:
         view = self._view(stack)
-        view.copy_(matrices.view(view.shape))
+        if matrices.data_ptr() != view.data_ptr():  # A rule may have worked in place.
+            view.copy_(matrices.view(view.shape))
 
 
 class MatrixWeight:

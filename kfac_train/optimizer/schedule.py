@@ -7,12 +7,12 @@ from torch import Tensor
 
 # The `lr` of a group that has none. Schedulers scale it, which gives the shape of the schedule.
 # It is a number that nobody would type, so a group whose peak differs from it has a named rate.
-NOMINAL_LR = 2.0**-10
+NOMINAL_LR = 1021 * 2.0**-20
 GROUP_DEFAULTS: dict[str, Any] = {"lr_is_named": None, "highest_lr": 0.0}
 # The step size warms up by itself over this share of `total_steps`, or else over a few steps.
-WARMUP_SHARE = 0.05
+WARMUP_SHARE = 0.1
 WARMUP_STEPS = 10
-HOLD_SHARE = 0.0
+HOLD_SHARE = 0.4
 # With no schedule of any kind, steps shrink as the inverse square root of time from this step on.
 SETTLING_STEP = 30
 

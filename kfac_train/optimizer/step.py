@@ -12,6 +12,7 @@ from kfac_train.curvature.ranks import Ranks
 from kfac_train.optimizer import refresh, schedule, step_size
 from kfac_train.optimizer.apply import apply_steps
 from kfac_train.optimizer.attachment import Attachment
+from kfac_train.optimizer.distributor import ReplicaDistributor
 from kfac_train.optimizer.factors import Tensors
 from kfac_train.optimizer.layout import Layout
 from kfac_train.optimizer.matrices import FACTORS, MOMENTS, Piece
@@ -59,6 +60,12 @@ class Step:
             for stack, result in results:
                 for name in changed:
                     stack.store(self._states, name, result[name])
+                if self._timer.measures_layers and isinstance(distributor, ReplicaDistributor):
+                    own = self._gather(stack)  # Another rank may have computed this stack.
+                    for number, piece in enumerate(stack.pieces):
+                        roots = {axis: f.read(own[FACTORS]) for axis, f in piece.factors.items()}
+                        gradient, direction = map(piece.read, (own["gradient"], result["momentum"]))
+                        self._diagnose(stack, number, piece, gradient, direction, roots)
                 self._apply(stack, result["momentum"])
             if is_refresh and stacks:
                 self._store_scales(stacks, distributor.summed)

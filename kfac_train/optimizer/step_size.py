@@ -31,7 +31,7 @@ SCALES = "scales"
 SCALE_COUNT = 6
 
 OUTPUT_MOVEMENT = 0.1
-MAX_FRACTION = 0.09
+MAX_FRACTION = 0.06
 # The fraction until the first refresh has measured anything.
 FIRST_FRACTION = 0.001
 VECTOR_RATE = 1.5
@@ -47,8 +47,11 @@ SIGNAL_DECAY = 0.6
 SIGNAL_START = 8
 GAIN = 3.0
 SIGNAL_MIN = 0.0
-TIME = 1e9
-TIME_POWER = 0.5
+TRAINED_POWER = 2.5
+EVEN = 0.0
+USUAL_STEPS = 300
+MOVEMENT_POWER = 0.25
+CEILING_POWER = 0.5
 SENSITIVITY_DECAY = 0.3
 
 
@@ -100,16 +103,20 @@ class StepSize:
         self._device, self._dtype = device, dtype
         self._floors = to_device([0.5 / math.sqrt(n) for n in fan_ins], device, dtype)
 
-    def automatic(self, scales: Tensor, step: int) -> tuple[Tensor, Tensor]:
+    def automatic(self, scales: Tensor, horizon: float) -> tuple[Tensor, Tensor]:
         """Each matrix's reference size, and the fraction of it that a step at the peak takes."""
         first_rms, spectral, sensitivity, variance, signal, rms = scales.unbind(1)
         is_measured = spectral.amax() > 0
         sizes = first_rms.maximum(self._floors)
         peak = (spectral / sizes).clamp_min(1)
-        references = sizes / peak
-        allowed = OUTPUT_MOVEMENT * (variance.amax().sqrt() / 3).clamp_min(1) / peak.mean()
+        usual = peak.median()
+        references = sizes / (peak * peak.pow(4).minimum(usual**TRAINED_POWER))
+        references = references * (references.median() / references) ** EVEN
+        allowed = OUTPUT_MOVEMENT * (variance.amax().sqrt() / 3).clamp_min(1) / usual
         movement = references.square().dot(sensitivity).sqrt()
-        fraction = (allowed / movement).clamp_max(MAX_FRACTION) * (GAIN * signal.mean().clamp_min(SIGNAL_MIN)).exp() * (1 + step / TIME) ** -TIME_POWER
+        length = USUAL_STEPS / horizon
+        fraction = (allowed * length**MOVEMENT_POWER / movement).clamp_max(MAX_FRACTION * length**CEILING_POWER)
+        fraction = fraction * (GAIN * signal.mean().clamp_min(SIGNAL_MIN)).exp()
         return references, torch.where(is_measured, fraction, FIRST_FRACTION)
 
     def for_groups(
@@ -123,7 +130,7 @@ class StepSize:
         if scales:
             blank = self._floors.new_zeros(SCALE_COUNT)
             stacked = torch.stack([blank if own is None else own.to(blank) for own in scales])
-            references, fraction = self.automatic(stacked, step)
+            references, fraction = self.automatic(stacked, total_steps or max(2 * step, 100))
         else:  # Only vectors are trained, at AdamW's default rate.
             references = torch.ones(1, device=self._device, dtype=self._dtype)
             fraction = references[0] * (schedule.NOMINAL_LR / VECTOR_RATE)
