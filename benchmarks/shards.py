@@ -1,14 +1,17 @@
-"""KFACOptimizer beside AdamW under FSDP2: the step's cost and each rank's memory.
+"""KFACOptimizer on many ranks: its cost under FSDP2, and each DDP rank's share of its arithmetic.
 
-    torchrun --nproc-per-node 2 benchmarks/shards.py
+    torchrun --nproc-per-node 2 benchmarks/shards.py       # Times and memory beside AdamW's.
+    python benchmarks/shards.py --computed                 # Worked out for Llama-3-8B.
+    PYTHONPATH=tests python benchmarks/shards.py --replicas 4
 
-With --computed it needs no launcher, and works the figures out for Llama-3-8B.
+The last counts the products of each DDP rank in turn, on the meta device, with nothing sent.
 """
 
 import argparse
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.distributed._tools.mem_tracker import MemTracker
@@ -18,10 +21,12 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from kfac_train import KFACOptimizer
 from kfac_train.comparison.report import table
 from kfac_train.comparison.timing import describe_machine, time_interleaved
-from kfac_train.optimizer import effort
-from kfac_train.optimizer.homes import state_numel
-from kfac_train.optimizer.shards import local
-from kfac_train.preconditioner.placement import share_out
+from kfac_train.optimizer import binding
+from kfac_train.optimizer.distributor import ReplicaDistributor, owners_in_rounds
+from kfac_train.optimizer.ladder import flops_of
+from kfac_train.optimizer.matrices import FACTORS, MOMENTS
+from kfac_train.optimizer.stacks import build_stacks
+from kfac_train.optimizer.tensors import local
 from kfac_train.runtime import console, distributed
 from kfac_train.runtime.allocator import keep_freed_memory
 
@@ -34,6 +39,13 @@ SMALL = LlamaConfig(
     num_attention_heads=4,
     use_cache=False,
 )
+MEDIUM = LlamaConfig(
+    hidden_size=768,
+    intermediate_size=2048,
+    num_hidden_layers=12,
+    num_attention_heads=12,
+    use_cache=False,
+)
 LLAMA_3_8B = LlamaConfig(vocab_size=128256, intermediate_size=14336, num_key_value_heads=8)
 
 
@@ -42,10 +54,10 @@ def state_bytes(optimizer: Any) -> int:
     return sum(getattr(local(value), "nbytes", 0) for value in values)
 
 
-def build(arm: str, device: torch.device, shard: bool) -> tuple[Callable[[], None], Any]:
+def build(arm: str, device: torch.device) -> tuple[Callable[[], None], Any]:
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(SMALL).to(device)
-    for part in (*model.model.layers, model) if shard else ():
+    for part in (*model.model.layers, model):
         fully_shard(part)
     optimizer: Any = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     if arm != "AdamW":
@@ -61,15 +73,13 @@ def build(arm: str, device: torch.device, shard: bool) -> tuple[Callable[[], Non
 
 
 def measured(periods: int, device: torch.device) -> str:
-    arms = {arm: build(arm, device, shard=True) for arm in ("AdamW", "KFACOptimizer")}
+    arms = {arm: build(arm, device) for arm in ("AdamW", "KFACOptimizer")}
     steps = {arm: step for arm, (step, _) in arms.items()}
     time_interleaved(steps, PERIOD)
     seconds = time_interleaved(steps, periods * PERIOD)
     rows = []
     for arm, (step, optimizer) in arms.items():
-        whole = 8 * sum(p.numel() for p in optimizer.param_groups[0]["params"])
-        if arm != "AdamW":
-            whole = build(arm, device, shard=False)[1].report().memory_bytes
+        whole = sum(getattr(v, "nbytes", 0) for s in optimizer.state.values() for v in s.values())
         held = max(distributed.gather_json(state_bytes(optimizer)))
         ratio = f"{seconds[arm] / seconds['AdamW']:.2f}"
         rows.append(
@@ -101,30 +111,84 @@ def peak(step: Callable[[], None], device: torch.device) -> str:
 
 
 def computed() -> str:
+    """For the busiest rank, with 8,192 tokens on each."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(LLAMA_3_8B)
-    layers = KFACOptimizer(model)._bind().layout.layers
+    layout, tokens = KFACOptimizer(model)._bind().layout, 8192
     weights = sum(parameter.numel() for parameter in model.parameters())
-    statistics = sum(side.numel for layer in layers for side in layer.sides)
-    passes = effort.model_flops(dict.fromkeys(layers, 8192))
+    passes = sum(6 * tokens * x.view_shape.numel() for x in layout.layers if not x.is_embedding)
     rows = []
     for ranks in (8, 64, 512):
+        choice = layout.ladder.choose(dict.fromkeys(layout.layers, tokens * ranks))
+        layout.set_rungs(layout.rungs_of(choice))
+        stacks = build_stacks(layout.matrices.values(), layout.group_of, ranks)
         totals = [Counter[str]() for _ in range(ranks)]
-        for layer, owner in zip(layers, share_out([state_numel(x, True) for x in layers], ranks)):
-            flops = effort.step_flops(layer) + effort.refresh_flops(layer) // PERIOD
-            totals[owner].update(
-                state=state_numel(layer, True), owned=layer.weight.numel(), flops=flops
-            )
-        most = {name: max(own[name] for own in totals) for name in ("state", "owned", "flops")}
+        for owners in owners_in_rounds(stacks, ranks):
+            for stack, owner in owners.items():
+                packed = sum(stack.whole_like(name).nbytes for name in (FACTORS, MOMENTS))
+                # The gradient and momentum come in bfloat16, and the direction goes back.
+                totals[owner].update(flops=stack.flops, moved=6 * stack.elements + packed)
+        most = {name: max(own[name] for own in totals) for name in ("flops", "moved")}
+        matrices = layout.matrices.values()
+        pieces = [pair for matrix in matrices for pair in zip(matrix.layers, matrix.pieces)]
+        hooks = sum(flops_of(x, p.rule, 1024) - flops_of(x, p.rule, 0) for x, p in pieces)
+        state = 4 * (weights + sum(sum(matrix.numbers.values()) for matrix in matrices))
+        # At a refresh, every rank gets all statistics, and all factors of stacks that need probes.
+        refresh = 4 * sum(side.numel for layer in layout.layers for side in layer.sides)
+        refresh += sum(stack.whole_like(FACTORS).nbytes for stack in stacks if stack.has_probes)
         # FSDP2 gathers bfloat16 weights twice and scatters float32 gradients once.
         sharding = 8 * weights
-        sent = sharding + 4 * (most["owned"] + weights / ranks + statistics / PERIOD)
-        for arm, figures in {
-            "AdamW": (8 * weights / ranks / 1e9, sharding / 1e9, passes / 1e12),
-            "KFACOptimizer": (4 * most["state"] / 1e9, sent / 1e9, (passes + most["flops"]) / 1e12),
+        own_shards = sum(own["moved"] for own in totals) / ranks
+        moved = sharding + most["moved"] + own_shards + refresh / PERIOD
+        for arm, (held, traffic, flops) in {
+            "AdamW": (8 * weights, sharding, passes),
+            "KFACOptimizer": (state, moved, passes + most["flops"] + hooks),
         }.items():
+            figures = held / ranks / 1e9, traffic / 1e9, flops / 1e12
             rows.append([ranks, arm, *(f"{figure:.3g}" for figure in figures)])
-    return table(["ranks", "busiest rank", "state, GB", "GB sent per step", "TFLOP per step"], rows)
+    header = ["ranks", "busiest rank", "state, GB", "GB moved per step", "TFLOP per step"]
+    return table(header, rows)
+
+
+def counted_flops(config: LlamaConfig, tokens: int, rank: int, ranks: int) -> tuple[float, str]:
+    """One rank's products in the hooks and the step, with a refresh in ten, and the main rule."""
+    from budget import count
+
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+        batch = torch.zeros(tokens // ranks // 128, 128, dtype=torch.long)
+
+    def products(*then: Callable[[], Any]) -> float:
+        model.zero_grad()
+        with count() as budget:
+            model.lm_head(model.model(batch, use_cache=True)[0]).sin().mean().backward()
+            for call in then:
+                call()
+        return budget.flops.total()
+
+    passes, optimizer = products(), KFACOptimizer(model, update_freq=PERIOD)
+    job = mock.Mock(rank=rank, world_size=ranks, sum_numbers=lambda own: own * ranks)
+    with (
+        mock.patch.object(binding, "ranks_of", return_value=job),
+        mock.patch.object(binding, "compare_ranks", return_value=True),
+        mock.patch.object(binding, "to_device", lambda values, *_: torch.tensor(values)),
+        mock.patch.object(ReplicaDistributor, "_broadcast"),
+    ):
+        *_, refresh, plain = (products(optimizer.step) - passes for _ in range(4))
+    return (refresh + (PERIOD - 1) * plain) / PERIOD, next(iter(optimizer.report().rules))
+
+
+def replicas(ranks: int) -> str:
+    rows = []
+    for config, tokens in ((SMALL, 8192), (MEDIUM, 512), (MEDIUM, 4096), (MEDIUM, 32768)):
+        tokens = max(tokens, 128 * ranks)
+        one, rule = counted_flops(config, tokens, 0, 1)
+        most = max(counted_flops(config, tokens, rank, ranks)[0] for rank in range(ranks))
+        name = f"{config.num_hidden_layers} layers of width {config.hidden_size}"
+        figures = f"{one / 1e9:.1f}", f"{most / 1e9:.1f}", f"{most / one:.2f}"
+        rows.append([name, tokens, rule, *figures])
+    header = ["Llama", "tokens a step", "main rule", "GFLOP in one process"]
+    return table([*header, f"on the busiest of {ranks} ranks", "ratio"], rows)
 
 
 def main() -> None:
@@ -132,9 +196,10 @@ def main() -> None:
     parser.add_argument("--periods", type=int, default=2)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--computed", action="store_true")
+    parser.add_argument("--replicas", type=int, metavar="RANKS")
     options = parser.parse_args()
-    if options.computed:
-        print(computed())
+    if options.computed or options.replicas:
+        print(computed() if options.computed else replicas(options.replicas))
         return
     keep_freed_memory()
     device = distributed.choose_device(options.device)

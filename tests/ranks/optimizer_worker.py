@@ -177,6 +177,8 @@ def check_job(case, wrap, name):
     states = parts[1].state_dict()["state"].values()
     values = [whole(v) if torch.is_tensor(v) else v for own in states for v in own.values()]
     assert_same_on_all_ranks([unbroken, values])
+    if case.dtype == torch.float32:  # It is saved just as float64 is.
+        return
 
     resumed = load(build(for_another_batch(case), wrap, by_parameters=True), folder)
     assert_same(train(resumed, range(SAVED_AT, STEPS)), unbroken)
