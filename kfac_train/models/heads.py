@@ -96,9 +96,43 @@ class AdaptiveHead(nn.Module):
 
 
 class OwnModel(LanguageModel):
-    """A body, which a subclass gives as `_hidden`, and one of these heads."""
+    """An embedding, a body that a subclass gives, and a head, which is adaptive with `cutoffs`."""
 
-    head: FullHead | AdaptiveHead
+    kind: str
+    head_has_bias: bool
+
+    def __init__(
+        self,
+        vocab_size: int,
+        *,
+        context: int,
+        layers: int,
+        width: int,
+        heads: int,
+        dropout: float = 0.0,
+        cutoffs: Sequence[int] = (),
+    ) -> None:
+        super().__init__()
+        self.architecture = {
+            "kind": self.kind,
+            "vocab_size": vocab_size,
+            "context": context,
+            "layers": layers,
+            "width": width,
+            "heads": heads,
+            "dropout": dropout,
+            "cutoffs": list(cutoffs),
+        }
+        self.tokens = nn.Embedding(vocab_size, width)
+        self._add_body(context, layers, width, heads, dropout)
+        self.head = (
+            AdaptiveHead(width, vocab_size, cutoffs)
+            if cutoffs
+            else FullHead(width, vocab_size, bias=self.head_has_bias)
+        )
+
+    def _add_body(self, context: int, layers: int, width: int, heads: int, dropout: float) -> None:
+        raise NotImplementedError
 
     def _hidden(self, tokens: Tensor) -> Tensor:
         raise NotImplementedError

@@ -1,7 +1,6 @@
 """A Llama: RMSNorm, rotary positions, a gated MLP, no biases, and an untied head."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from kfac_train.models import huggingface
-from kfac_train.models.heads import AdaptiveHead, FullHead, OwnModel
+from kfac_train.models.heads import OwnModel
 
 ROTARY_BASE = 10_000.0
 NORM_EPSILON = 1e-6
@@ -57,7 +56,7 @@ class GatedMLP(nn.Module):
         return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
-class Block(nn.Module):
+class LlamaBlock(nn.Module):
     """Its attribute names are those of transformers' Llama."""
 
     def __init__(self, width: int, heads: int, dropout: float) -> None:
@@ -74,40 +73,14 @@ class Block(nn.Module):
 
 
 class Llama(OwnModel):
-    """With `cutoffs`, the head is adaptive."""
+    kind = "llama"
+    head_has_bias = False
 
-    def __init__(
-        self,
-        vocab_size: int,
-        *,
-        context: int,
-        layers: int,
-        width: int,
-        heads: int,
-        dropout: float = 0.0,
-        cutoffs: Sequence[int] = (),
-    ) -> None:
-        super().__init__()
-        self.architecture = {
-            "kind": "llama",
-            "vocab_size": vocab_size,
-            "context": context,
-            "layers": layers,
-            "width": width,
-            "heads": heads,
-            "dropout": dropout,
-            "cutoffs": list(cutoffs),
-        }
+    def _add_body(self, context: int, layers: int, width: int, heads: int, dropout: float) -> None:
         self.head_width = width // heads
-        self.tokens = nn.Embedding(vocab_size, width)
         self.reset_parameters()
-        self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(layers))
+        self.blocks = nn.ModuleList(LlamaBlock(width, heads, dropout) for _ in range(layers))
         self.norm = nn.RMSNorm(width, NORM_EPSILON)
-        self.head = (
-            AdaptiveHead(width, vocab_size, cutoffs)
-            if cutoffs
-            else FullHead(width, vocab_size, bias=False)
-        )
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.tokens.weight, std=self.tokens.embedding_dim**-0.5)

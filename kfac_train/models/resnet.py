@@ -14,7 +14,7 @@ def _convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
 
 
-class Block(nn.Module):
+class ResidualBlock(nn.Module):
     """Two convolutions beside a shortcut that subsamples and pads, and so has no parameters."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
@@ -39,8 +39,10 @@ class CifarResNet(nn.Module):
         super().__init__()
 
         def stage(inputs: int, width: int) -> nn.Sequential:
-            first = Block(inputs, width)
-            return nn.Sequential(first, *(Block(width, width) for _ in range((depth - 8) // 6)))
+            first = ResidualBlock(inputs, width)
+            return nn.Sequential(
+                first, *(ResidualBlock(width, width) for _ in range((depth - 8) // 6))
+            )
 
         self.conv1 = _convolution(3, 16)
         self.bn1 = nn.BatchNorm2d(16)

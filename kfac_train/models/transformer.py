@@ -1,15 +1,13 @@
 """A small causal transformer, with a full or an adaptive softmax."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from kfac_train.models.heads import AdaptiveHead, FullHead, OwnModel
+from kfac_train.models.heads import OwnModel
 
 
-class Block(nn.Module):
+class TransformerBlock(nn.Module):
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.heads = heads
@@ -30,39 +28,19 @@ class Block(nn.Module):
 
 
 class Transformer(OwnModel):
-    """Pre-norm, with learned positions. With `cutoffs`, the head is adaptive."""
+    """Pre-norm, with learned positions."""
 
-    def __init__(
-        self,
-        vocab_size: int,
-        *,
-        context: int,
-        layers: int,
-        width: int,
-        heads: int,
-        dropout: float = 0.0,
-        cutoffs: Sequence[int] = (),
-    ) -> None:
-        super().__init__()
-        self.architecture = {
-            "kind": "transformer",
-            "vocab_size": vocab_size,
-            "context": context,
-            "layers": layers,
-            "width": width,
-            "heads": heads,
-            "dropout": dropout,
-            "cutoffs": list(cutoffs),
-        }
+    kind = "transformer"
+    head_has_bias = True
+
+    def _add_body(self, context: int, layers: int, width: int, heads: int, dropout: float) -> None:
         self.max_context = context
-        self.tokens = nn.Embedding(vocab_size, width)
         self.positions = nn.Embedding(context, width)
         self.reset_parameters()
-        self.blocks = nn.Sequential(*(Block(width, heads, dropout) for _ in range(layers)))
-        self.norm = nn.LayerNorm(width)
-        self.head = (
-            AdaptiveHead(width, vocab_size, cutoffs) if cutoffs else FullHead(width, vocab_size)
+        self.blocks = nn.Sequential(
+            *(TransformerBlock(width, heads, dropout) for _ in range(layers))
         )
+        self.norm = nn.LayerNorm(width)
 
     def reset_parameters(self) -> None:
         for embedding in (self.tokens, self.positions):

@@ -19,7 +19,7 @@ from kfac_train.runtime.errors import UsageError
 MAX_DOCUMENT_CHARACTERS = 16_000_000
 
 
-class Piece(NamedTuple):
+class TextPiece(NamedTuple):
     """Whole documents, or else one block of a file's running text."""
 
     texts: list[str]
@@ -51,19 +51,19 @@ def holds_rows(file: DataFile, text_field: str) -> bool:
         return False
 
 
-def running_text(file: DataFile) -> Iterator[Piece]:
+def running_text(file: DataFile) -> Iterator[TextPiece]:
     """The text, ending in one line break, whatever white space the file ends in."""
     held, opens = "", True
     for block in filter(None, file.blocks()):
         if held and block.strip():
-            yield Piece([held], False, opens, False)
+            yield TextPiece([held], False, opens, False)
             held, opens = "", False
         held += block
     if held.strip():
-        yield Piece([held.rstrip() + "\n"], False, opens, True)
+        yield TextPiece([held.rstrip() + "\n"], False, opens, True)
 
 
-def documents(file: DataFile, text_field: str, notes: Notes) -> Iterator[Piece]:
+def documents(file: DataFile, text_field: str, notes: Notes) -> Iterator[TextPiece]:
     name, texts, size = normal_name(text_field), [], 0
     way_out = "Name its field with --text-field, or give --text-field '' to read it as plain text"
     try:
@@ -87,7 +87,7 @@ def documents(file: DataFile, text_field: str, notes: Notes) -> Iterator[Piece]:
             raise file.error(place, f"{name!r} must be text, and is a {type(value).__name__}")
         texts.append(text)
         if (size := size + len(text) + 32) >= text_files.BLOCK_CHARACTERS:
-            yield Piece(texts, True)
+            yield TextPiece(texts, True)
             texts, size = [], 0
     if texts:
-        yield Piece(texts, True)
+        yield TextPiece(texts, True)

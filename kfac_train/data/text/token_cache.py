@@ -20,7 +20,7 @@ from tqdm import tqdm
 
 from kfac_train.data.identity import is_held_out, text_key
 from kfac_train.data.parallel import map_on_all_cores
-from kfac_train.data.text.documents import Notes, Piece, documents, holds_rows, running_text
+from kfac_train.data.text.documents import Notes, TextPiece, documents, holds_rows, running_text
 from kfac_train.data.text.shards import Splits
 from kfac_train.data.text.text_files import has_unseen_characters
 from kfac_train.data.text.tokenizers import END_OF_LINE, Tokenizer, restore_tokenizer, split_symbols
@@ -51,7 +51,7 @@ class CacheIndex:
 
 
 class TokenizingJob(NamedTuple):
-    piece: Piece
+    piece: TextPiece
     side: int
 
 
