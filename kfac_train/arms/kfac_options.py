@@ -26,12 +26,17 @@ _OPTIMIZER_FLAGS = (
 
 @dataclass(kw_only=True)
 class KFACOptions:
-    """K-FAC"""
+    """K-FAC
+
+    KFACOptimizer (--optimizer kfac) reads only --kfac-update-freq, --kfac-full-rank,
+    --kfac-max-rows, --kfac-max-factor-dim and --kfac-skip-layers. The others set the KFAC
+    preconditioner. A layer's two factors are the matrices that describe its curvature.
+    """
 
     kfac_update_freq: int | None = option(
         None,
-        "steps between decompositions of the curvature, where 0 turns K-FAC off; it is automatic "
-        f"with --optimizer kfac, usually {engine.UPDATE_FREQ} with sgd, and 0 otherwise",
+        "steps between refreshes of the curvature, where 0 turns K-FAC off; KFACOptimizer chooses "
+        f"it, and it is usually {engine.UPDATE_FREQ} with sgd and 0 with the other optimizers",
         NON_NEGATIVE,
     )
     kfac_factor_update_freq: int | None = option(
@@ -40,11 +45,13 @@ class KFACOptions:
         follows="kfac_update_freq",
     )
     kfac_damping: float | None = option(
-        None, "absolute damping, in place of the relative one", yields_to=("kfac_relative_damping",)
+        None,
+        "an absolute damping, in place of the relative one",
+        yields_to=("kfac_relative_damping",),
     )
     kfac_relative_damping: float | None = option(
         None,
-        f"damping in mean eigenvalues of each factor; by default {RELATIVE_DAMPING}",
+        f"add this multiple of a factor's mean eigenvalue to it; by default {RELATIVE_DAMPING}",
         yields_to=("kfac_damping",),
     )
     kfac_factor_decay: float = option(FACTOR_DECAY, "decay of the factors' running averages")
@@ -55,14 +62,15 @@ class KFACOptions:
     )
     kfac_step_size: float | None = option(
         None,
-        f"each layer's step length; by default {FIXED_STEP_SIZE} under fixed control, and "
-        f"{engine.STEP_SIZES['graft']} under graft",
+        f"multiplies each layer's step; {engine.STEP_SIZES['graft']} under graft control, and "
+        f"{FIXED_STEP_SIZE} under fixed control unless the recipe has a default",
         yields_to=("kfac_kl_clip",),
         goes_with="kfac_step_control",
     )
     kfac_kl_clip: float | None = option(
         None,
-        "bound on lr² times the preconditioned gradient's product with the raw one; selects kl",
+        "the bound of kl step control, on lr² times the dot product of the preconditioned and the "
+        "raw gradient; giving it selects that control",
         goes_with="kfac_step_control",
     )
     kfac_method: engine.Method = option(
@@ -73,11 +81,11 @@ class KFACOptions:
     )
     kfac_max_factor_dim: int = option(
         engine.MAX_FACTOR_DIM,
-        "a wider factor is kept as blocks or as a diagonal",
+        "the widest factor that is kept whole; a wider one is approximated",
         on_resume="refuse",
     )
     kfac_full_rank: bool = option(
-        False, "with --optimizer kfac, use full-rank curvature however small the batch is"
+        False, "give KFACOptimizer full-rank curvature, even if the batch is small and it is slow"
     )
     kfac_skip_layers: tuple[str, ...] = option(
         (),
@@ -86,13 +94,13 @@ class KFACOptions:
     )
     kfac_strategy: engine.Strategy | None = option(
         None,
-        "how ranks share the work; by default comm-opt",
+        "how processes trade memory for communication; by default comm-opt",
         on_resume="ignore",
         yields_to=("kfac_grad_worker_fraction",),
     )
     kfac_grad_worker_fraction: float | None = option(
         None,
-        "share of ranks that hold each decomposition; selects hybrid-opt",
+        "share of processes that hold each decomposition; giving it selects hybrid-opt",
         on_resume="ignore",
         goes_with="kfac_strategy",
     )
@@ -111,7 +119,7 @@ class KFACOptions:
 
 @dataclass(kw_only=True)
 class KFACScheduleOptions:
-    """K-FAC schedules"""
+    """schedules of the KFAC preconditioner"""
 
     kfac_damping_decay: tuple[float, ...] = option(
         (), "epochs at which the damping changes", NON_NEGATIVE
@@ -127,7 +135,8 @@ class KFACScheduleOptions:
     )
     kfac_factor_update_freq_decay: tuple[float, ...] = option(
         (),
-        "epochs at which the steps between factor updates change; by default the same ones",
+        "epochs at which the steps between factor updates change; by default those of "
+        "--kfac-update-freq-decay",
         NON_NEGATIVE,
     )
     kfac_factor_update_freq_alpha: float = option(

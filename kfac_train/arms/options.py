@@ -14,7 +14,7 @@ class OptimizerOptions:
     optimizer: str = option("sgd", "a name, or package.module:factory", on_resume="refuse")
     lr: float | None = option(
         None,
-        "the peak learning rate; without it, --optimizer kfac sizes its own steps",
+        "the peak learning rate; without it, KFACOptimizer sizes its own steps",
         NON_NEGATIVE,
         yields_to=("base_lr",),
     )
@@ -35,7 +35,7 @@ class OptimizerOptions:
     beta2: float = option(0.99, "Adam's second beta, in every optimizer that has one", FRACTION)
     weight_decay: float | None = option(
         None,
-        "an L2 penalty for sgd, and decoupled for the others; without it, --optimizer kfac chooses",
+        "an L2 penalty for sgd, and decoupled for the others; without it, KFACOptimizer chooses it",
         NON_NEGATIVE,
     )
     decay_all: bool = option(False, "decay biases and norm scales too", on_resume="refuse")
@@ -53,7 +53,8 @@ class OptimizerOptions:
     )
     lr_schedule: Literal["linear", "cosine", "step", "wsd"] | None = option(
         None,
-        "decay after the warm-up; by default linear, or step with --lr-decay",
+        "how the rate falls after the warm-up, where wsd holds it steady until a final cooldown; "
+        "by default linear, or step with --lr-decay",
         yields_to=("lr_decay",),
     )
     lr_decay: tuple[float, ...] = option(
@@ -81,11 +82,15 @@ class OptimizerOptions:
 class SpeedOptions:
     """precision and compilation"""
 
-    precision: Literal["fp32", "bf16", "fp16"] = option("fp32", "autocast type of the forward pass")
+    precision: Literal["fp32", "bf16", "fp16"] = option("fp32", "the forward pass's autocast type")
     tf32: bool = option(True, "let CUDA multiply float32 matrices in TensorFloat-32")
-    compile: bool = option(False, "run model and update through torch.compile", on_resume="ignore")
+    compile: bool = option(
+        False, "apply torch.compile to the model and the update", on_resume="ignore"
+    )
     cuda_graphs: bool = option(
-        False, "--compile, and replay the model as CUDA graphs: for small nets", on_resume="ignore"
+        False,
+        "compile, and replay the model as CUDA graphs, which helps small nets",
+        on_resume="ignore",
     )
 
 

@@ -9,7 +9,11 @@ from kfac_train.settings.options import NON_NEGATIVE, OPEN_FRACTION, POSITIVE, c
 
 @dataclass(kw_only=True)
 class CompareOptions:
-    """comparison"""
+    """comparison
+
+    An arm is one optimizer in the comparison. The arm kfac-optimizer is KFACOptimizer, and the arm
+    kfac is SGD with the KFAC preconditioner.
+    """
 
     arms: tuple[str, ...] = option(
         tuple(name for name, arm in ARMS.items() if arm.compared_by_default),
@@ -26,7 +30,7 @@ class CompareOptions:
         (1.0,), "run lengths to try for each target, as shares of the recipe's length", POSITIVE
     )
     trials: int = option(
-        0, "search trials for each arm that has a rate; 0 compares defaults", NON_NEGATIVE
+        0, "trials in which to tune each arm but kfac-optimizer; 0 compares defaults", NON_NEGATIVE
     )
     search_flags: str = option("", 'recipe flags for the search alone, as "--max-steps 200"')
     search_holdout: float = option(
@@ -44,7 +48,7 @@ class CompareOptions:
     )
     retime: bool = option(False, "repeat the timing pass, for when the machine is idle")
     confirm: bool = option(
-        False, "time one more run to the target, of the first arm and the baseline"
+        False, "run the first arm and the baseline to the target again, each by its own clock"
     )
     redraw: bool = option(False, "write the report and plots again, without training")
 

@@ -14,14 +14,16 @@ from kfac_train.data.cifar import CIFARS, load_cifar
 from kfac_train.data.examples import Request
 from kfac_train.data.tensor_images import TensorImages
 from kfac_train.models.factories import build_small_classifier, fit_to_images
+from kfac_train.models.resnet import DEPTHS
 from kfac_train.recipes.recipe import Recipe, RecipeOptions, Task
 from kfac_train.settings.options import NON_NEGATIVE, option
 
 
 @dataclass(kw_only=True)
 class CifarOptions(RecipeOptions):
-    """data"""
+    """model and data"""
 
+    model: str = option("", f"{', '.join(DEPTHS)} or package.module:factory", on_resume="refuse")
     dataset: Literal["cifar10", "cifar100", "digits"] = option(
         "cifar10", "digits is scikit-learn's 8x8 set, which needs no network", on_resume="refuse"
     )

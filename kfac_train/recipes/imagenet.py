@@ -1,4 +1,4 @@
-"""Train or fine-tune a classifier on class folders, with K-FAC unless --kfac-update-freq is 0."""
+"""Train or fine-tune an image classifier, by default with SGD and the KFAC preconditioner."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,8 +30,11 @@ STANDARD_SIZE = 224
 
 @dataclass(kw_only=True)
 class ImageOptions(RecipeOptions):
-    """images and fine-tuning"""
+    """model and images"""
 
+    model: str = option(
+        "", "a torchvision classifier, a CIFAR ResNet or package.module:factory", on_resume="refuse"
+    )
     train_dir: str | None = option(
         None,
         "a folder with one folder of images for each class, or one with train and val",

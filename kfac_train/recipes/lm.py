@@ -49,7 +49,7 @@ class LMOptions(TextOptions):
     )
     vocab_size: int | None = option(
         None,
-        "of .bin token files, and of a new model; by default the tokenizer's",
+        "the vocabulary size of .bin token files and of a new model; by default the tokenizer's",
         POSITIVE,
         on_resume="refuse",
     )
@@ -59,7 +59,9 @@ class LMOptions(TextOptions):
         on_resume="refuse",
     )
     cache_dir: str | None = option(
-        None, "for large corpora's tokens; by default ~/.cache/kfac_train", on_resume="ignore"
+        None,
+        "where a large corpus's tokens are kept; by default ~/.cache/kfac_train",
+        on_resume="ignore",
     )
     dropout: float = option(0.0, "dropout on each block's two branches", FRACTION)
     cutoffs: tuple[int, ...] = option(

@@ -28,16 +28,19 @@ __all__ = ["Job", "Recipe", "RecipeOptions", "Task"]
 SGD_SETTINGS = ("lr", "base_lr", "momentum", "weight_decay")
 _EPILOG = (
     "The defaults shown are for training the default model from scratch. Fine-tuning has its own, "
-    "and a run's config.json records those that it used."
+    "and a run's config.json records those that it used. Among them, sgd+KFAC is SGD with the KFAC "
+    "preconditioner, and no-curvature is --optimizer kfac with --kfac-update-freq 0."
 )
 
 
 @dataclass(kw_only=True)
 class RecipeOptions(TrainingOptions):
-    """model and criterion"""
+    """criterion (the loss)"""
 
     model: str = option("", "a name, or package.module:factory", on_resume="refuse")
-    criterion: str = option("", "a name, or package.module:Class", on_resume="refuse")
+    criterion: str = option(
+        "", "one of those listed below, or package.module:Class", on_resume="refuse"
+    )
     criterion_option: tuple[str, ...] = option(
         (), "NAME=VALUE options of your own criterion", on_resume="ignore"
     )

@@ -73,7 +73,9 @@ def _parser() -> command_line.Parser:
         default=False,
         help="send the prompt as a user's message, and print only the answer",
     )
-    add("--tokens", type=int, default=200, metavar="N", help="how many to add (default: 200)")
+    add(
+        "--tokens", type=int, default=200, metavar="N", help="how many tokens to add (default: 200)"
+    )
     add(
         "--temperature",
         type=float,

@@ -28,8 +28,14 @@ SHAPE = ("layers", "width", "heads")
 
 @dataclass(kw_only=True)
 class TextOptions(RecipeOptions):
-    """data, and the size of a new llama or transformer"""
+    """model and data"""
 
+    model: str = option(
+        "",
+        "llama or transformer for a new model, or else a Hugging Face model or a run to start "
+        "from; lm also takes package.module:factory",
+        on_resume="refuse",
+    )
     data: tuple[str, ...] = option(
         (), "files, folders or patterns; names such as train and valid give the splits"
     )
@@ -56,9 +62,9 @@ class TextOptions(RecipeOptions):
     download: bool = option(
         True, "fetch a model or a tokenizer that is not cached", on_resume="ignore"
     )
-    layers: int = option(3, "transformer blocks", POSITIVE, on_resume="refuse")
-    width: int = option(128, "features per token", POSITIVE, on_resume="refuse")
-    heads: int = option(4, "attention heads", POSITIVE, on_resume="refuse")
+    layers: int = option(3, "blocks of a new model", POSITIVE, on_resume="refuse")
+    width: int = option(128, "features per token in a new model", POSITIVE, on_resume="refuse")
+    heads: int = option(4, "attention heads of a new model", POSITIVE, on_resume="refuse")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -91,14 +91,15 @@ def add_options(
     describe_default: Callable[[dataclasses.Field[Any]], str] = plain_default,
     shared_class: type = object,
 ) -> None:
-    """A group of flags for each class that declares fields, titled by its docstring."""
+    """A group of flags for each class that declares fields. Its docstring gives the heading."""
     fields = {field.name: field for field in dataclasses.fields(options_class)}
     kinds = option_types(options_class)
     bases = [base for base in options_class.__mro__ if getattr(base, "__annotations__", None)]
     # A recipe's own flags come first; the shared groups are inherited in reverse.
     shared = [base for base in reversed(bases) if base in shared_class.__mro__]
     for base in [base for base in bases if base not in shared] + shared:
-        group = parser.add_argument_group(base.__doc__)
+        title, _, description = (base.__doc__ or "").partition("\n")
+        group = parser.add_argument_group(title, description or None)
         for name in base.__annotations__:
             if (field := fields.pop(name, None)) and not field.metadata.get("hidden"):
                 add_flag(group, kinds[name], field, describe_default(field))

@@ -70,7 +70,9 @@ class MachineOptions:
 
     device: str = option("auto", "auto, cpu, cuda or cuda:N", on_resume="ignore")
     parallel: Literal["ddp", "fsdp"] = option(
-        "ddp", "a whole model on each rank, or FSDP2's shards of one", on_resume="refuse"
+        "ddp",
+        "ddp keeps a whole model in each process, and fsdp shards it with FSDP2",
+        on_resume="refuse",
     )
     meta_init: bool = option(
         False, "under fsdp, build the model without weights, and draw them a block at a time"
@@ -79,10 +81,12 @@ class MachineOptions:
         False, "save memory by running each block again in the backward pass"
     )
     dist_backend: Literal["gloo", "nccl", "mpi"] | None = option(
-        None, "by default nccl on CUDA and gloo elsewhere", on_resume="ignore"
+        None,
+        "torch.distributed's backend; by default nccl on CUDA and gloo elsewhere",
+        on_resume="ignore",
     )
     dist_timeout: float = option(
-        600.0, "seconds to wait for another rank", POSITIVE, on_resume="ignore"
+        600.0, "seconds to wait for another process", POSITIVE, on_resume="ignore"
     )
 
 
@@ -94,7 +98,8 @@ class OutputOptions:
     """logs and checkpoints"""
 
     log_dir: str | None = _output_option(
-        None, "the run's folder, which resumes if it has a checkpoint; by default new, under runs/"
+        None,
+        "the run's folder, by default a new one in runs/; if it has a checkpoint, the run resumes",
     )
     resume: str | None = _output_option(None, "start from this checkpoint file", once=True)
     eval_only: bool = _output_option(False, "score a checkpoint and train nothing")
