@@ -37,6 +37,7 @@ if __name__ == "__main__":
         lambda: nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10)),
         TensorDataset(pixels.float() / 16, labels),
         criterion=CriterionConfig("focal", {"gamma": 1.5}),
+        optimizer="kfac",  # KFACOptimizer, which chooses its own rate.
         holdout=0.2,
         epochs=8,
     ).fit()

@@ -1,28 +1,24 @@
-"""K-FAC in a loop of your own: one line to attach it, and one to step it."""
+"""KFACOptimizer in a loop of your own. It chooses the rate, the schedule and the weight decay."""
 
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
 
-from kfac_train import KFAC, accuracy
+from kfac_train import KFACOptimizer, accuracy
 
 torch.manual_seed(0)
 pixels, labels = map(torch.tensor, load_digits(return_X_y=True))
 pixels = pixels.float() / 16
 
 model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
-optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-steps = 150
-scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
-preconditioner = KFAC(model, optimizer)
-print(preconditioner.report())
+steps = 300
+optimizer = KFACOptimizer(model, total_steps=steps)
 
 for _ in range(steps):
     batch = torch.randint(1500, (64,))
     optimizer.zero_grad()
     nn.functional.cross_entropy(model(pixels[batch]), labels[batch]).backward()
-    preconditioner.step()
     optimizer.step()
-    scheduler.step()
 
+print(optimizer.report())
 print(f"held-out accuracy: {accuracy(model(pixels[1500:]), labels[1500:]):.3f}")

@@ -5,7 +5,7 @@ python examples/predict.py RUN IMAGE...
 
 import sys
 
-from kfac_train.recipes.predict import predict_images
+from kfac_train import predict_images
 
 if len(sys.argv) < 3:
     sys.exit(__doc__)

@@ -261,7 +261,7 @@ def test_a_model_and_a_criterion_of_ones_own(monkeypatch):
     assert json.loads(Path("run/config.json").read_text())["gamma"] == 1
 
 
-@pytest.mark.parametrize("name", ["plain_loop", "custom_criterion"])
+@pytest.mark.parametrize("name", ["plain_loop", "preconditioner_loop", "custom_criterion"])
 def test_examples(name):
     output, _ = python(ROOT / f"examples/{name}.py")
     assert float(output.split()[-1]) > 0.88
