@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from kfac_train.data.identity import extended, fingerprint, is_held_out, key_of, scrambled
 from kfac_train.runtime import console
+from kfac_train.runtime.errors import UsageError
 
 SplitRule = Literal["content", "shuffled"]
 FINGERPRINT_SAMPLE = 128
@@ -203,6 +204,19 @@ def without_copies(valid: Examples, train: Examples) -> Examples | None:
         "and are left out of the score"
     )
     return only(valid, ~copies)
+
+
+def must_leave_out(leaked: np.ndarray, found: str, remedy: str, split_version: int) -> bool:
+    """Whether to drop the validation examples that `leaked` marks. It refuses to drop them all."""
+    if not leaked.any():
+        return False
+    found = f"{leaked.sum():,} of {len(leaked):,} {found}"
+    if split_version == 1:
+        console.warn(f"{found}. This run keeps its split, and a new run would leave them out")
+        return False
+    if leaked.all():
+        raise UsageError(f"{found}, so the score would mean nothing. {remedy}")
+    return True
 
 
 def hold_out(

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from kfac_train.data import stored_splits
-from kfac_train.data.examples import Examples, Subset, copies_in, hold_out, only
+from kfac_train.data.examples import Examples, Subset, copies_in, hold_out, must_leave_out, only
 from kfac_train.data.folder_images import IMAGENET, Augmentation, FolderImages
 from kfac_train.data.image_files import GreyRanges
 from kfac_train.data.image_folders import split_folders
@@ -143,17 +143,13 @@ def _without_copies(
     valid: Examples, train: Examples, listing: Listing, split_version: int, left_out: LeftOut
 ) -> Examples:
     copies = copies_in(valid, train)
-    if not copies.any():
+    found = "validation images are copies of training images"
+    remedy = (
+        "Give --val-dir other images, or give --train-dir the training folder alone, so that a "
+        "share is held out"
+    )
+    if not must_leave_out(copies, found, remedy, split_version):
         return valid
-    found = f"{copies.sum():,} of {len(valid):,} validation images are copies of training images"
-    if split_version == 1:
-        console.warn(f"{found}. This run keeps its split, and a new run would leave them out")
-        return valid
-    if copies.all():
-        raise UsageError(
-            f"{found}, so the score would mean nothing. Give --val-dir other images, or give "
-            "--train-dir the training folder alone, so that a share is held out"
-        )
     paths = map(listing.path, only(valid, copies).indices.tolist())
     left_out.add("they are validation images that are copies of training images", *paths)
     return only(valid, ~copies)

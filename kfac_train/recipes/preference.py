@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from kfac_train.arms.arm import TaskKind
-from kfac_train.data.examples import Examples, Subset, hold_out, only
+from kfac_train.data.examples import Examples, Subset, hold_out, must_leave_out, only
 from kfac_train.data.text.pairs import Pairs, asked_in_training, character_tokenizer, read_pairs
 from kfac_train.data.text.tokenizers import Tokenizer
 from kfac_train.recipes.data_record import DataRecord
@@ -46,18 +46,11 @@ def _example(pairs: Pairs, train: Examples, tokenizer: Tokenizer) -> list[str]:
 
 def _without_known_questions(valid: Examples, train: Examples, split_version: int) -> Examples:
     asked = asked_in_training(valid, train)
-    if not asked.any():
+    found = "validation pairs have their question in training"
+    remedy = "Give --val-data other questions, or let --split content hold out a share of --data"
+    if not must_leave_out(asked, found, remedy, split_version):
         return valid
-    found = f"{asked.sum():,} of {len(valid):,} validation pairs have their question in training"
-    if split_version == 1:
-        console.warn(f"{found}. This run keeps its split, and a new run would leave them out")
-        return valid
-    if asked.all():
-        raise UsageError(
-            f"{found}, so the score would mean nothing. Give --val-data other questions, or let "
-            "--split content hold out a share of --data"
-        )
-    console.warn(f"{found}, and are left out of the score")
+    console.warn(f"{asked.sum():,} of {len(valid):,} {found}, and are left out of the score")
     return only(valid, ~asked)
 
 
