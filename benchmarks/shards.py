@@ -127,7 +127,7 @@ def computed() -> str:
             for stack, owner in owners.items():
                 packed = sum(stack.whole_like(name).nbytes for name in (FACTORS, MOMENTS))
                 # The gradient and momentum come in bfloat16, and the direction goes back.
-                totals[owner].update(flops=stack.flops, moved=6 * stack.elements + packed)
+                totals[owner].update(flops=int(stack.flops), moved=6 * stack.elements + packed)
         most = {name: max(own[name] for own in totals) for name in ("flops", "moved")}
         matrices = layout.matrices.values()
         pieces = [pair for matrix in matrices for pair in zip(matrix.layers, matrix.pieces)]

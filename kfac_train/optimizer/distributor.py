@@ -102,7 +102,8 @@ class ReplicaDistributor(Distributor):
         return self._ranks.sum_numbers(values)
 
     def _broadcast(self, parts: Sequence[tuple[int, Tensor]]) -> None:
-        ranks, pending = self._ranks, []
+        ranks = self._ranks
+        pending: list[tuple[Any, Tensor, list[Tensor]]] = []
         for dtype, alike in _by_dtype(parts).items():
             for owner in sorted({rank for rank, _ in alike}):
                 tensors = [tensor for rank, tensor in alike if rank == owner]
@@ -181,10 +182,10 @@ class ShardDistributor(Distributor):
                 ]
                 for parts in (outgoing, incoming)
             )
-            sizes = [[sum(t.numel() for t in own) for own in side] for side in (received, sent)]
+            coming, going = ([sum(t.numel() for t in own) for own in s] for s in (received, sent))
             sending = torch.cat([like.new_empty(0), *(t.flatten() for own in sent for t in own)])
-            buffer = like.new_empty(sum(sizes[0]))
-            dist.all_to_all_single(buffer, sending, *sizes, group=self._group)
+            buffer = like.new_empty(sum(coming))
+            dist.all_to_all_single(buffer, sending, coming, going, group=self._group)
             _copy_out(buffer, [tensor for own in received for tensor in own])
 
     def whole_factors(self, stack: WeightStack, factors: Tensor) -> Tensor:

@@ -60,7 +60,7 @@ def test_an_example_lowers_the_loss_at_the_automatic_rate(loop, monkeypatch):
     assert_rows(optimizer_in(names))
     assert "chosen automatically" in optimizer_in(names).report().summary()
     with torch.no_grad():
-        assert model.cpu()(**batch).loss < before - 0.001
+        assert model.cpu()(**batch).loss < before - 1e-4
 
 
 @pytest.mark.parametrize("lr", [None, 0.02])

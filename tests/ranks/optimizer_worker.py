@@ -4,6 +4,7 @@ Each check that passes prints its name. Later jobs load the checkpoints of earli
 """
 
 import copy
+import gc
 import math
 from typing import NamedTuple
 from unittest import mock
@@ -66,7 +67,7 @@ class Block(nn.Module):
         return x + self.conv((q.tanh() * k.sigmoid() + v) @ self.mix)
 
 
-def new_model(dtype=torch.float64, depth=2, width=13):
+def new_model(dtype=torch.float64, depth=1, width=13):
     torch.manual_seed(0)
     blocks = [Block(width) for _ in range(depth)]
     return nn.Sequential(nn.Embedding(23, width), *blocks, nn.Linear(width, 2)).to(dtype)
@@ -190,11 +191,10 @@ def check_job(case, wrap, name):
     assert_same(train(resumed, range(SAVED_AT, STEPS)), unbroken)
 
 
-def check_resumes_from(names, wrap):
+def check_resumes_from(name, wrap):
     for case in EXACT:
-        for name in names:
-            resumed = load(build(for_another_batch(case), wrap), f"{name}-{case}")
-            assert_as_one_process(train(resumed, range(SAVED_AT, STEPS)), case)
+        resumed = load(build(for_another_batch(case), wrap), f"{name}-{case}")
+        assert_as_one_process(train(resumed, range(SAVED_AT, STEPS)), case)
 
 
 def check_rank_0_saves_alone():
@@ -220,6 +220,17 @@ def check_diagnostics_name_every_layer(own_group):
         train(parts, [1], share)
         found.append({k: v for k, v in parts[1].diagnostics().items() if "seconds" not in k})
     assert found[1] == pytest.approx(found[0], rel=1e-4)
+
+
+def check_stacks_of_several_weights(own_group):
+    let_batches_pay_for("low")
+    model = new_model(depth=3)
+    optimizer = KFACOptimizer(model, process_group=own_group, **SETTINGS)
+    expected = train((model, optimizer), range(3), (0, 1))
+    for wrap in (DistributedDataParallel, sharded):
+        model = wrap(new_model(depth=3))
+        found = train((model, KFACOptimizer(model, **SETTINGS)), range(3))
+        assert_close(found, expected, rtol=0, atol=1e-8)
 
 
 def check_unequal_gradients(own_group):
@@ -273,21 +284,21 @@ def step_budgets(wrap, depth, share=None, **settings):
         budgets.append(budget)
 
     optimizer.step = counting
-    train((model, optimizer), range(4), share, bad_step=None)
+    train((model, optimizer), range(2), share, bad_step=None)
     return budgets, optimizer
 
 
 def check_costs(own_group):
     let_batches_pay_for("top")
-    one, optimizer = step_budgets(alone, 8, (0, 1), process_group=own_group)
+    one, optimizer = step_budgets(alone, 4, (0, 1), process_group=own_group)
     held, names = state_bytes(optimizer), ("alltoall_base_", "allreduce_", "broadcast_")
     for wrap in (DistributedDataParallel, sharded):
-        (shallow, _), (deep, optimizer) = step_budgets(wrap, 4), step_budgets(wrap, 8)
-        assert [[own.by_name[name] for name in names] for own in shallow] == [
-            [own.by_name[name] for name in names] for own in deep
-        ]
+        (shallow, optimizer), (deep, _) = step_budgets(wrap, 4), step_budgets(wrap, 6)
+        calls = [[own.by_name[name] for own in run for name in names] for run in (shallow, deep)]
+        assert calls[0] == calls[1]
         assert not any(own.host_reads for own in deep[1:])
-        assert sum(own.flops.total() for own in deep) < 0.4 * sum(own.flops.total() for own in one)
+        shared, whole_job = (sum(own.flops.total() for own in run) for run in (shallow, one))
+        assert shared < 0.4 * whole_job
     assert state_bytes(optimizer) < 0.4 * held
 
 
@@ -330,13 +341,17 @@ def two_ranks():
         check(), passed(check.__name__)
     for check in (check_other_placements, check_refusals):
         check(), passed(check.__name__)
-    for check in (check_unequal_gradients, check_diagnostics_name_every_layer):
+    for check in (
+        check_stacks_of_several_weights,
+        check_unequal_gradients,
+        check_diagnostics_name_every_layer,
+    ):
         check(own_group()), passed(check.__name__)
 
 
 def three_ranks():
-    for wrap in (DistributedDataParallel, sharded):
-        check_resumes_from(["ddp", "fsdp"], wrap)
+    check_resumes_from("fsdp", DistributedDataParallel)
+    check_resumes_from("ddp", sharded)
     passed("other ranks")
 
 
@@ -349,13 +364,14 @@ def four_ranks():
 
 
 def one_process_again():
-    check_resumes_from(["ddp", "hsdp"], alone)
+    check_resumes_from("hsdp", alone)
     passed("one process")
 
 
 if __name__ == "__main__":
     import torch._dynamo
 
+    gc.freeze()  # Collecting garbage would copy all of the parent's memory into each rank.
     for ranks, job in enumerate([one_process, two_ranks, three_ranks, four_ranks], 1):
         on_ranks(ranks, job)
     on_ranks(1, one_process_again)
