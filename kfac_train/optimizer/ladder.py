@@ -17,7 +17,7 @@ from kfac_train.optimizer.rules.muon import Muon
 FULL_RANK = 0
 RANKS = (256, 192, 128, 96, 64, 48, 32, 24, 16, 12, 8)
 # Our arithmetic may be this share of the forward and backward passes', or else a fixed amount.
-SHARE_OF_PASSES = 0.3
+SHARE_OF_PASSES = 0.45
 FLOPS_ALWAYS_ALLOWED = 3e9
 # A rank of k costs this many times k operations for each weight.
 FLOPS_PER_RANK = 24
@@ -130,17 +130,18 @@ class Ladder:
             return True
         return rung.max_dense > self._max_dense or (self._max_dense > 0 and not rung.max_dense)
 
-    def _cost(self, layers: Sequence[Layer], rung: Rung) -> tuple[float, int]:
+    def _cost(self, layers: Sequence[Layer], rung: Rung, samples: int | None = None) -> tuple[float, int]:
         """Operations in a step, and numbers in the state."""
-        key = rung, *((layer.view_shape, layer.is_embedding) for layer in layers)
+        samples = self._max_rows if samples is None else samples
+        key = rung, samples, *((layer.view_shape, layer.is_embedding) for layer in layers)
         if key not in self._known:
             rules = [(layer, rule_for(layer, rung)) for layer in layers]
-            flops = sum(flops_of(*pair, self._max_rows) for pair in rules)
+            flops = sum(flops_of(*pair, samples) for pair in rules)
             self._known[key] = flops, sum(numbers_of(*pair) for pair in rules)
         return self._known[key]
 
-    def _total(self, rungs: Sequence[Rung], part: int = 0) -> float:
-        return sum(self._cost(*pair)[part] for pair in zip(self._weights, rungs))
+    def _total(self, rungs: Sequence[Rung], part: int = 0, samples: int | None = None) -> float:
+        return sum(self._cost(*pair, samples)[part] for pair in zip(self._weights, rungs))
 
     def _at_rank(self, top: Sequence[Rung], rank: int) -> list[Rung]:
         rungs = []
@@ -168,5 +169,7 @@ class Ladder:
         usual = statistics.median([count for count in samples.values() if count] or [0])
         layers = [x for layers in self._weights for x in layers if not x.is_embedding]
         passes = sum(6 * (samples.get(x) or usual) * x.view_shape.numel() for x in layers)
-        budget = max(FLOPS_ALWAYS_ALLOWED, SHARE_OF_PASSES * passes)
-        return next((c for c in self.choices if self._total(c) <= budget), self.choices[-1])
+        budget = FLOPS_ALWAYS_ALLOWED + SHARE_OF_PASSES * passes
+        sampled = min(self._max_rows, round(usual))
+        affordable = (c for c in self.choices if self._total(c, samples=sampled) <= budget)
+        return next(affordable, self.choices[-1])

@@ -32,9 +32,11 @@ def settle_meaning(group: dict[str, Any]) -> None:
 
 
 def is_named(group: dict[str, Any]) -> bool:
+    if "max_lr" in group:  # OneCycleLR sets rates of its own, however late it is made.
+        return True
     if group["lr_is_named"] is not None:
         return bool(group["lr_is_named"])
-    peak = group.get("max_lr", group.get("initial_lr", group["lr"]))
+    peak = group.get("initial_lr", group["lr"])
     return isinstance(peak, Tensor) or peak != NOMINAL_LR
 
 

@@ -34,7 +34,7 @@ OUTPUT_MOVEMENT = 0.1
 MAX_FRACTION = 0.06
 # The fraction until the first refresh has measured anything.
 FIRST_FRACTION = 0.001
-VECTOR_RATE = 1.5
+VECTOR_RATE = 3.0
 # The decay in a step, over the fraction, where no weight decay is given.
 DECAY_PER_FRACTION = 0.02
 # AdamW's steps have about this length, in units of its rate.
@@ -44,11 +44,12 @@ DEFAULT_WEIGHT_DECAY = 0.01
 MAX_LENGTHENING = 4.0
 POWER_ITERATIONS = 5
 SIGNAL_DECAY = 0.6
-SIGNAL_START = 8
+SIGNAL_START = 20
 GAIN = 3.0
-SIGNAL_MIN = 0.0
+SIGNAL_MIN = 0.3
 TRAINED_POWER = 2.5
 EVEN = 0.0
+SPREAD_POWER = 0.33
 USUAL_STEPS = 300
 MOVEMENT_POWER = 0.25
 CEILING_POWER = 0.5
@@ -109,14 +110,16 @@ class StepSize:
         is_measured = spectral.amax() > 0
         sizes = first_rms.maximum(self._floors)
         peak = (spectral / sizes).clamp_min(1)
-        usual = peak.median()
-        references = sizes / (peak * peak.pow(4).minimum(usual**TRAINED_POWER))
+        usual = peak.clamp_max(4).mean()
+        own = (spectral / first_rms.maximum(0.2 * self._floors)).clamp_min(1)
+        references = sizes / (peak * own.pow(8).minimum(usual**TRAINED_POWER))
         references = references * (references.median() / references) ** EVEN
-        allowed = OUTPUT_MOVEMENT * (variance.amax().sqrt() / 3).clamp_min(1) / usual
-        movement = references.square().dot(sensitivity).sqrt()
+        spread = (variance.amax().sqrt() / 3).clamp_min(1)
         length = USUAL_STEPS / horizon
-        fraction = (allowed * length**MOVEMENT_POWER / movement).clamp_max(MAX_FRACTION * length**CEILING_POWER)
-        fraction = fraction * (GAIN * signal.mean().clamp_min(SIGNAL_MIN)).exp()
+        allowed = OUTPUT_MOVEMENT * length**MOVEMENT_POWER * spread / usual**3
+        movement = references.square().dot(sensitivity).sqrt()
+        fraction = (allowed / movement).minimum(MAX_FRACTION * length**CEILING_POWER * spread**SPREAD_POWER)
+        fraction = fraction * (GAIN * (signal.mean() - SIGNAL_MIN).clamp_min(0)).exp()
         return references, torch.where(is_measured, fraction, FIRST_FRACTION)
 
     def for_groups(

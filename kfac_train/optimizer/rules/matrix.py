@@ -71,7 +71,7 @@ class MatrixRule(ABC):
         return {"neurons": (rows, 1) if self.neuron_axis == 1 else (1, columns)}
 
     def factor_on(self, axis: int) -> Factor:
-        assert self.factors
+        assert self.factors is not None
         return self.factors[axis - 1]
 
     def whitening_flops(self) -> int:
