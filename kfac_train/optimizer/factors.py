@@ -2,7 +2,7 @@
 
 A factor is a running average of a layer's input covariance A, or of the covariance G of its output
 gradients. Each batch's is scaled to a mean eigenvalue of 1, so the scale of the loss never reaches
-it. Its root is (factor + damping)^(-1/4), up to a constant. Roots are stored less the identity, so
+it. Its root is (factor + DAMPING)^(-1/4) + FLOOR, up to a constant. Roots are stored less the identity, so
 that a state of zeros means "nothing is known yet", and whitens nothing.
 
 Every method works on a batch of B matrices. `axis` is the axis of the matrices that the factor
@@ -18,6 +18,10 @@ from torch import Tensor
 
 from kfac_train.curvature.factors import Side, SketchedSide, cosine_basis
 from kfac_train.optimizer.roots import inverse_fourth_root, rounds_for
+
+DAMPING = 0.05
+# The gradients' covariance holds signal as well as noise, so no direction is suppressed much.
+FLOOR = 0.8
 
 Tensors = dict[str, Tensor]
 Whiten = Callable[[Tensor], Tensor]
@@ -63,7 +67,6 @@ def _averaged(old: Tensor, fresh: Tensor, is_known: Tensor, decay: float) -> Ten
 @dataclass(frozen=True)
 class Factor(ABC):
     size: int
-    damping: float
 
     @abstractmethod
     def shapes(self) -> Shapes:
@@ -116,7 +119,7 @@ class DenseFactor(Factor):
         return 2 * self.size
 
     def refresh_flops(self, samples: float) -> float:
-        rounds = len(rounds_for(self.size, self.damping, torch.float32))
+        rounds = len(rounds_for(self.size, DAMPING, torch.float32))
         return 2 * samples * self.size**2 + 8 * (rounds - 1) * self.size**3
 
     def refreshed(
@@ -124,9 +127,9 @@ class DenseFactor(Factor):
     ) -> Tensors:
         fresh, old = sums[:, 0], state["factor"]
         factor = _averaged(old, fresh * (self.size / _trace(fresh)), _trace(old) > 0, decay)
-        rounds = rounds_for(self.size, self.damping, factor.dtype)
-        root = inverse_fourth_root(factor, self.damping, rounds, dtype)
-        return {"factor": factor, "root": root - _identity_like(root)}
+        rounds = rounds_for(self.size, DAMPING, factor.dtype)
+        root = inverse_fourth_root(factor, DAMPING, rounds, dtype)
+        return {"factor": factor, "root": (root - _identity_like(root)) / (1 + FLOOR)}
 
     def whitener(
         self, state: Tensors, axis: int, dtype: torch.dtype, twice: bool = False
@@ -182,15 +185,16 @@ class LowRankFactor(Factor):
         is_known = state["basis"].square().sum((1, 2), keepdim=True) > 0
         image = _averaged(self.multiply(state, probe, 1), fresh, is_known, decay)
         # The damped factor is the one approximated, as it has full rank however small the batch.
-        image, probe = precise(image.add_(probe, alpha=self.damping)), precise(probe)
+        image, probe = precise(image.add_(probe, alpha=DAMPING)), precise(probe)
         basis, lower = orthonormalise(image)
         half = torch.linalg.solve_triangular(
             torch.linalg.cholesky_ex(probe.mT @ image).L, lower, upper=False
         )
-        core = (half.mT @ half - self.damping * _identity_like(half)).to(sums.dtype)
-        rounds = rounds_for(self.size, self.damping, core.dtype)
-        root = inverse_fourth_root(core, self.damping, rounds, core.dtype)
-        root = root * (self._rest(core) + self.damping).pow(0.25) - _identity_like(root)
+        core = (half.mT @ half - DAMPING * _identity_like(half)).to(sums.dtype)
+        rounds = rounds_for(self.size, DAMPING, core.dtype)
+        root = inverse_fourth_root(core, DAMPING, rounds, core.dtype)
+        rest = (self._rest(core) + DAMPING).pow(-0.25)
+        root = (root - rest * _identity_like(root)) / (rest + FLOOR)
         return {"basis": basis.to(sums.dtype), "factor": core, "root": root}
 
     def whitener(
@@ -237,7 +241,7 @@ class DiagonalFactor(Factor):
     def whitener(
         self, state: Tensors, axis: int, dtype: torch.dtype, twice: bool = False
     ) -> Whiten:
-        root = (state["factor"] + self.damping).pow(-0.5 if twice else -0.25).to(dtype)
+        root = ((state["factor"] + DAMPING).pow(-0.25) + FLOOR).pow(2 if twice else 1).to(dtype)
         return lambda x: x.mul_(root.mT if axis == 1 else root)
 
     def multiply(self, state: Tensors, x: Tensor, axis: int) -> Tensor:

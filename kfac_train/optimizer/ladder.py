@@ -8,11 +8,11 @@ import torch
 
 from kfac_train.curvature.layers.layer import Layer
 from kfac_train.optimizer.factors import DenseFactor, DiagonalFactor, Factor, LowRankFactor
-from kfac_train.optimizer.rules.embedding import Embedding
-from kfac_train.optimizer.rules.full_rank import FullRank
-from kfac_train.optimizer.rules.low_rank import LowRank
+from kfac_train.optimizer.rules.embedding import EmbeddingRule
+from kfac_train.optimizer.rules.full_rank import FullRankRule
+from kfac_train.optimizer.rules.low_rank import LowRankRule
 from kfac_train.optimizer.rules.matrix import MatrixRule
-from kfac_train.optimizer.rules.muon import Muon
+from kfac_train.optimizer.rules.muon import MuonRule
 
 FULL_RANK = 0
 RANKS = (256, 192, 128, 96, 64, 48, 32, 24, 16, 12, 8)
@@ -24,8 +24,6 @@ FLOPS_PER_RANK = 24
 # Beside momentum, the state may hold this many numbers for each weight, or else a fixed amount.
 NUMBERS_PER_WEIGHT = 1.9
 NUMBERS_ALWAYS_ALLOWED = 1 << 20
-# Multiples of the mean eigenvalue.
-INPUT_DAMPING, OUTPUT_DAMPING = 0.3, 1.0
 # A side up to this wide is always dense. Past that, a long side is low-rank even on the top rung.
 SMALL_SIDE = 64
 DENSE_ASPECT = 2
@@ -56,36 +54,36 @@ def is_stored_transposed(layer: Layer) -> bool:
     return view.ndim == 3 and min(view.shape[1:]) > 1 and view.stride(1) < view.stride(2)
 
 
-def _factor(size: int, short: int, damping: float, rung: Rung) -> Factor:
+def _factor(size: int, short: int, rung: Rung) -> Factor:
     if size > VOCABULARY:
-        return DiagonalFactor(size, damping)
+        return DiagonalFactor(size)
     if rung.rank == FULL_RANK:
         is_dense = size <= max(SMALL_SIDE, DENSE_ASPECT * short)
         rank = min(max(short, 8), max(LONG_RANK, short // 4))
     else:
         is_dense, rank = size <= 2 * rung.rank, rung.rank
     if size == 1 or (is_dense and size <= rung.max_dense):
-        return DenseFactor(size, damping)
-    return LowRankFactor(size, damping, min(rank, size // 2))
+        return DenseFactor(size)
+    return LowRankFactor(size, min(rank, size // 2))
 
 
 def rule_for(layer: Layer, rung: Rung) -> MatrixRule:
     short = min(layer.outputs, layer.inputs)
-    outputs = _factor(layer.outputs, short, OUTPUT_DAMPING, rung)
-    inputs = _factor(layer.inputs, short, INPUT_DAMPING, rung)
+    outputs = _factor(layer.outputs, short, rung)
+    inputs = _factor(layer.inputs, short, rung)
     if layer.is_embedding:
-        inputs = DiagonalFactor(layer.inputs, INPUT_DAMPING)
+        inputs = DiagonalFactor(layer.inputs)
     order = -1 if is_stored_transposed(layer) else 1
     shape = (layer.outputs, layer.inputs)[::order]
     factors = (outputs, inputs)[::order] if rung.max_dense else None
     neuron_axis = 1 if (order == 1) != layer.is_embedding else 2
     if layer.is_embedding:
-        return Embedding(shape, neuron_axis, factors)
+        return EmbeddingRule(shape, neuron_axis, factors)
     if factors is None:
-        return Muon(shape, neuron_axis, None)
+        return MuonRule(shape, neuron_axis, None)
     if rung.rank == FULL_RANK:
-        return FullRank(shape, neuron_axis, factors)
-    return LowRank(shape, neuron_axis, factors, min(rung.rank, max(1, short // 2)))
+        return FullRankRule(shape, neuron_axis, factors)
+    return LowRankRule(shape, neuron_axis, factors, min(rung.rank, max(1, short // 2)))
 
 
 def flops_of(layer: Layer, rule: MatrixRule, samples: float) -> float:
@@ -130,7 +128,9 @@ class Ladder:
             return True
         return rung.max_dense > self._max_dense or (self._max_dense > 0 and not rung.max_dense)
 
-    def _cost(self, layers: Sequence[Layer], rung: Rung, samples: int | None = None) -> tuple[float, int]:
+    def _cost(
+        self, layers: Sequence[Layer], rung: Rung, samples: int | None = None
+    ) -> tuple[float, int]:
         """Operations in a step, and numbers in the state."""
         samples = self._max_rows if samples is None else samples
         key = rung, samples, *((layer.view_shape, layer.is_embedding) for layer in layers)

@@ -22,6 +22,7 @@ from kfac_train.optimizer.layout import Layout
 from kfac_train.optimizer.loading import take_states
 from kfac_train.optimizer.report import OptimizerReport, build_report
 from kfac_train.optimizer.rules.matrix import MatrixRule
+from kfac_train.optimizer.scales import SCALES
 from kfac_train.optimizer.step import Step
 
 
@@ -61,7 +62,7 @@ class KFACOptimizer(torch.optim.Optimizer):
         self,
         model: nn.Module | ParamsT | None = None,
         lr: float | Tensor | None = None,
-        betas: tuple[float, float] = (0.9, 0.99),
+        betas: tuple[float, float] = (0.8, 0.99),
         eps: float = 1e-8,
         weight_decay: float | None = None,
         *,
@@ -299,7 +300,7 @@ class KFACOptimizer(torch.optim.Optimizer):
 
     def _sizes(self, layout: Layout, number: int) -> list[step_size.GroupSize]:
         states = [self.state.get(weight, {}) for weight in layout.layers_of]
-        scales = [own.get(step_size.SCALES) for own in states]
+        scales = [own.get(SCALES) for own in states]
         limit = step_size.MAX_LENGTHENING if self._settings.curvature else 1.0
         limit = min([limit, *(own.get("max_lengthening") or limit for own in states)])
         total_steps = self._settings.total_steps

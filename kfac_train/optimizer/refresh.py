@@ -1,4 +1,4 @@
-"""A refresh: a batch's statistics go into the factors, and the step size's scales are measured."""
+"""A refresh, in which a batch's statistics go into the factors."""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,7 +12,6 @@ from kfac_train.optimizer.factors import Tensors
 from kfac_train.optimizer.matrices import Piece
 from kfac_train.optimizer.rules.matrix import to_unit_norm
 from kfac_train.optimizer.stacks import WeightStack
-from kfac_train.optimizer.step_size import measure_weights
 
 FACTOR_DECAY = 0.8
 
@@ -35,13 +34,14 @@ def refresh_factors(
     factors: Tensor,
     gradient: Tensor,
     is_active: Tensor,
-    dtype: torch.dtype,
 ) -> Tensor:
     """Updates `factors` in place. Returns tr(A) · tr(G) for each matrix, or 0 without samples.
 
     A matrix that no hook has seen takes its factors from its own gradient, as in Shampoo (Gupta et
     al., 2018).
     """
+    if not piece.factors:
+        return factors.new_zeros(len(gradient))
     layer, rule = statistics[0].layer, piece.rule
     is_seen = all(own.packed is not None and own.samples_offered for own in statistics)
     *sums, samples = (part.to(factors.device) for part in stacked_sums(statistics))
@@ -59,7 +59,7 @@ def refresh_factors(
                 of_gradient, vectors if axis == 2 else vectors.mT, probe=probe
             )
             batch = torch.where(has_samples.view(-1, 1, 1, 1), batch, of_gradient)
-        new = factor.refreshed(packing.read(factors), batch, probe, FACTOR_DECAY, dtype)
+        new = factor.refreshed(packing.read(factors), batch, probe, FACTOR_DECAY, gradient.dtype)
         is_sound = sum(value.sum((1, 2), keepdim=True) for value in new.values()).isfinite()  # type: ignore[union-attr]
         packing.write(factors, new, is_active & is_sound)
     return torch.where(has_samples, traces[0] / samples.clamp_min(1e-30) * traces[1], 0)
@@ -70,12 +70,3 @@ def alignment(piece: Piece, states: dict[int, Tensors], direction: Tensor) -> Te
     rows, columns = (piece.rule.factor_on(a).multiply(states[a], direction, a) for a in (1, 2))
     products = rows.mul_(columns).sum(2).to(states[1]["factor"].dtype)
     return products.sum(1).clamp_min(0) / direction[0].numel()
-
-
-def measure_piece(
-    weights: Tensor, sensitivity: Tensor | None, signal: Tensor, count: int
-) -> Tensor:
-    """For each of `count` weights: its mean square, its spectral size and its sensitivity."""
-    squares, spectral = (own.view(count, -1).mean(1) for own in measure_weights(weights))
-    total = torch.zeros_like(squares) if sensitivity is None else sensitivity.view(count, -1).sum(1)
-    return torch.stack([squares, spectral, total, signal.view(count, -1).mean(1)], 1)

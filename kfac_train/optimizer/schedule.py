@@ -1,6 +1,5 @@
 """What a parameter group's `lr` means: a rate that the user named, or only a schedule's shape."""
 
-import math
 from typing import Any
 
 from torch import Tensor
@@ -9,12 +8,18 @@ from torch import Tensor
 # It is a number that nobody would type, so a group whose peak differs from it has a named rate.
 NOMINAL_LR = 1021 * 2.0**-20
 GROUP_DEFAULTS: dict[str, Any] = {"lr_is_named": None, "highest_lr": 0.0}
-# The step size warms up by itself over this share of `total_steps`, or else over a few steps.
-WARMUP_SHARE = 0.1
+# With `total_steps`, the run warms up until the first share of it, and decays from the second.
+WARMUP_SHARE, HOLD_SHARE = 0.1, 0.4
+# Without it, the automatic step still warms up over a few steps.
 WARMUP_STEPS = 10
-HOLD_SHARE = 0.4
-# With no schedule of any kind, steps shrink as the inverse square root of time from this step on.
-SETTLING_STEP = 30
+# A run of unknown length is taken to be at least this long, and to be half done.
+SHORTEST_RUN = 100
+# With no schedule of any kind, steps also shrink by a power of time from this step on.
+SETTLING_STEP, SETTLING_POWER = 30, 0.25
+
+
+def run_length(step: int, total_steps: int | None) -> int:
+    return total_steps or max(SHORTEST_RUN, 2 * step)
 
 
 def peak_rate(group: dict[str, Any]) -> float | Tensor:
@@ -41,7 +46,7 @@ def is_named(group: dict[str, Any]) -> bool:
 
 
 def planned_shape(step: int, total_steps: int) -> float:
-    """A linear warm-up and a linear decay. Past the end, it stays at the last step's value."""
+    """A linear warm-up, a hold and a linear decay. Past the end, it stays at the last step's value."""
     warmup = max(1.0, WARMUP_SHARE * total_steps)
     decay = max(1.0, total_steps - max(warmup, HOLD_SHARE * total_steps))
     return min(1.0, (step + 1) / warmup, max(1, total_steps - step) / decay)
@@ -50,7 +55,7 @@ def planned_shape(step: int, total_steps: int) -> float:
 def settling(group: dict[str, Any], step: int, total_steps: int | None) -> float:
     if total_steps or "initial_lr" in group:
         return 1.0
-    return math.sqrt(SETTLING_STEP / max(step, SETTLING_STEP))
+    return float((SETTLING_STEP / max(step, SETTLING_STEP)) ** SETTLING_POWER)
 
 
 def automatic_shape(group: dict[str, Any], step: int, total_steps: int | None) -> float:

@@ -21,7 +21,8 @@ from kfac_train.optimizer.ladder import Rung
 from kfac_train.optimizer.layout import Layout
 from kfac_train.optimizer.matrices import FACTORS, MOMENTS, MatrixWeight, dense_like
 from kfac_train.optimizer.rules import adamw
-from kfac_train.optimizer.step_size import MAX_LENGTHENING, SCALE_COUNT, SCALES
+from kfac_train.optimizer.scales import SCALE_COUNT, SCALES
+from kfac_train.optimizer.step_size import MAX_LENGTHENING
 from kfac_train.optimizer.tensors import is_sharded, local, shard_like, whole, working_dtype
 
 VERSION = 3

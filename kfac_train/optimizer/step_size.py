@@ -1,11 +1,10 @@
-"""From curvature to the length of each layer's step.
+"""From curvature to the length of each layer's step, which is the root mean square of its entries.
 
-K-FAC's factors say how far a step moves the model's output. Each layer steps by the same fraction
-of its reference size, and that fraction is the one at which all layers together move the output by
-a fixed amount. A length is the root mean square of a step's entries.
+K-FAC's factors say how far a step moves the model's output. Every layer steps by one fraction of
+its own reference size. That fraction is the largest at which the layers together move the output by
+no more than a fixed amount, up to a ceiling. docs/method.md gives the formulas.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,114 +12,78 @@ import torch
 from torch import Tensor
 
 from kfac_train.curvature.batching import to_device
-from kfac_train.curvature.factors import cosine_basis
 from kfac_train.optimizer import schedule
-from kfac_train.optimizer.rules.matrix import squares_along
-from kfac_train.optimizer.tensors import working_dtype
+from kfac_train.optimizer.scales import SCALE_COUNT, Scales
 
-SCALES = "scales"
-# What each weight's `scales` holds. All are measured at refreshes, and used from the next step on.
-(
-    FIRST_RMS,  # The root mean square of the weight when it was first seen.
-    SPECTRAL_SIZE,  # That of a random matrix with the same top singular value. Training raises it.
-    SENSITIVITY,  # The squared movement of the output, for a step of length 1.
-    OUTPUT_VARIANCE,  # That of the model's output.
-    SIGNAL,
-    RMS,
-) = range(6)
-SCALE_COUNT = 6
-
-OUTPUT_MOVEMENT = 0.1
-MAX_FRACTION = 0.06
-# The fraction until the first refresh has measured anything.
+# The movement of the output and the ceiling of the fraction, in a run of the usual length. A longer
+# run takes shorter steps, by these powers of its length.
+USUAL_STEPS = 300
+OUTPUT_MOVEMENT, MOVEMENT_POWER = 0.1, 0.25
+MAX_FRACTION, CEILING_POWER = 0.06, 0.4
+# Logits spread about this far. A wider output may move further, and needs its weights to grow.
+USUAL_SPREAD = 3.0
+# While successive gradients agree by more than this cosine, the steps are too short, and grow.
+PERSISTENCE_THRESHOLD, PERSISTENCE_GAIN = 0.3, 4.0
+# The fraction until a refresh has measured anything.
 FIRST_FRACTION = 0.001
+# Vectors take AdamW's step at this many times the median matrix's length.
 VECTOR_RATE = 3.0
-# The decay in a step, over the fraction, where no weight decay is given.
-DECAY_PER_FRACTION = 0.02
+# Where no weight decay is given, a new matrix shrinks in each step by this times the fraction.
+DECAY_PER_FRACTION = 0.025
 # AdamW's steps have about this length, in units of its rate.
 ADAMW_LENGTH = 0.2
 DEFAULT_WEIGHT_DECAY = 0.01
 # A named rate's steps are lengthened toward the automatic ones by at most this factor.
 MAX_LENGTHENING = 4.0
-POWER_ITERATIONS = 5
-SIGNAL_DECAY = 0.6
-SIGNAL_START = 20
-GAIN = 3.0
-SIGNAL_MIN = 0.3
-TRAINED_POWER = 2.5
-EVEN = 0.0
-SPREAD_POWER = 0.33
-USUAL_STEPS = 300
-MOVEMENT_POWER = 0.25
-CEILING_POWER = 0.5
-SENSITIVITY_DECAY = 0.3
-
-
-def measure_weights(matrices: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean square of each matrix, and its spectral size."""
-    _, rows, columns = matrices.shape
-    squares = squares_along(matrices, 1).to(working_dtype(matrices.dtype)).mean((1, 2)) / columns
-    vectors = cosine_basis(columns, min(columns, 4), squares).to(matrices.dtype)
-    vectors = vectors.repeat(len(matrices), 1, 1)
-    for _ in range(POWER_ITERATIONS):
-        vectors = matrices.mT.bmm(matrices.bmm(vectors))
-        norms = torch.linalg.vector_norm(vectors, dim=1, keepdim=True).clamp_min(1e-30)
-        vectors = vectors / norms
-    return squares, norms.amax((1, 2)).to(squares.dtype).sqrt() / (
-        math.sqrt(rows) + math.sqrt(columns)
-    )
-
-
-def updated_scales(old: Tensor, measures: Tensor, output: Tensor, skip: Tensor, step: int) -> Tensor:
-    """`old` is (weights, SCALE_COUNT), and `measures` is (pieces, weights, 3)."""
-    energy, weighted_variance = output
-    squares, spectral, _, signal = measures.mean(0).unbind(1)
-    sensitivity = torch.where(energy > 0, measures[..., 2].sum(0) / energy, 0)
-    variance = torch.where(energy > 0, weighted_variance / energy, 0).expand_as(squares)
-    is_first = old[:, SPECTRAL_SIZE] == 0
-    first = torch.where(is_first[:, None], torch.stack([squares.sqrt(), spectral], 1), old[:, :2])
-    sensitivity = sensitivity.lerp(
-        old[:, SENSITIVITY], ~is_first * torch.full_like(squares, SENSITIVITY_DECAY)
-    )
-    signal = signal.nan_to_num(0, 0, 0).lerp(old[:, SIGNAL], SIGNAL_DECAY if step >= SIGNAL_START else 1.0)
-    new = torch.cat([first, torch.stack([sensitivity, variance, signal, squares.sqrt()], 1)], 1)
-    return torch.where(new.isfinite().all(1, keepdim=True) & (skip == 0), new, old)
 
 
 class GroupSize(NamedTuple):
     """A weight changes by −rate · (length · direction + decay · weight)."""
 
     rate: Tensor
-    # One for each of the optimizer's matrices. Only those of this group's own apply.
+    # One for each of the optimizer's matrices. Only those of the group's own apply.
     matrix_lengths: Tensor
     matrix_decay: float
     vector_length: Tensor | None
     vector_decay: float
 
 
+class PeakStep(NamedTuple):
+    """The automatic step at the schedule's peak. A matrix's length is fraction · reference."""
+
+    fraction: Tensor
+    references: Tensor
+    # 1 for a new model, and far less for a trained one, which decay would only wear away.
+    newness: Tensor
+
+
 class StepSize:
     def __init__(self, fan_ins: Sequence[int], device: torch.device, dtype: torch.dtype) -> None:
         """For the optimizer's matrices, in order. An embedding's width stands for its fan-in."""
         self._device, self._dtype = device, dtype
-        self._floors = to_device([0.5 / math.sqrt(n) for n in fan_ins], device, dtype)
+        # A matrix that starts at or near zero is sized like one that starts as usual.
+        self._floors = to_device([0.5 * fan_in**-0.5 for fan_in in fan_ins], device, dtype)
 
-    def automatic(self, scales: Tensor, horizon: float) -> tuple[Tensor, Tensor]:
-        """Each matrix's reference size, and the fraction of it that a step at the peak takes."""
-        first_rms, spectral, sensitivity, variance, signal, rms = scales.unbind(1)
-        is_measured = spectral.amax() > 0
-        sizes = first_rms.maximum(self._floors)
-        peak = (spectral / sizes).clamp_min(1)
-        usual = peak.clamp_max(4).mean()
-        own = (spectral / first_rms.maximum(0.2 * self._floors)).clamp_min(1)
-        references = sizes / (peak * own.pow(8).minimum(usual**TRAINED_POWER))
-        references = references * (references.median() / references) ** EVEN
-        spread = (variance.amax().sqrt() / 3).clamp_min(1)
-        length = USUAL_STEPS / horizon
-        allowed = OUTPUT_MOVEMENT * length**MOVEMENT_POWER * spread / usual**3
-        movement = references.square().dot(sensitivity).sqrt()
-        fraction = (allowed / movement).minimum(MAX_FRACTION * length**CEILING_POWER * spread**SPREAD_POWER)
-        fraction = fraction * (GAIN * (signal.mean() - SIGNAL_MIN).clamp_min(0)).exp()
-        return references, torch.where(is_measured, fraction, FIRST_FRACTION)
+    def automatic(self, scales: Scales, run_length: float) -> PeakStep:
+        sizes = scales.first_rms.maximum(self._floors)
+        # A random matrix has a peak of 1. Training raises it, and a trained model needs far shorter
+        # steps. A new head on such a model is told apart by its own peak, and keeps its long step.
+        peaks = (scales.spectral_size / sizes).clamp_min(1)
+        model_peak = peaks.clamp_max(4).mean()
+        own_peaks = (scales.spectral_size / scales.first_rms.maximum(self._floors / 5)).clamp_min(1)
+        references = sizes / (peaks * own_peaks.pow(8).minimum(model_peak**2.5))
+        # Halfway between equal steps for all matrices, and steps in proportion to their sizes.
+        references = (references * references.median()).sqrt()
+
+        shortness = USUAL_STEPS / run_length
+        spread = (scales.output_variance.amax().sqrt() / USUAL_SPREAD).clamp_min(1)
+        allowed = OUTPUT_MOVEMENT * shortness**MOVEMENT_POWER * spread / model_peak**3
+        ceiling = MAX_FRACTION * shortness**CEILING_POWER * spread ** (1 / 3)
+        movement = references.square().dot(scales.sensitivity).sqrt()
+        excess = (scales.persistence.mean() - PERSISTENCE_THRESHOLD).clamp_min(0)
+        fraction = (allowed / movement).minimum(ceiling) * (PERSISTENCE_GAIN * excess).exp()
+        is_measured = scales.spectral_size.amax() > 0
+        return PeakStep(fraction.where(is_measured, FIRST_FRACTION), references, model_peak**-6)
 
     def for_groups(
         self,
@@ -133,36 +96,47 @@ class StepSize:
         if scales:
             blank = self._floors.new_zeros(SCALE_COUNT)
             stacked = torch.stack([blank if own is None else own.to(blank) for own in scales])
-            references, fraction = self.automatic(stacked, total_steps or max(2 * step, 100))
-        else:  # Only vectors are trained, at AdamW's default rate.
-            references = torch.ones(1, device=self._device, dtype=self._dtype)
-            fraction = references[0] * (schedule.NOMINAL_LR / VECTOR_RATE)
-        median = references.median()
-        sizes = []
-        for group in groups:
-            decay = group["weight_decay"]
-            if schedule.is_named(group):
-                rate = self._number(schedule.named_rate(group, step, total_steps))
-                peak = self._number(schedule.peak_rate(group)).clamp_min(1e-30)
-                longest = references * (
-                    fraction * schedule.settling(group, step, total_steps) / peak
-                )
-                lengths = longest.clamp(ADAMW_LENGTH, ADAMW_LENGTH * max_lengthening)
-                decay = DEFAULT_WEIGHT_DECAY if decay is None else float(decay)
-                sizes.append(GroupSize(rate, lengths, decay, None, decay))
-                continue
-            rate = fraction * schedule.automatic_shape(group, step, total_steps)
-            if decay is None:
-                sizes.append(
-                    GroupSize(rate, references, DECAY_PER_FRACTION, VECTOR_RATE * median, 0)
-                )
-            else:  # The decay is AdamW's at the rate in use.
-                unit = median / ADAMW_LENGTH
-                vector_length = VECTOR_RATE * median / unit
-                sizes.append(GroupSize(rate * unit, references / unit, decay, vector_length, decay))
-        return sizes
+            peak = self.automatic(
+                Scales(*stacked.unbind(1)), schedule.run_length(step, total_steps)
+            )
+        else:  # Only vectors are trained, at about AdamW's default rate.
+            one = self._number(1.0)
+            peak = PeakStep(one * (schedule.NOMINAL_LR / VECTOR_RATE), one[None], one)
+        return [
+            self._named(group, peak, step, total_steps, max_lengthening)
+            if schedule.is_named(group)
+            else _shaped(group, peak, schedule.automatic_shape(group, step, total_steps))
+            for group in groups
+        ]
+
+    def _named(
+        self,
+        group: dict[str, Any],
+        peak: PeakStep,
+        step: int,
+        total_steps: int | None,
+        max_lengthening: float,
+    ) -> GroupSize:
+        """AdamW's length is too short for these directions, so it is lengthened, within limits."""
+        fraction = peak.fraction * schedule.settling(group, step, total_steps)
+        peak_rate = self._number(schedule.peak_rate(group)).clamp_min(1e-30)
+        lengths = peak.references * (fraction / peak_rate)
+        lengths = lengths.clamp(ADAMW_LENGTH, ADAMW_LENGTH * max_lengthening)
+        decay = DEFAULT_WEIGHT_DECAY if group["weight_decay"] is None else group["weight_decay"]
+        rate = self._number(schedule.named_rate(group, step, total_steps))
+        return GroupSize(rate, lengths, float(decay), None, float(decay))
 
     def _number(self, value: float | Tensor) -> Tensor:
         if isinstance(value, Tensor):
             return value.to(self._device, self._dtype, non_blocking=True).view(())
         return torch.full((), value, device=self._device, dtype=self._dtype)
+
+
+def _shaped(group: dict[str, Any], peak: PeakStep, shape: float) -> GroupSize:
+    median, decay = peak.references.median(), group["weight_decay"]
+    # The unit moves a factor from the lengths to the rate, where it reaches the decay. A decay that
+    # is given is then AdamW's at the rate in use.
+    unit = peak.newness if decay is None else median / ADAMW_LENGTH
+    decays = (DECAY_PER_FRACTION, 0.0) if decay is None else (float(decay), float(decay))
+    rate, vector_length = peak.fraction * shape * unit, VECTOR_RATE * median / unit
+    return GroupSize(rate, peak.references / unit, decays[0], vector_length, decays[1])

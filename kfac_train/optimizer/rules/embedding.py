@@ -1,6 +1,6 @@
 """An embedding's rule: whiten along the width, and give each token a step of its own size.
 
-    U = M · (G + damping)^(-1/2)
+    U = M · L²,  with L the root of G
 
 It has no polar step, with which embeddings learn more slowly than under AdamW. The factor of the
 tokens is not applied either, since the scale of each token would undo it.
@@ -16,7 +16,7 @@ from kfac_train.optimizer.rules.matrix import Live, MatrixRule, to_unit_norm
 
 
 @dataclass(frozen=True)
-class Embedding(MatrixRule):
+class EmbeddingRule(MatrixRule):
     @property
     def name(self) -> str:
         return "embedding"

@@ -1,6 +1,6 @@
 """The top rung: whiten the momentum, orthogonalise it, and whiten it again.
 
-    U = L · polar(L · M · R) · R,  with L = (G + damping)^(-1/4) and R = (A + damping)^(-1/4)
+    U = L · polar(L · M · R) · R,  with L = (G + 0.05)^(-1/4) + 0.8, and R the same of A
 
 G and A are K-FAC's factors (Martens and Grosse, arXiv 1503.05671), and M is Nesterov momentum.
 """
@@ -18,7 +18,7 @@ ROUNDS = 3
 
 
 @dataclass(frozen=True)
-class FullRank(MatrixRule):
+class FullRankRule(MatrixRule):
     @property
     def name(self) -> str:
         return "full rank"

@@ -17,7 +17,6 @@ from kfac_train.optimizer.rules.matrix import Live, MatrixRule, squares_along, t
 
 # The rest is taken to hold at least this share of the squared norm, which rounding cannot resolve.
 MIN_REST = 0.01
-LEVEL = 1.0
 # A multiple of the mean squared singular value. It keeps the basis whole if the matrix has low rank.
 SHIFT = 0.05
 
@@ -35,12 +34,12 @@ def clip_top_singular_values(x: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
     top = directions.mT.bmm(wide)  # (B, k, the longer side)
     squares = squares_along(top, 1).to(basis.dtype)
     rest = torch.maximum(total - squares.sum(1, keepdim=True), MIN_REST * total) / (short - rank)
-    top = top.mul_(((LEVEL * rest / (squares + 1e-30)).sqrt().clamp_max(1) - 1).to(x.dtype))
+    top = top.mul_(((rest / (squares + 1e-30)).sqrt().clamp_max(1) - 1).to(x.dtype))
     return x.baddbmm_(*((directions, top) if is_wide else (top.mT, directions.mT))), basis
 
 
 @dataclass(frozen=True)
-class LowRank(MatrixRule):
+class LowRankRule(MatrixRule):
     rank: int
 
     @property

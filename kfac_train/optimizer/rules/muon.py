@@ -12,7 +12,7 @@ ROUNDS = 5
 
 
 @dataclass(frozen=True)
-class Muon(MatrixRule):
+class MuonRule(MatrixRule):
     @property
     def name(self) -> str:
         return "Muon"
