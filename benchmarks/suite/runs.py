@@ -15,7 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 import kfac_train
-from benchmarks.suite import images, rivals, synthetic, text
+from benchmarks.suite import images, larger, rivals, synthetic, text
 from benchmarks.suite.problem import Problem, held_out_loss, train
 
 HERE = Path(__file__).parent
@@ -45,6 +45,16 @@ PROBLEMS = {
     "denoiser": Entry("Denoiser", images.denoiser, True),
     "lstm": Entry("LSTM", text.lstm, True),
     "resnet18": Entry("Pretrained ResNet-18", images.pretrained_resnet, True),
+}
+
+LARGER_PROBLEMS = {
+    "distilgpt2": Entry("Pretrained distilgpt2", larger.distilgpt2),
+    "distilgpt2-lora": Entry("LoRA on distilgpt2", functools.partial(larger.distilgpt2, lora=True)),
+    **{
+        f"llama-{128 * batch}": Entry("Llama", functools.partial(larger.llama, batch=batch))
+        for batch in (4, 16, 64)
+    },
+    "resnet8": Entry("ResNet-8", larger.resnet8),
 }
 
 

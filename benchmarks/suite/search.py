@@ -16,12 +16,12 @@ ALTERNATIVES: dict[str, list[dict[str, Any]]] = {
         {"weight_decay": 0.1},
     ],
 }
-# Runs of pretrained models are long, so they try only the first few alternatives.
-ALTERNATIVES_IF_PRETRAINED = {"adamw": 1, "muon": 2}
+# Where runs are long, only these are tried.
+FEW_ALTERNATIVES = {"adamw": ALTERNATIVES["adamw"][:1], "muon": ALTERNATIVES["muon"][:2]}
 MAX_DOUBLINGS = 12
 
 
-def tuned_settings(runs: Runs, arm: str) -> dict[str, Any]:
+def tuned_settings(runs: Runs, arm: str, alternatives: list[dict[str, Any]] | None = None, start: dict[str, Any] | None = None) -> dict[str, Any]:
     """At the result, both half the rate and twice the rate are worse."""
 
     def loss(settings: dict[str, Any]) -> float:
@@ -36,8 +36,9 @@ def tuned_settings(runs: Runs, arm: str) -> dict[str, Any]:
                 settings = other
         return settings
 
-    best = best_rate({"lr": runs.problem.first_rate * (2 if arm == "muon" else 1)})
-    count = ALTERNATIVES_IF_PRETRAINED[arm] if runs.problem.is_pretrained else None
-    for change in ALTERNATIVES[arm][:count]:
+    best = best_rate({"lr": runs.problem.first_rate * (2 if arm == "muon" else 1)} | (start or {}))
+    if alternatives is None:
+        alternatives = (FEW_ALTERNATIVES if runs.problem.is_pretrained else ALTERNATIVES)[arm]
+    for change in alternatives:
         best = min(best, best | change, key=loss)
     return best_rate(best)

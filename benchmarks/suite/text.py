@@ -25,7 +25,7 @@ def _windows(tokens: Tensor, length: int) -> Tensor:
     return windows[torch.randperm(len(windows), generator=torch.Generator().manual_seed(0))]
 
 
-def _characters(
+def characters(
     path: Path, make_model: Callable[[int], nn.Module], context: int, batch: int, steps: int
 ) -> Problem:
     symbols, tokens = torch.tensor(list(path.read_bytes())).unique(return_inverse=True)
@@ -49,7 +49,7 @@ def llama_small_weights(data: Path) -> Problem:
                 nn.init.normal_(weight, std=0.02)
         return model
 
-    return _characters(data / SHAKESPEARE, make_model, 32, 16, 250)
+    return characters(data / SHAKESPEARE, make_model, 32, 16, 250)
 
 
 def llama_default_weights(data: Path) -> Problem:
@@ -58,7 +58,7 @@ def llama_default_weights(data: Path) -> Problem:
     def make_model(vocabulary: int) -> nn.Module:
         return Llama(vocabulary, context=64, layers=2, width=64, heads=2)
 
-    return _characters(data / WIKITEXT, make_model, 64, 32, 120)
+    return characters(data / WIKITEXT, make_model, 64, 32, 120)
 
 
 class Recurrent(nn.Module):
@@ -74,7 +74,7 @@ class Recurrent(nn.Module):
 
 
 def lstm(data: Path) -> Problem:
-    return _characters(data / SHAKESPEARE, Recurrent, 16, 8, 2000)
+    return characters(data / SHAKESPEARE, Recurrent, 16, 8, 2000)
 
 
 def _next_token_loss(model: nn.Module, windows: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ ARM = Arm(
     optimizer="kfac",
     uses_curvature=True,
     build=build,
-    own_defaults={"lr": None, "weight_decay": None},
+    own_defaults={"lr": None, "weight_decay": None, "momentum": 0.8},
     defaults={},
     shards=True,
 )

@@ -17,7 +17,7 @@ from kfac_train.optimizer.rules.muon import MuonRule
 FULL_RANK = 0
 RANKS = (256, 192, 128, 96, 64, 48, 32, 24, 16, 12, 8)
 # Our arithmetic may be this share of the forward and backward passes', or else a fixed amount.
-SHARE_OF_PASSES = 0.45
+SHARE_OF_PASSES = 0.25
 FLOPS_ALWAYS_ALLOWED = 3e9
 # A rank of k costs this many times k operations for each weight.
 FLOPS_PER_RANK = 24
