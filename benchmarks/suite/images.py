@@ -21,7 +21,8 @@ CACHE = Path("runs/suite-cifar10.pt")
 def cifar(data: Path, side: int) -> tuple[Tensor, Tensor]:
     if not CACHE.exists():
         table = parquet.read_table(next((data / "cifar10").rglob("train*.parquet"))).to_pydict()
-        pixels = np.stack([Image.open(io.BytesIO(image["bytes"])) for image in table["img"]])
+        files = (io.BytesIO(image["bytes"]) for image in table["img"])
+        pixels = np.stack([np.asarray(Image.open(file)) for file in files])
         CACHE.parent.mkdir(exist_ok=True)
         torch.save((torch.from_numpy(pixels), torch.tensor(table["label"])), CACHE)
     images, labels = torch.load(CACHE)

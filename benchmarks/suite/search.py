@@ -21,7 +21,12 @@ FEW_ALTERNATIVES = {"adamw": ALTERNATIVES["adamw"][:1], "muon": ALTERNATIVES["mu
 MAX_DOUBLINGS = 12
 
 
-def tuned_settings(runs: Runs, arm: str, alternatives: list[dict[str, Any]] | None = None, start: dict[str, Any] | None = None) -> dict[str, Any]:
+def tuned_settings(
+    runs: Runs,
+    arm: str,
+    alternatives: list[dict[str, Any]] | None = None,
+    start: dict[str, Any] | None = None,
+) -> dict[str, Any]:
     """At the result, both half the rate and twice the rate are worse."""
 
     def loss(settings: dict[str, Any]) -> float:

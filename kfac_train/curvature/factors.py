@@ -92,8 +92,8 @@ class Side:
 class SketchedSide(Side):
     """A factor known only by its product with `block_size` probe vectors, and by its diagonal.
 
-    It is stored as (groups, 1, probes + 1, dim), with the diagonal last. Both are sums over samples,
-    so they add up over micro-batches and ranks as a dense factor does.
+    It is stored as (groups, 1, probes + 1, dim), with the diagonal last. Both are sums over
+    samples, so they add up over micro-batches and ranks as a dense factor does.
     """
 
     @property

@@ -2,8 +2,8 @@
 
 A factor is a running average of a layer's input covariance A, or of the covariance G of its output
 gradients. Each batch's is scaled to a mean eigenvalue of 1, so the scale of the loss never reaches
-it. Its root is (factor + DAMPING)^(-1/4) + FLOOR, up to a constant. Roots are stored less the identity, so
-that a state of zeros means "nothing is known yet", and whitens nothing.
+it. Its root is (factor + DAMPING)^(-1/4) + FLOOR, up to a constant. Roots are stored less the
+identity, so that a state of zeros means "nothing is known yet", and whitens nothing.
 
 Every method works on a batch of B matrices. `axis` is the axis of the matrices that the factor
 belongs to: 1 for their rows, and 2 for their columns.

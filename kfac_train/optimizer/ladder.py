@@ -1,4 +1,4 @@
-"""The ladder of ranks: which rule a matrix gets, from shapes and the batch, and never from a clock."""
+"""The ladder of ranks: which rule a matrix gets. It depends on shapes and the batch alone."""
 
 import statistics
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ from kfac_train.optimizer.rules.muon import MuonRule
 
 FULL_RANK = 0
 RANKS = (256, 192, 128, 96, 64, 48, 32, 24, 16, 12, 8)
-# Our arithmetic may be this share of the forward and backward passes', or else a fixed amount.
+# Our arithmetic may be this share of the forward and backward passes', plus a fixed amount.
 SHARE_OF_PASSES = 0.25
 FLOPS_ALWAYS_ALLOWED = 3e9
 # A rank of k costs this many times k operations for each weight.
@@ -24,12 +24,13 @@ FLOPS_PER_RANK = 24
 # Beside momentum, the state may hold this many numbers for each weight, or else a fixed amount.
 NUMBERS_PER_WEIGHT = 1.9
 NUMBERS_ALWAYS_ALLOWED = 1 << 20
-# A side up to this wide is always dense. Past that, a long side is low-rank even on the top rung.
-SMALL_SIDE = 64
-DENSE_ASPECT = 2
+# On the top rung, a side is dense if it is small, or at most this many times the other side.
+SMALL_SIDE, DENSE_ASPECT = 64, 2
+# A longer side has a quarter of the other side as its rank, or this if that is more.
 LONG_RANK = 32
 # A side wider than this is taken for a vocabulary, and is diagonal.
 VOCABULARY = 20_000
+# Embeddings and heads over a vocabulary are large, and gain little from a higher rank.
 MAX_EMBEDDING_RANK = 16
 # The steps between refreshes, from each of these steps on.
 PERIODS = ((1000, 40), (200, 20), (0, 10))
@@ -73,10 +74,10 @@ def rule_for(layer: Layer, rung: Rung) -> MatrixRule:
     inputs = _factor(layer.inputs, short, rung)
     if layer.is_embedding:
         inputs = DiagonalFactor(layer.inputs)
-    order = -1 if is_stored_transposed(layer) else 1
-    shape = (layer.outputs, layer.inputs)[::order]
-    factors = (outputs, inputs)[::order] if rung.max_dense else None
-    neuron_axis = 1 if (order == 1) != layer.is_embedding else 2
+    is_transposed = is_stored_transposed(layer)
+    rows, columns = (inputs, outputs) if is_transposed else (outputs, inputs)
+    shape, factors = (rows.size, columns.size), (rows, columns) if rung.max_dense else None
+    neuron_axis = 1 if is_transposed == layer.is_embedding else 2
     if layer.is_embedding:
         return EmbeddingRule(shape, neuron_axis, factors)
     if factors is None:

@@ -40,11 +40,13 @@ def polar(x: Tensor, rounds: int) -> Tensor:
     gram = gram.mul_(scale.square())
     if _uses_gram(*sorted(x.shape[1:]), rounds):  # type: ignore[call-arg, misc]
         identity = A * torch.eye(gram.shape[1], dtype=x.dtype, device=x.device)
+        total = None
         for number in range(rounds):
             change = gram.baddbmm(gram, gram, beta=B, alpha=C).add_(identity)
-            total = total.bmm(change) if number else change * scale  # type: ignore[has-type] # noqa: F821
+            total = change * scale if total is None else torch.bmm(*times(change, total))
             if number < rounds - 1:
                 gram = change.bmm(gram).bmm(change)
+        assert total is not None
         return torch.bmm(*times(total, x))
     x = x * scale
     for number in range(rounds):

@@ -15,7 +15,7 @@ from kfac_train.optimizer.rules.matrix import squares_along, to_unit_norm
 from kfac_train.optimizer.tensors import working_dtype
 
 SCALES = "scales"
-POWER_ITERATIONS = 5
+POWER_ITERATIONS = 4
 # The weights of the past in two running averages.
 SENSITIVITY_DECAY, PERSISTENCE_DECAY = 0.3, 0.6
 # The first gradients of any run agree, which says nothing about the length of the steps.
@@ -44,23 +44,26 @@ def sizes_of(matrices: Tensor) -> tuple[Tensor, Tensor]:
     """The mean square of each matrix, and its spectral size, by power iteration."""
     count, rows, columns = matrices.shape
     squares = squares_along(matrices, 1).to(working_dtype(matrices.dtype)).mean((1, 2)) / columns
-    vectors = cosine_basis(columns, min(columns, 4), squares).to(matrices.dtype).repeat(count, 1, 1)
+    vectors = cosine_basis(columns, min(columns, 16), squares).T.to(matrices.dtype)
+    vectors = vectors.repeat(count, 1, 1)
     for _ in range(POWER_ITERATIONS):
-        vectors = matrices.mT.bmm(matrices.bmm(vectors))
-        norms = torch.linalg.vector_norm(vectors, dim=1, keepdim=True).clamp_min(1e-30)
+        vectors = matrices.bmm(vectors.mT).mT.bmm(matrices)
+        norms = torch.linalg.vector_norm(vectors, dim=2, keepdim=True).clamp_min(1e-30)
         vectors = vectors / norms
     top = norms.amax((1, 2)).to(squares.dtype).sqrt()
     return squares, top / (math.sqrt(rows) + math.sqrt(columns))
 
 
-def persistence_of(look_ahead: Tensor, gradient: Tensor, beta: float) -> Tensor:
+def persistence_of(look_ahead: Tensor, gradient: Tensor, beta: float, step: int) -> Tensor:
     """Nesterov's look-ahead is (1 − β²) times the gradient, and β² times the earlier momentum."""
+    if step < PERSISTENCE_START:
+        return gradient.new_zeros(len(gradient), dtype=working_dtype(gradient.dtype))
     earlier = to_unit_norm(look_ahead.sub(gradient, alpha=1 - beta**2))
     products = earlier.mul_(to_unit_norm(gradient.clone())).sum(2)
     return products.to(working_dtype(products.dtype)).sum(1)
 
 
-def updated(old: Tensor, measured: Tensor, output: Tensor, step: int, skip: Tensor) -> Tensor:
+def updated(old: Tensor, measured: Tensor, output: Tensor, skip: Tensor) -> Tensor:
     """The scales of some weights after a refresh, shaped (weights, SCALE_COUNT) as `old` is.
 
     Args:
@@ -78,7 +81,7 @@ def updated(old: Tensor, measured: Tensor, output: Tensor, step: int, skip: Tens
         before.first_rms.where(is_known, squares.sqrt()),
         before.spectral_size.where(is_known, spectral_size),
         sensitivity.lerp(before.sensitivity, SENSITIVITY_DECAY).where(is_known, sensitivity),
-        persistence.lerp(before.persistence, PERSISTENCE_DECAY if step >= PERSISTENCE_START else 1),
+        persistence.lerp(before.persistence, PERSISTENCE_DECAY),
         (weighted_variance / energy).where(energy > 0, 0).expand_as(squares),
     )
     stacked = torch.stack(list(new), 1)

@@ -29,7 +29,7 @@ def peak_rate(group: dict[str, Any]) -> float | Tensor:
 
 
 def settle_meaning(group: dict[str, Any]) -> None:
-    """Called at each step. The first call decides, so that later changes only shape the schedule."""
+    """The first step decides, so that later changes of `lr` only shape the schedule."""
     if group["lr_is_named"] is None:
         group["lr_is_named"] = is_named(group)
     if not isinstance(group["lr"], Tensor):
@@ -46,7 +46,7 @@ def is_named(group: dict[str, Any]) -> bool:
 
 
 def planned_shape(step: int, total_steps: int) -> float:
-    """A linear warm-up, a hold and a linear decay. Past the end, it stays at the last step's value."""
+    """A linear warm-up, a hold and a linear decay. Past the end, the last value stays."""
     warmup = max(1.0, WARMUP_SHARE * total_steps)
     decay = max(1.0, total_steps - max(warmup, HOLD_SHARE * total_steps))
     return min(1.0, (step + 1) / warmup, max(1, total_steps - step) / decay)
@@ -70,4 +70,4 @@ def named_rate(group: dict[str, Any], step: int, total_steps: int | None) -> flo
         return group["lr"]
     planned = peak_rate(group) * planned_shape(step, total_steps)
     rate = group["lr"]
-    return rate.minimum(planned) if isinstance(rate, Tensor) else min(rate, planned)
+    return rate.clamp_max(planned) if isinstance(rate, Tensor) else min(rate, planned)

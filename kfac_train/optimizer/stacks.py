@@ -12,13 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kfac_train.curvature.stacks import MAX_ELEMENTS, MAX_ELEMENTS_ON_CPU
+from kfac_train.curvature.stacks import MAX_ELEMENTS
 from kfac_train.optimizer.factors import LowRankFactor
 from kfac_train.optimizer.ladder import flops_of
 from kfac_train.optimizer.matrices import FACTORS, MOMENTS, MatrixWeight
 from kfac_train.optimizer.tensors import descend, laid_out_like, local, working_dtype
 
 States = Mapping[Tensor, dict[str, Any]]
+# A CPU is fastest while a stack fits in its cache.
+MAX_ELEMENTS_ON_CPU = 1 << 21
 # On a CPU, bfloat16 products of smaller matrices than this are no faster than float32's.
 MIN_BFLOAT16_FLOPS = 10_000_000
 

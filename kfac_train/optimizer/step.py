@@ -90,6 +90,7 @@ class Step:
         """
         skip, factors, measured = self._skip.to(stack.device), tensors[FACTORS], []
         beta2 = torch.full((), self._beta(stack, 1), dtype=stack.state_dtype, device=stack.device)
+        step = self._states[stack.weights[0]]["steps_taken"]
         for number, piece in enumerate(stack.pieces):
             gradient, momentum = piece.read(tensors["gradient"]), piece.read(tensors["momentum"])
             live = piece.rule.live(gradient)
@@ -100,7 +101,7 @@ class Step:
                 statistics = [self._attachment.statistics[m.layers[number]] for m in stack.members]
                 with self._timer.phase("decomposition"):
                     traces = refresh_factors(piece, statistics, factors, gradient, is_active)
-                persistence = scales.persistence_of(momentum, gradient, self._beta(stack, 0))
+                persistence = scales.persistence_of(momentum, gradient, self._beta(stack, 0), step)
 
             roots = {axis: packing.read(factors) for axis, packing in piece.factors.items()}
             moments = piece.moments.read(tensors[MOMENTS])
@@ -124,10 +125,9 @@ class Step:
         ):  # No other rank sees them whole.
             self._diagnose(stack, tensors, tensors["momentum"])
         if self._is_refresh:
-            states = [self._states[weight] for weight in stack.weights]
-            old, step = torch.stack([own[SCALES] for own in states]), states[0]["steps_taken"]
+            old = torch.stack([self._states[weight][SCALES] for weight in stack.weights])
             self._new_scales[stack] = scales.updated(
-                old, torch.cat(measured, 1), self._output.to(old), step, skip
+                old, torch.cat(measured, 1), self._output.to(old), skip
             )
         return tensors
 

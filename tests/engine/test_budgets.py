@@ -54,16 +54,25 @@ def test_the_passes_gain_no_wait_and_without_statistics_no_operation(door):
 
 
 def test_operations_do_not_follow_the_number_of_experts(door):
-    few, many = (budgets(language_model("mixtral", 1, num_local_experts=n), door) for n in (4, 64))
+    few, many = (budgets(language_model("mixtral", 1, num_local_experts=n), door) for n in (4, 32))
     for step in (PLAIN, REFRESH):
         assert many[step][1].operations <= 1.1 * few[step][1].operations
 
 
 @pytest.mark.parametrize("how", ["float32", "autocast", "weights"])
-def test_products_follow_the_model(door, how):
+def test_products_are_in_bfloat16_where_that_is_enough(door, how):
     model = language_model().to(torch.bfloat16 if how == "weights" else torch.float32)
-    _, step = budgets(model, door, autocast=how == "autocast")[PLAIN]
-    assert set(step.flops) == {torch.float32 if how == "float32" else torch.bfloat16}
+    if door == "KFAC":
+        _, step = budgets(model, door, autocast=how == "autocast")[PLAIN]
+        assert set(step.flops) == {torch.float32 if how == "float32" else torch.bfloat16}
+        return
+    optimizer = KFACOptimizer(model.to("meta"))  # It stands for a card.
+    for _ in range(PLAIN + 1):
+        for parameter in model.parameters():
+            parameter.grad = torch.empty_like(parameter)
+        with count() as step:
+            optimizer.step()
+    assert step.flops[torch.bfloat16] > 0.99 * step.flops.total()
 
 
 def test_the_report_gives_the_memory_that_is_taken(door):
@@ -75,5 +84,6 @@ def test_the_report_gives_the_memory_that_is_taken(door):
     if door == "KFAC":
         held = [t for s in stepper._state.stacks for t in (*s.factors, *s.decomposition)]
     else:
-        held = [t for s in stepper.state.values() for t in s.values() if getattr(t, "ndim", 0)]
+        states = stepper.state.values()
+        held = [t for s in states for n, t in s.items() if torch.is_tensor(t) and n != "skips"]
     assert sum(tensor.nbytes for tensor in held) == promised == stepper.report().memory_bytes

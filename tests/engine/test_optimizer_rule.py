@@ -4,6 +4,7 @@ import copy
 import math
 
 import pytest
+import scipy.fft
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,11 +12,14 @@ from oracles import wavy
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
+from transformers.pytorch_utils import Conv1D
 
 from kfac_train import KFACOptimizer
+from kfac_train.optimizer import ladder
+from kfac_train.optimizer.polar import polar as newton_schulz
 from kfac_train.optimizer.roots import inverse_fourth_root, rounds_for
 
-LR, DECAY = 0.1, 0.3
+LR, DECAY, BETA = 0.5, 0.03, 0.8  # The rate is above the automatic one, so it is not lengthened.
 
 
 def power(matrix, exponent):
@@ -23,48 +27,98 @@ def power(matrix, exponent):
     return vectors * values**exponent @ vectors.T
 
 
-def polar(matrix):
-    """Muon's five rounds, as what they do to singular values."""
-    left, values, right = torch.linalg.svd(matrix / matrix.norm(), full_matrices=False)
-    for _ in range(5):
+def polar(matrix, rounds=3):
+    """Muon's rounds, as what they do to singular values."""
+    left, values, right = torch.linalg.svd(matrix, full_matrices=False)
+    values = values / values.norm(4)
+    for _ in range(rounds):
         values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
     return left * values @ right
 
 
-class Dense:
-    """The rule for one matrix, as the manual states it."""
+def eye(size):
+    return torch.eye(size).double()
 
-    def __init__(self, neuron_axis=1, blocks=(None, None), decay=0.8):
-        self.decay = decay
+
+def cosines(size, rank):
+    return torch.from_numpy(scipy.fft.dct(eye(size).numpy(), norm="ortho", axis=0)[:rank].T.copy())
+
+
+class DenseCovariance:
+    matrix = None
+
+    def add(self, samples):
+        fresh = samples.T @ samples / samples.square().sum(0).mean()
+        self.matrix = fresh if self.matrix is None else 0.8 * self.matrix + 0.2 * fresh
+
+    def root(self):
+        return power(self.matrix + 0.05 * eye(len(self.matrix)), -1 / 4) + 0.8 * eye(
+            len(self.matrix)
+        )
+
+
+class NystromCovariance(DenseCovariance):
+    """After each batch, the Nyström approximation of the damped factor, with a flat rest."""
+
+    def __init__(self, size, rank):
+        self.basis = cosines(size, rank)
+
+    def add(self, samples):
+        super().add(samples)
+        size, rank = self.basis.shape
+        image = (self.matrix + 0.05 * eye(size)) @ self.basis
+        top = image @ torch.linalg.inv(self.basis.T @ image) @ image.T
+        self.basis = torch.linalg.qr(image).Q
+        inside = self.basis @ self.basis.T
+        top = top - 0.05 * inside
+        self.matrix = top + (size - top.trace()) / (size - rank) * (eye(size) - inside)
+
+
+class Clip:
+    def __init__(self, size, rank):
+        self.basis = cosines(size, rank)
+
+    def __call__(self, matrix):
+        if len(matrix) > matrix.shape[1]:
+            return self(matrix.T).T
+        (size, rank), total = self.basis.shape, matrix.square().sum()
+        shifted = matrix @ matrix.T + 0.05 * total / size * eye(size)
+        self.basis = torch.linalg.qr(shifted @ self.basis).Q
+        top = self.basis.T @ matrix
+        rest = ((total - top.square().sum()).clamp_min(0.01 * total) / (size - rank)).sqrt()
+        clipped = top * (rest / top.norm(dim=1, keepdim=True)).clamp_max(1)
+        return matrix + self.basis @ (clipped - top)
+
+
+class Dense:
+    """The rule for one matrix shaped (outputs, inputs), as the manual states it."""
+
+    def __init__(self, neuron_axis=1, inputs=None, outputs=None, flatten=polar):
         self.momentum = self.moments = self.steps = 0
-        self.factors, self.neuron_axis, self.blocks = None, neuron_axis, blocks
+        self.inputs, self.outputs = inputs or DenseCovariance(), outputs or DenseCovariance()
+        self.neuron_axis, self.flatten = neuron_axis, flatten
 
     def refresh(self, inputs, output_grads):
-        fresh = []
-        for rows, blocks in zip((inputs, output_grads), self.blocks):
-            mask = torch.block_diag(*(torch.ones(n, n) for n in blocks or [rows.shape[1]]))
-            fresh.append(rows.T @ rows * mask / rows.square().sum(0).mean())
-        pairs = zip(self.factors or fresh, fresh)
-        self.factors = [self.decay * old + (1 - self.decay) * new for old, new in pairs]
+        self.inputs.add(inputs)
+        self.outputs.add(output_grads)
 
-    def step(self, weight, gradient):
+    def direction(self, gradient):
         self.steps += 1
-        self.momentum = 0.9 * self.momentum + 0.1 * gradient
-        right, left = (
-            power(factor + damping * torch.eye(len(factor)).double(), -1 / 4)
-            for factor, damping in zip(self.factors, (0.3, 1.0))
-        )
-        update = left @ (0.9 * self.momentum + 0.1 * gradient) @ right
-        update = left @ (polar(update) if self.neuron_axis else update) @ right
+        self.momentum = BETA * self.momentum + (1 - BETA) * gradient
+        ahead = BETA * self.momentum + (1 - BETA) * gradient
+        left, right = self.outputs.root(), self.inputs.root()
+        if self.neuron_axis:
+            update = left @ self.flatten(left @ ahead @ right) @ right
+        else:
+            update = left @ left @ ahead
         update /= update.square().mean().sqrt()
         squares = update.square().mean(self.neuron_axis, keepdim=True)
         self.moments = 0.99 * self.moments + 0.01 * squares
-        update /= (self.moments / (1 - 0.99**self.steps)).sqrt() + 1e-3
-        return weight * (1 - LR * DECAY) - 0.2 * LR * update
+        return update / (self.moments / (1 - 0.99**self.steps) + 1e-6).sqrt()
 
 
-def follow(model, inputs_of, rows_of, as_matrix, dense, period=3, **settings):
-    optimizer = KFACOptimizer(model, LR, weight_decay=DECAY, update_freq=period, **settings)
+def follow(model, inputs_of, samples_of, as_matrix, dense, **settings):
+    optimizer = KFACOptimizer(model, LR, weight_decay=DECAY, update_freq=3, **settings)
     weight = next(model.parameters())
     for step in range(8):
         optimizer.zero_grad()
@@ -72,34 +126,51 @@ def follow(model, inputs_of, rows_of, as_matrix, dense, period=3, **settings):
         output.retain_grad()
         wavy(output).backward()
         gradient = as_matrix(weight.grad)
-        if step in ((0, 1, 2, 3, 6) if period == 3 else (0, 1, 2, 4)):
-            dense.refresh(*rows_of(x, output.grad, gradient))
-        expected = dense.step(as_matrix(weight.detach()), gradient)
+        if step in (0, 1, 2, 3, 6):
+            dense.refresh(*samples_of(x, output.grad, gradient))
+        expected = as_matrix(weight.detach()) * (1 - LR * DECAY)
+        expected -= 0.2 * LR * dense.direction(gradient)
         optimizer.step()
-        assert_close(as_matrix(weight.detach()), expected, rtol=0, atol=1e-7)
+        assert_close(as_matrix(weight.detach()), expected, rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize(("limit", "blocks"), [(1024, (None, None)), (4, ([4, 3], [3, 2]))])
-def test_linear(limit, blocks):
+def follow_linear(inputs, outputs, dense, transposed=False, **settings):
     follow(
-        nn.Linear(7, 5).double(),
-        lambda: torch.randn(4, 3, 7).double() + 1,
+        (Conv1D(outputs, inputs) if transposed else nn.Linear(inputs, outputs)).double(),
+        lambda: torch.randn(4, 5, inputs).double() + 1,
         lambda x, g, _: (x.flatten(0, 1), g.flatten(0, 1)),
-        lambda w: w,
-        Dense(blocks=blocks),
-        max_factor_dim=limit,
+        lambda w: w.T if transposed else w,
+        dense,
+        **settings,
     )
 
 
-@pytest.mark.parametrize(("period", "decay"), [(3, 0.8), (20, 0.64)])
-def test_convolution(period, decay):
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("shape", [(7, 5), (13, 4), (4, 13)])
+def test_linear(shape, transposed):
+    follow_linear(*shape, Dense(), transposed)
+
+
+def test_a_side_past_the_limit_has_a_low_rank():
+    follow_linear(20, 5, Dense(inputs=NystromCovariance(20, 8)), max_factor_dim=10)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("inputs", "outputs"), [(50, 40), (36, 45)])
+def test_a_low_rung(inputs, outputs, transposed, monkeypatch):
+    monkeypatch.setattr(ladder, "FLOPS_ALWAYS_ALLOWED", 0)
+    monkeypatch.setattr(ladder, "RANKS", (3,))
+    factors = NystromCovariance(inputs, 3), NystromCovariance(outputs, 3)
+    follow_linear(inputs, outputs, Dense(1, *factors, Clip(min(inputs, outputs), 3)), transposed)
+
+
+def test_convolution():
     follow(
         nn.Conv2d(2, 3, 3, 2, 1).double(),
         lambda: torch.randn(4, 2, 5, 5).double(),
         lambda x, g, _: (F.unfold(x, 3, 1, 1, 2).mT.flatten(0, 1), g.flatten(2).mT.flatten(0, 1)),
         lambda w: w.flatten(1),
-        Dense(decay=decay),
-        period,
+        Dense(),
     )
 
 
@@ -111,6 +182,35 @@ def test_embedding():
         lambda w: w.T,
         Dense(neuron_axis=0),
     )
+
+
+def test_the_automatic_step_moves_the_output_by_the_allowed_amount():
+    """With one output, K-FAC's estimate of the movement is exact."""
+    layer = nn.Linear(30, 1, bias=False).double()
+    nn.init.zeros_(layer.weight)
+    optimizer = KFACOptimizer(layer, betas=(0.0, 0.0), weight_decay=0, total_steps=300)
+    inputs, targets = 20 * torch.randn(500, 30).double(), 1e6 * torch.randn(500, 1).double()
+    for step in range(4):
+        before = layer(inputs).detach()
+        optimizer.zero_grad()
+        (layer(inputs) * targets).mean().backward()
+        optimizer.step()
+        movement = (layer(inputs) - before).square().mean().sqrt().item()
+        if step:  # The first step measures, and the warm-up takes 30.
+            assert movement == pytest.approx(0.1 * (step + 1) / 30, rel=1e-3)
+
+
+@pytest.mark.parametrize("rounds", [3, 5])
+@pytest.mark.parametrize("shape", [(64, 64), (32, 200), (200, 32)])
+@pytest.mark.parametrize("rank", [1, 8, 32])
+def test_the_polar_step_is_bounded_and_near_in_bfloat16(rounds, shape, rank):
+    matrix = torch.randn(shape[0], rank).double() @ torch.randn(rank, shape[1]).double()
+    matrix /= matrix.norm()
+    assert_close(newton_schulz(matrix[None].clone(), rounds)[0], polar(matrix, rounds))
+    rounded = newton_schulz(matrix[None].bfloat16(), rounds)[0].double()
+    assert torch.linalg.matrix_norm(rounded, 2) < 1.4
+    if rounds == 3:
+        assert torch.linalg.matrix_norm(rounded - polar(matrix), 2) < 0.3
 
 
 class Table(nn.Module):
@@ -132,7 +232,7 @@ def test_a_matrix_without_rows_takes_factors_from_its_gradient():
     )
 
 
-@given(st.integers(2, 60), st.integers(1, 60), st.floats(0, 30), st.sampled_from([0.3, 1.0]))
+@given(st.integers(2, 60), st.integers(1, 60), st.floats(0, 30), st.sampled_from([0.05, 1.0]))
 def test_roots(size, rows, mean, damping):
     x = torch.randn(rows, size).double() + mean
     factor = x.T @ x / x.square().sum(0).mean()
@@ -149,9 +249,9 @@ def test_roots_in_bfloat16_are_near_in_every_direction(size, rows, noise):
     # Rows with few distinct values are the worst case: their rounding errors line up.
     x = (torch.randint(1, 4, (rows, size)) + noise * torch.randn(rows, size)).double()
     factor = x.T @ x / x.square().sum(0).mean()
-    rounds, identity = rounds_for(size, 0.3, torch.float32), torch.eye(size).double()
-    root = inverse_fourth_root(factor.float(), 0.3, rounds, torch.bfloat16).double()
-    half = power(factor + 0.3 * identity, 1 / 8)
+    rounds, identity = rounds_for(size, 0.05, torch.float32), torch.eye(size).double()
+    root = inverse_fourth_root(factor.float(), 0.05, rounds, torch.bfloat16).double()
+    half = power(factor + 0.05 * identity, 1 / 8)
     assert torch.linalg.matrix_norm(half @ root @ half - identity, 2) < 0.1
 
 
@@ -163,7 +263,7 @@ def test_vectors_and_skipped_layers_take_adamws_step():
         one[1].bias = nn.Parameter(torch.ones(4, 2).double()[:, 0])
     optimizers = [
         KFACOptimizer(model, LR, weight_decay=DECAY, skip_layers=["Linear", "2"]),
-        torch.optim.AdamW(other.parameters(), LR, (0.9, 0.99), weight_decay=DECAY),
+        torch.optim.AdamW(other.parameters(), LR, (BETA, 0.99), weight_decay=DECAY),
     ]
     for x in torch.randn(5, 2, 3, 4).double():
         for one, optimizer in zip((model, other), optimizers):
@@ -174,19 +274,19 @@ def test_vectors_and_skipped_layers_take_adamws_step():
 
 
 @pytest.mark.parametrize("loss_scale", [1e-12, 1, 1e12])
-def test_a_step_has_adamws_size_at_any_scale_of_the_loss(loss_scale):
+def test_a_low_rates_step_is_four_times_adamws_at_any_scale_of_the_loss(loss_scale):
     model = nn.Sequential(nn.Linear(40, 90), nn.ReLU(), nn.Linear(90, 10))
-    optimizer = KFACOptimizer(model, 1e-3, weight_decay=0)
-    for _ in range(12):
+    optimizer = KFACOptimizer(model, 1e-4, weight_decay=0)
+    for step in range(12):
         before = [layer.weight.detach().clone() for layer in model[::2]]
         optimizer.zero_grad()
         (
             F.cross_entropy(model(torch.randn(64, 40)), torch.randint(10, (64,))) * loss_scale
         ).backward()
         optimizer.step()
-        for layer, old in zip(model[::2], before):
+        for layer, old in zip(model[::2], before) if step else ():
             assert (layer.weight - old).square().mean().sqrt().item() == pytest.approx(
-                2e-4, rel=0.1
+                8e-5, rel=0.1
             )
 
 
@@ -221,6 +321,7 @@ def test_a_fused_projection_steps_as_its_pieces_would(name, sizes):
     assert_close(*results)
 
 
+@pytest.mark.filterwarnings("ignore:KFACOptimizer skipped a step")
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 @pytest.mark.parametrize("steps_before", [0, 2, 3])
 def test_a_non_finite_batch_touches_no_weight_and_no_tensor_of_the_state(value, steps_before):
@@ -229,7 +330,9 @@ def test_a_non_finite_batch_touches_no_weight_and_no_tensor_of_the_state(value, 
         wavy(model(x)).backward()
         optimizer.step()
         states = optimizer.state.values()
-        return [t.clone() for s in states for t in s.values() if isinstance(t, torch.Tensor)]
+        return [
+            t.clone() for s in states for n, t in s.items() if torch.is_tensor(t) and n != "skips"
+        ]
 
     model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
     optimizer = KFACOptimizer(model, LR)

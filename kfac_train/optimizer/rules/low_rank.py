@@ -17,7 +17,7 @@ from kfac_train.optimizer.rules.matrix import Live, MatrixRule, squares_along, t
 
 # The rest is taken to hold at least this share of the squared norm, which rounding cannot resolve.
 MIN_REST = 0.01
-# A multiple of the mean squared singular value. It keeps the basis whole if the matrix has low rank.
+# A multiple of the mean squared singular value. It keeps the basis whole for a low-rank matrix.
 SHIFT = 0.05
 
 

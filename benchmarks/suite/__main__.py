@@ -1,0 +1,140 @@
+"""KFACOptimizer with no settings against tuned and untuned rivals, on fifteen small problems.
+
+    python -m benchmarks.suite DATA
+
+DATA holds cifar10/, tinyshakespeare/ and wikitext-2-small/. Finished runs are kept in
+benchmarks/results/suite, so the command resumes, and several can run on different --problems.
+"""
+
+import argparse
+import math
+import statistics
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from benchmarks.suite.problem import held_out_loss, train
+from benchmarks.suite.runs import PROBLEMS, RESULTS, Runs, single_thread, untuned
+from benchmarks.suite.scores import SHORTER, Score, StepsNeeded, score, steps_to
+from benchmarks.suite.search import tuned_settings
+from kfac_train.comparison.report import table
+
+# Each of our arms, and a rival that it should be ahead of.
+DUELS = [
+    ("Ours, untuned", "Tuned AdamW"),
+    ("Ours, untuned", "Tuned Muon"),
+    ("Ours, untuned", "Prodigy"),
+    ("Ours, untuned", "Schedule-free"),
+    ("Ours, no schedule", "AdamW's defaults"),
+    ("Ours, AdamW's rate", "Tuned AdamW"),
+]
+LONG_RUN = "cnn", 20_000
+
+
+class Result(NamedTuple):
+    scores: dict[str, Score]
+    steps_to_muon: StepsNeeded
+    steps_to_adamw: StepsNeeded
+    # At a tenth of AdamW's best rate, our fall in loss over AdamW's.
+    progress: float
+    settings: str
+
+
+def measure(runs: Runs) -> Result:
+    adamw, muon = tuned_settings(runs, "adamw"), tuned_settings(runs, "muon")
+    named = {name: value for name, value in adamw.items() if name in ("lr", "hold")}
+    scores = {
+        "Ours, untuned": score(runs, "untuned"),
+        "Tuned AdamW": score(runs, "adamw", adamw),
+        "Tuned Muon": score(runs, "muon", muon),
+        "Prodigy": score(runs, "prodigy"),
+        "Schedule-free": score(runs, "schedule_free"),
+        "Ours, no schedule": score(runs, "unscheduled"),
+        "AdamW's defaults": score(runs, "default_adamw"),
+        "Ours, AdamW's rate": score(runs, "at_rate", named),
+    }
+    tenth = {"lr": adamw["lr"] / 10}
+    ours, theirs = score(runs, "at_rate", named | tenth), score(runs, "adamw", adamw | tenth)
+    progress = (runs.first_loss - ours.loss) / (runs.first_loss - theirs.loss)
+    steps = (steps_to(runs, scores[rival]) for rival in ("Tuned Muon", "Tuned AdamW"))
+    return Result(scores, next(steps), next(steps), progress, f"AdamW {adamw}, Muon {muon}")
+
+
+def main_table(all_runs: dict[str, Runs], results: dict[str, Result]) -> str:
+    rows = [
+        [
+            PROBLEMS[name].title + " †" * PROBLEMS[name].is_set_aside,
+            f"{all_runs[name].problem.steps:,} of {all_runs[name].problem.batch}",
+            *(result.steps_to_adamw, result.steps_to_muon, *result.scores.values()),
+            f"{result.progress:.2f}",
+        ]
+        for name, result in results.items()
+    ]
+    arms = next(iter(results.values())).scores
+    header = ["Problem", "Steps", "Our steps / AdamW's", "Our steps / Muon's", *arms]
+    return table([*header, "Progress at a tenth of that rate"], [list(map(str, r)) for r in rows])
+
+
+def verdicts(results: dict[str, Result]) -> list[str]:
+    lines = []
+    for ours, rival in DUELS:
+        found = {n: r.scores[ours].against(r.scores[rival]) for n, r in results.items()}
+        counts = Counter(found.values())
+        others = ", ".join(f"{n} {verdict}" for n, verdict in found.items() if verdict != "ahead")
+        lines.append(f"- {ours}, against {rival}: ahead on {counts['ahead']}. {others}".strip())
+    for rival, field in (("AdamW", "steps_to_adamw"), ("Muon", "steps_to_muon")):
+        shares = {name: getattr(result, field).share for name, result in results.items()}
+        aside = [share for name, share in shares.items() if PROBLEMS[name].is_set_aside]
+        lines.append(
+            f"- Our steps over tuned {rival}'s, with each bound taken at its value: "
+            f"{statistics.geometric_mean(shares.values()):.2f} in geometric mean, and "
+            f"{statistics.geometric_mean(aside or [math.nan]):.2f} on the problems marked †."
+        )
+    return lines
+
+
+def forgetting(runs: Runs) -> str:
+    untrained = held_out_loss(runs.problem, train(runs.problem, untuned, 0, 0), "original")
+    rows = [["Before fine-tuning", f"{runs.first_loss:.3f}", f"{untrained:.3f}"]]
+    arms = [
+        (f"Tuned {a}", a.lower(), tuned_settings(runs, a.lower()), 1.0) for a in ("AdamW", "Muon")
+    ]
+    arms += [(f"Ours, {share:.0%} of the steps", "untuned", {}, share) for share in (1.0, *SHORTER)]
+    for title, *run in arms:
+        rows.append([title, *(str(score(runs, *run, split=s)) for s in ("test", "original"))])  # type: ignore[arg-type, misc]
+    return table(["Pythia-14M", "Shakespeare", "Wikipedia"], rows)
+
+
+def long_run(runs: Runs) -> str:
+    share = LONG_RUN[1] / runs.problem.steps
+    ours, adamw = (score(runs, a, share=share, seeds=[1]) for a in ("unscheduled", "default_adamw"))
+    return (
+        f"After {LONG_RUN[1]:,} steps of {LONG_RUN[0]} with no settings and no schedule, on one "
+        f"seed, our loss is {ours} and AdamW's is {adamw}."
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--problems", nargs="+", default=list(PROBLEMS), choices=list(PROBLEMS))
+    options = parser.parse_args()
+    single_thread()
+    all_runs = {name: Runs(name, PROBLEMS[name].build(options.data)) for name in options.problems}
+    results = {name: measure(runs) for name, runs in all_runs.items()}
+    parts = [main_table(all_runs, results), "\n".join(verdicts(results))]
+    parts += [forgetting(all_runs["pythia"])] if "pythia" in all_runs else []
+    parts += [long_run(all_runs[LONG_RUN[0]])] if LONG_RUN[0] in all_runs else []
+    parts += ["\n".join(f"- {name}: {result.settings}" for name, result in results.items())]
+    print(text := "\n\n".join(parts))
+    print(f"\n{sum(len(runs.reused) for runs in all_runs.values())} stored runs were reused.")
+    if len(results) == len(PROBLEMS):
+        (RESULTS / "table.md").write_text(f"{text}\n\nWith torch {torch.__version__}.\n")
+        for runs in all_runs.values():
+            runs.forget_stale()
+
+
+if __name__ == "__main__":
+    main()
