@@ -118,9 +118,12 @@ class SketchedSide(Side):
 
 
 def cosine_basis(size: int, rank: int, like: Tensor) -> Tensor:
-    """Orthonormal columns to start a subspace iteration from. They need no random generator."""
+    """Orthonormal columns to start a subspace iteration from. They need no random generator.
+
+    None is constant, since a softmax or a LayerNorm leaves exactly nothing along that direction.
+    """
     rows, columns = (torch.arange(n, device=like.device, dtype=like.dtype) for n in (size, rank))
-    basis = torch.outer(rows + 0.5, columns * (math.pi / size)).cos_()
+    basis = torch.outer(rows + 0.5, (columns + 0.5) * (math.pi / size)).cos_()
     return basis / torch.linalg.vector_norm(basis, dim=0)
 
 

@@ -31,17 +31,22 @@ def apply_steps(
             torch._foreach_copy_([weights[i] for i in copied], [exact[i] for i in copied])
     else:
         errors = [local(state[ROUNDING_ERROR]) for state in states]
-        torch._foreach_addcmul_(exact, exact, laid_out_like(errors, steps), value=UNIT)
+        # A skipped step adds no error in, or a value halfway between two could round the other way.
+        added, kept = laid_out_like(errors, steps), skip.to(steps[0])
+        old = torch._foreach_mul(added, kept)
+        torch._foreach_sub_(added, old)
+        torch._foreach_addcmul_(exact, exact, added, value=UNIT)
         descend(exact, steps, rate, decay, skip)
         torch._foreach_copy_(list(weights), exact)
-        _store_rounding_errors(errors, exact, laid_out_like(weights, steps))
+        _to_rounding_errors(exact, laid_out_like(weights, steps))
+        torch._foreach_add_(exact, old)
+        torch._foreach_copy_(errors, exact)
     # The fused kernel does not tell autograd that the weights have changed.
     torch.autograd.graph.increment_version(weights)
 
 
-def _store_rounding_errors(
-    errors: list[Tensor], exact: list[Tensor], rounded: list[Tensor]
-) -> None:
+def _to_rounding_errors(exact: list[Tensor], rounded: list[Tensor]) -> None:
+    """It overwrites both."""
     torch._foreach_sub_(exact, rounded)
     torch._foreach_add_(rounded, 1e-37)  # A weight of zero has no relative error.
     torch._foreach_div_(exact, rounded)
@@ -49,4 +54,3 @@ def _store_rounding_errors(
     torch._foreach_clamp_min_(exact, -32767)
     torch._foreach_clamp_max_(exact, 32767)
     torch._foreach_round_(exact)
-    torch._foreach_copy_(errors, exact)

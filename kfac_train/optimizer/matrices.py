@@ -80,12 +80,12 @@ class Piece:
         """From a stack of whole weights, as (weights × groups, rows, columns)."""
         if self.is_whole_weight:
             return stack.view(-1, *self.rule.shape)
-        return self._view(stack).reshape(-1, *self.rule.shape).contiguous()
+        copy = self._view(stack).clone(memory_format=torch.contiguous_format)
+        return copy.view(-1, *self.rule.shape)
 
     def write(self, stack: Tensor, matrices: Tensor) -> None:
         view = self._view(stack)
-        if matrices.data_ptr() != view.data_ptr():  # A rule may have worked in place.
-            view.copy_(matrices.view(view.shape))
+        view.copy_(matrices.view(view.shape))
 
 
 class MatrixWeight:

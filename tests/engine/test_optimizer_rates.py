@@ -135,9 +135,9 @@ def test_total_steps_gives_a_warm_up_and_a_decay(lr):
 
 @pytest.mark.parametrize("scale", [2.0**-30, 1e8])
 def test_the_automatic_rate_does_not_depend_on_the_scale_of_the_loss(scale, rung):
-    scaled = train(*build(), STEPS, loss=lambda model, x: scale * loss_of(model, x))
-    expected = train(*build(), STEPS)
-    assert distance(scaled, expected) < 0.01 * distance(weights(net()), expected)
+    scaled = train(*build(torch.float64), STEPS, loss=lambda model, x: scale * loss_of(model, x))
+    expected = train(*build(torch.float64), STEPS)
+    assert distance(scaled, expected) < 1e-6 * distance(weights(net()), expected)
 
 
 @pytest.mark.parametrize("lr", [None, 0.01])

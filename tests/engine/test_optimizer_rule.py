@@ -41,7 +41,9 @@ def eye(size):
 
 
 def cosines(size, rank):
-    return torch.from_numpy(scipy.fft.dct(eye(size).numpy(), norm="ortho", axis=0)[:rank].T.copy())
+    return torch.from_numpy(
+        scipy.fft.dct(eye(size).numpy(), 4, norm="ortho", axis=0)[:rank].T.copy()
+    )
 
 
 class DenseCovariance:
