@@ -7,9 +7,9 @@ BIN = $(VENV)/bin
 demo: $(VENV)/.installed
 	$(BIN)/python benchmarks/make_code_corpus.py data/python-source
 	$(BIN)/python -m kfac_train.compare lm --data data/python-source --model llama --layers 2 \
-		--width 96 --heads 3 --context 128 --max-steps 200 --val-tokens 65536 \
-		--arms kfac-optimizer muon adamw --baselines adamw --budgets 0.3 0.45 0.65 \
-		--curve-points 2 --timing-steps 100
+		--width 96 --heads 3 --context 128 --batch-size 8 --max-steps 100 --val-tokens 32768 \
+		--arms kfac-optimizer muon adamw --baselines adamw muon --trials 6 --search-holdout 0.005 \
+		--budgets 0.4 0.7 1.4 --curve-points 1 --timing-steps 60
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal

@@ -1,8 +1,8 @@
 """KFACOptimizer on architectures drawn at random from `transformers` and `timm`.
 
-Each takes 20 steps on one batch at AdamW's default rate. An architecture is passed over only if
-it cannot be built small, or fails without the optimizer. Shares are of the weights with two or
-more dimensions that get a gradient.
+Each takes 6 steps on one batch with no settings. An architecture is passed over only if
+it cannot be built small, or fails without the optimizer. Shares are of all trainable
+weights.
 """
 
 import argparse
@@ -26,7 +26,7 @@ COUNTS = {
     "vision-language": 3,
     "image": 8,
 }
-STEPS = 20
+STEPS = 6
 MAX_ACTIVATIONS = 20_000_000
 
 
@@ -51,20 +51,17 @@ def working_case(kind: str, name: str) -> Case | None:
 
 
 def measure(case: Case) -> list[str]:
-    optimizer, losses, trained = KFACOptimizer(case.model), [], set()
+    optimizer, losses = KFACOptimizer(case.model), []
     for _ in range(STEPS):
         optimizer.zero_grad()
         (loss := case.loss()).backward()
         optimizer.step()
         losses.append(loss.item())
-        trained |= {p for p in case.model.parameters() if p.ndim > 1 and p.grad is not None}
-    states = {weight: optimizer.state[weight] for weight in trained}
-    total = sum(weight.numel() for weight in trained)
-    covered = sum(w.numel() for w, state in states.items() if "exp_avg" not in state)
-    with_rows = sum(w.numel() for w, state in states.items() if state.get("has_rows"))
+    report = optimizer.report()
+    with_samples = sum(layer.weights for layer in report.layers if layer.has_rows)
     return [
-        f"{covered / total:.1%}",
-        f"{with_rows / total:.1%}",
+        f"{report.covered_share:.1%}",
+        f"{with_samples / report.trainable_weights:.1%}",
         f"{losses[0]:.2f} to {losses[-1]:.2f}",
     ]
 
@@ -88,7 +85,7 @@ def main() -> None:
             torch.manual_seed(0)
             rows.append([kind, name, *measure(case)])
             print(*rows[-1], file=sys.stderr)
-    print(table(["kind", "architecture", "covered", "with rows", "loss"], rows))
+    print(table(["kind", "architecture", "covered", "with samples", "loss"], rows))
     print(f"\n{passed_over} more were drawn and passed over.")
 
 

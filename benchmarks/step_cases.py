@@ -15,7 +15,14 @@ from kfac_train.models.resnet import CifarResNet
 PERIOD = 10
 # Past K-FAC's dense start, and a multiple of its period.
 WARM_UP_STEPS = 10
-GPT2_LAYERS = {"gpt2": 12, "distilgpt2": 6}
+# "lora" is distilgpt2 with adapters. All have the shapes of the public models, and random weights.
+TEXT_MODELS = ("gpt2", "distilgpt2", "lora", "minilm", "llama")
+LLAMA: dict[str, Any] = {
+    "num_hidden_layers": 12,
+    "hidden_size": 768,
+    "intermediate_size": 2048,
+    "num_attention_heads": 12,
+}
 
 
 class Case(NamedTuple):
@@ -24,16 +31,26 @@ class Case(NamedTuple):
     baseline: str
 
 
+def _text_model(name: str) -> Any:
+    import peft
+    import transformers as hf
+
+    if name == "minilm":
+        shape = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6}
+        return hf.BertForSequenceClassification(hf.BertConfig(**shape))  # type: ignore[arg-type]
+    if name == "llama":
+        return hf.LlamaForCausalLM(hf.LlamaConfig(**LLAMA, use_cache=False))
+    model = hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=12 if name == "gpt2" else 6, use_cache=False))
+    adapters = peft.LoraConfig(r=8, target_modules="all-linear", fan_in_fan_out=True)
+    return peft.get_peft_model(model, adapters) if name == "lora" else model
+
+
 def build_case(name: str, batch: int, context: int, device: torch.device) -> Case:
     torch.manual_seed(0)
-    if name in GPT2_LAYERS:
-        from transformers import GPT2Config, GPT2LMHeadModel
-
-        tokens = torch.randint(50_000, (batch, context), device=device)
-        config = GPT2Config(n_layer=GPT2_LAYERS[name], use_cache=False)
-        return Case(
-            GPT2LMHeadModel(config).to(device), lambda m: m(tokens, labels=tokens).loss, "adamw"
-        )
+    if name in TEXT_MODELS:
+        tokens = torch.randint(30_000, (batch, context), device=device)
+        labels = tokens[:, 0] % 2 if name == "minilm" else tokens
+        return Case(_text_model(name).to(device), lambda m: m(tokens, labels=labels).loss, "adamw")
     size = 32 if name == "resnet20" else 224
     model = CifarResNet(20) if name == "resnet20" else torchvision.models.get_model(name)
     images = torch.randn(batch, size, size, 3, device=device).permute(0, 3, 1, 2)
@@ -46,9 +63,16 @@ class Step:
     """One of the recipes' optimizers on a case, with nothing else around it."""
 
     def __init__(
-        self, case: Case, arm: str, *, bfloat16: bool = False, compile: bool = False, **kfac: Any
+        self,
+        case: Case,
+        arm: str,
+        *,
+        bfloat16: bool = False,
+        compile: bool = False,
+        accumulate: int = 1,
+        **kfac: Any,
     ) -> None:
-        self.case, self.bfloat16 = case, bfloat16
+        self.case, self.bfloat16, self.accumulate = case, bfloat16, accumulate
         period = PERIOD if arm == "kfac" else ARMS[arm].flags.get("kfac_update_freq")
         options = UpdateOptions(
             lr=1e-4, muon_companion_lr=1e-4, kfac_update_freq=period, compile=compile
@@ -63,7 +87,6 @@ class Step:
         self.phases = {"forward": self._forward, "backward": self._backward, "update": self._update}
 
     def _forward(self) -> None:
-        self.optimizer.zero_grad()
         device = next(self.case.model.parameters()).device
         with torch.autocast(device.type, torch.bfloat16, enabled=self.bfloat16):
             self.loss = self.case.loss(self.run)
@@ -75,7 +98,10 @@ class Step:
         if self.preconditioner and not self.preconditioner.step():
             raise RuntimeError("a batch was not finite, so the step is not a whole one")
         self.optimizer.step()
+        self.optimizer.zero_grad()
 
     def __call__(self) -> None:
-        for phase in self.phases.values():
-            phase()
+        for _ in range(self.accumulate):
+            self._forward()
+            self._backward()
+        self._update()

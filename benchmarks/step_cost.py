@@ -1,8 +1,9 @@
 """The cost of a step under each optimizer, interleaved, and where its time goes.
 
-On a card the defaults are GPT-2 at 16 x 1,024 tokens and ResNet-50 at batch 256, in bfloat16 and
-compiled. On a CPU they are ResNet-20 at batch 128, in float32. Times are means over whole periods
-of 10 steps, after K-FAC's dense start.
+On a card the defaults are a Llama of 134M weights at 4 x 1,024 tokens and ResNet-50 at batch 256,
+in bfloat16 and compiled. Add `--models llama --batch 16 --accumulate 8` for 128k tokens a step. On a
+CPU the default is ResNet-20 at batch 128, in float32. Times are means over whole periods of 10 steps,
+after the frequent refreshes of the first 10.
 """
 
 import argparse
@@ -11,7 +12,7 @@ from collections import Counter
 from typing import Any
 
 import torch
-from step_cases import PERIOD, WARM_UP_STEPS, Step, build_case
+from step_cases import PERIOD, TEXT_MODELS, WARM_UP_STEPS, Step, build_case
 
 from kfac_train.comparison.report import table
 from kfac_train.comparison.timing import describe_machine, time_interleaved
@@ -19,16 +20,18 @@ from kfac_train.runtime import distributed
 from kfac_train.runtime.allocator import keep_freed_memory
 
 ARMS = ("kfac", "kfac-optimizer", "muon")
-BATCHES = {"resnet20": 128, "resnet50": 256, "gpt2": 16}
+BATCHES = {"resnet20": 128, "resnet50": 256, "gpt2": 16, "llama": 4, "minilm": 32}
 # The first is a part of backward, and the rest of the update.
 CURVATURE_PHASES = ("statistics", "factors", "decomposition", "preconditioning")
 
 
 def profile(step: Step) -> list[str]:
-    """Milliseconds per step, over one period. A card is waited for after each phase."""
+    """Milliseconds per step of one batch, over one period. A card is waited for after each phase."""
     seconds: Counter[str] = Counter()
     measured: Any = step.preconditioner or step.optimizer
-    timer = measured._observer.timer if hasattr(measured, "_observer") else None
+    attached = measured._binding.attachment if hasattr(measured, "_binding") else None
+    observer = attached.observer if attached else getattr(measured, "_observer", None)
+    timer = observer and observer.timer
     for _ in range(PERIOD):
         if timer:
             timer.start(with_layers=False)
@@ -45,7 +48,9 @@ def measure(name: str, options: argparse.Namespace, device: torch.device) -> str
     def build(arm: str | None) -> tuple[str, Step]:
         case = build_case(name, batch, options.context, device)
         arm = arm or options.baseline or case.baseline
-        return arm, Step(case, arm, bfloat16=options.bf16, compile=options.compile)
+        return arm, Step(
+            case, arm, bfloat16=options.bf16, compile=options.compile, accumulate=options.accumulate
+        )
 
     steps = dict(map(build, (None, *options.arms)))
     time_interleaved(steps, WARM_UP_STEPS)
@@ -65,13 +70,14 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     device = distributed.choose_device(parser.parse_known_args()[0].device)
     on_card = device.type == "cuda"
-    models = ["gpt2", "resnet50"] if on_card else ["resnet20"]
+    models = ["llama", "resnet50"] if on_card else ["resnet20"]
     parser.add_argument(
-        "--models", nargs="+", default=models, help="also distilgpt2, or torchvision's"
+        "--models", nargs="+", default=models, help=f"{', '.join(TEXT_MODELS)}, or torchvision's"
     )
     parser.add_argument("--arms", nargs="+", default=ARMS, choices=ARMS)
     parser.add_argument("--baseline", choices=("sgd", "adamw"))
     parser.add_argument("--batch", type=int)
+    parser.add_argument("--accumulate", type=int, default=1, help="batches in a step")
     parser.add_argument("--context", type=int, default=1024 if on_card else 64)
     parser.add_argument("--periods", type=int, default=4)
     parser.add_argument("--bf16", action=switch, default=on_card)

@@ -1,71 +1,78 @@
-"""What each step asks of a GPU: operations, waits of the host, and products. Exact on any machine.
+"""What KFACOptimizer's step asks of a GPU, counted on the meta device, and so exact on any machine.
 
     PYTHONPATH=tests python benchmarks/step_counts.py
 
-The models run under bfloat16 autocast, and their stacks and inverses are as on a card.
+Products are those of `step()` and of the hooks, with a refresh in every ten steps.
 """
 
+from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
 import torchvision
 from budget import count
+from step_cases import LLAMA, PERIOD
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from kfac_train import KFAC, KFACOptimizer
+from kfac_train import KFACOptimizer
 from kfac_train.comparison.report import table
-from kfac_train.curvature import stacks
-from kfac_train.models.resnet import CifarResNet
-from kfac_train.preconditioner import solver
 
-PLAIN_STEP, REFRESH_STEP = 3, 4
-
-
-def llama(layers: int) -> Any:
-    shape = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
-    return AutoModelForCausalLM.from_config(
-        LlamaConfig(vocab_size=64, num_hidden_layers=layers, **shape)
-    )
+# With these counted from 0, step 3 is a plain one and step 4 is a refresh.
+STEPS = 5
+IMAGE_MODELS = ("resnet50", "efficientnet_b0", "convnext_tiny", "vit_b_32")
 
 
-def counts(model: Any, inputs: torch.Tensor, door: str) -> list[object]:
-    stepper: Any = KFACOptimizer(model, 1e-4, update_freq=10) if door == "KFACOptimizer" else None
-    stepper = stepper or KFAC(model, torch.optim.SGD(model.parameters()), update_freq=10)
-    budgets = []
-    for _ in range(REFRESH_STEP + 1):
+def llama(tokens: int) -> tuple[Any, torch.Tensor]:
+    model = AutoModelForCausalLM.from_config(LlamaConfig(**LLAMA), attn_implementation="eager")
+    return model, torch.zeros(tokens // 512, 512, dtype=torch.long)
+
+
+def image_model(name: str) -> tuple[Any, torch.Tensor]:
+    with torch.device("cpu"):
+        model = torchvision.models.get_model(name)
+    return model.to("meta"), torch.zeros(2, 3, 224, 224)
+
+
+def counts(build: Callable[[Any], tuple[Any, torch.Tensor]], argument: Any) -> list[object]:
+    with torch.device("meta"):
+        model, inputs = build(argument)
+
+    def run_passes() -> None:
         model.zero_grad()
-        with torch.autocast("cpu"):
-            output = model(inputs)
-        getattr(output, "logits", output).sin().mean().backward()
-        with count() as budget:
-            stepper.step()
-        budgets.append(budget)
-    stepper.close()
-    plain, refresh = budgets[PLAIN_STEP], budgets[REFRESH_STEP]
-    flops = [f"{plain.flops[dtype] / 1e9:.1f}" for dtype in (torch.bfloat16, torch.float32)]
-    return [door, plain.operations, refresh.operations, refresh.host_reads, *flops]
+        output = model(inputs)
+        getattr(output, "logits", output).sum().backward()
+
+    # torch's counter knows convolutions, and ours knows the products in place that the hooks use.
+    with FlopCounterMode(display=False) as own_passes:
+        run_passes()
+    optimizer, passes, steps = KFACOptimizer(model), [], []
+    for _ in range(STEPS):
+        with count() as during_passes:
+            run_passes()
+        with count() as during_step:
+            optimizer.step()
+        passes.append(during_passes.flops.total())
+        steps.append(during_step)
+    *_, plain, refresh = steps
+    hooks = passes[-1] - passes[-2]
+    flops = ((PERIOD - 1) * plain.flops.total() + refresh.flops.total() + hooks) / PERIOD
+    report = optimizer.report()
+    return [
+        next(rule for rule in report.rules if rule != "embedding"),
+        f"{report.covered_share:.1%}",
+        f"{flops / own_passes.get_total_flops():.2f}",
+        f"{report.memory_bytes / (8 * report.trainable_weights):.2f}",
+        f"{plain.operations:,} / {refresh.operations:,}",
+        plain.host_reads + refresh.host_reads,
+    ]
 
 
 def main() -> None:
-    tokens, images = torch.arange(16)[None], torch.randn(2, 3, 32, 32)
-    cases = {
-        "Llama, 3 layers of width 32": (llama(3), tokens),
-        "Llama, 12 layers of width 32": (llama(12), tokens),
-        "ResNet-20": (CifarResNet(20), images),
-        "ResNet-50": (torchvision.models.resnet50(), images),
-    }
-    with (
-        mock.patch.object(stacks, "MAX_ELEMENTS_ON_CPU", stacks.MAX_ELEMENTS),
-        mock.patch.object(solver, "is_on_host", return_value=False),
-    ):
-        rows = [
-            [name, *counts(*case, door)]
-            for name, case in cases.items()
-            for door in ("KFAC", "KFACOptimizer")
-        ]
-    header = ["", "", "operations, plain step", "refresh step", "host reads"]
-    print(table([*header, "GFLOP in a plain step, bfloat16", "float32"], rows))
+    rows = [[f"Llama, {n:,} tokens", *counts(llama, n)] for n in (512, 4096, 32768)]
+    rows += [[f"{name}, batch 2", *counts(image_model, name)] for name in IMAGE_MODELS]
+    header = ["Model", "Commonest rung", "Covered", "Our products / the passes'", "State / AdamW's"]
+    print(table([*header, "Operations, plain / refresh", "Waits"], rows))
 
 
 if __name__ == "__main__":
