@@ -1,9 +1,9 @@
 """The cost of a step under each optimizer, interleaved, and where its time goes.
 
 On a card the defaults are a Llama of 134M weights at 4 x 1,024 tokens and ResNet-50 at batch 256,
-in bfloat16 and compiled. Add `--models llama --batch 16 --accumulate 8` for 128k tokens a step. On a
-CPU the default is ResNet-20 at batch 128, in float32. Times are means over whole periods of 10 steps,
-after the frequent refreshes of the first 10.
+in bfloat16 and compiled. Add `--models llama --batch 16 --accumulate 8` for 128k tokens a step. On
+a CPU the default is ResNet-20 at batch 128, in float32. Times are means over whole periods of 10
+steps, after the frequent refreshes of the first 10.
 """
 
 import argparse
@@ -26,7 +26,7 @@ CURVATURE_PHASES = ("statistics", "factors", "decomposition", "preconditioning")
 
 
 def profile(step: Step) -> list[str]:
-    """Milliseconds per step of one batch, over one period. A card is waited for after each phase."""
+    """Milliseconds per step of one batch, in one period. Each phase waits for a card."""
     seconds: Counter[str] = Counter()
     measured: Any = step.preconditioner or step.optimizer
     attached = measured._binding.attachment if hasattr(measured, "_binding") else None

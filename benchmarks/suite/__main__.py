@@ -4,9 +4,11 @@
 
 DATA holds cifar10/, tinyshakespeare/ and wikitext-2-small/. Finished runs are kept in
 benchmarks/results/suite, so the command resumes, and several can run on different --problems.
+Only the timing pass needs an idle machine, and --no-timing leaves it out.
 """
 
 import argparse
+import itertools
 import math
 import statistics
 from collections import Counter
@@ -15,11 +17,15 @@ from typing import NamedTuple
 
 import torch
 
+from benchmarks.suite.plot import draw
 from benchmarks.suite.problem import held_out_loss, train
 from benchmarks.suite.runs import PROBLEMS, RESULTS, Runs, single_thread, untuned
-from benchmarks.suite.scores import SHORTER, Score, StepsNeeded, score, steps_to
+from benchmarks.suite.scores import SHORTER, Needed, Score, score, steps_to
 from benchmarks.suite.search import tuned_settings
+from benchmarks.suite.timing import step_costs
 from kfac_train.comparison.report import table
+from kfac_train.comparison.timing import describe_machine
+from kfac_train.runtime.allocator import keep_freed_memory
 
 # Each of our arms, and a rival that it should be ahead of.
 DUELS = [
@@ -30,19 +36,20 @@ DUELS = [
     ("Ours, no schedule", "AdamW's defaults"),
     ("Ours, AdamW's rate", "Tuned AdamW"),
 ]
+RIVALS = "AdamW", "Muon"
 LONG_RUN = "cnn", 20_000
 
 
 class Result(NamedTuple):
     scores: dict[str, Score]
-    steps_to_muon: StepsNeeded
-    steps_to_adamw: StepsNeeded
+    # By measure, "steps" or "seconds", and then by rival.
+    needed: dict[str, dict[str, Needed]]
     # At a tenth of AdamW's best rate, our fall in loss over AdamW's.
     progress: float
     settings: str
 
 
-def measure(runs: Runs) -> Result:
+def measure(runs: Runs, with_timing: bool) -> Result:
     adamw, muon = tuned_settings(runs, "adamw"), tuned_settings(runs, "muon")
     named = {name: value for name, value in adamw.items() if name in ("lr", "hold")}
     scores = {
@@ -58,22 +65,31 @@ def measure(runs: Runs) -> Result:
     tenth = {"lr": adamw["lr"] / 10}
     ours, theirs = score(runs, "at_rate", named | tenth), score(runs, "adamw", adamw | tenth)
     progress = (runs.first_loss - ours.loss) / (runs.first_loss - theirs.loss)
-    steps = (steps_to(runs, scores[rival]) for rival in ("Tuned Muon", "Tuned AdamW"))
-    return Result(scores, next(steps), next(steps), progress, f"AdamW {adamw}, Muon {muon}")
+    needed = {"steps": {rival: steps_to(runs, scores[f"Tuned {rival}"]) for rival in RIVALS}}
+    if with_timing:
+        costs = step_costs(runs.problem, {"adamw": adamw, "muon": muon})
+        needed["seconds"] = {r: needed["steps"][r].times(costs[r.lower()]) for r in RIVALS}
+    return Result(scores, needed, progress, f"AdamW {adamw}, Muon {muon}")
+
+
+def title(name: str) -> str:
+    return PROBLEMS[name].title + " †" * PROBLEMS[name].is_set_aside
 
 
 def main_table(all_runs: dict[str, Runs], results: dict[str, Result]) -> str:
     rows = [
         [
-            PROBLEMS[name].title + " †" * PROBLEMS[name].is_set_aside,
+            title(name),
             f"{all_runs[name].problem.steps:,} of {all_runs[name].problem.batch}",
-            *(result.steps_to_adamw, result.steps_to_muon, *result.scores.values()),
+            *(own[rival] for own in result.needed.values() for rival in RIVALS),
+            *result.scores.values(),
             f"{result.progress:.2f}",
         ]
         for name, result in results.items()
     ]
-    arms = next(iter(results.values())).scores
-    header = ["Problem", "Steps", "Our steps / AdamW's", "Our steps / Muon's", *arms]
+    first = next(iter(results.values()))
+    ratios = [f"Our {measure} / {rival}'s" for measure in first.needed for rival in RIVALS]
+    header = ["Problem", "Steps", *ratios, *first.scores]
     return table([*header, "Progress at a tenth of that rate"], [list(map(str, r)) for r in rows])
 
 
@@ -84,11 +100,11 @@ def verdicts(results: dict[str, Result]) -> list[str]:
         counts = Counter(found.values())
         others = ", ".join(f"{n} {verdict}" for n, verdict in found.items() if verdict != "ahead")
         lines.append(f"- {ours}, against {rival}: ahead on {counts['ahead']}. {others}".strip())
-    for rival, field in (("AdamW", "steps_to_adamw"), ("Muon", "steps_to_muon")):
-        shares = {name: getattr(result, field).share for name, result in results.items()}
+    for measure, rival in itertools.product(next(iter(results.values())).needed, RIVALS):
+        shares = {name: result.needed[measure][rival].share for name, result in results.items()}
         aside = [share for name, share in shares.items() if PROBLEMS[name].is_set_aside]
         lines.append(
-            f"- Our steps over tuned {rival}'s, with each bound taken at its value: "
+            f"- Our {measure} over tuned {rival}'s, with each bound taken at its value: "
             f"{statistics.geometric_mean(shares.values()):.2f} in geometric mean, and "
             f"{statistics.geometric_mean(aside or [math.nan]):.2f} on the problems marked †."
         )
@@ -98,12 +114,10 @@ def verdicts(results: dict[str, Result]) -> list[str]:
 def forgetting(runs: Runs) -> str:
     untrained = held_out_loss(runs.problem, train(runs.problem, untuned, 0, 0), "original")
     rows = [["Before fine-tuning", f"{runs.first_loss:.3f}", f"{untrained:.3f}"]]
-    arms = [
-        (f"Tuned {a}", a.lower(), tuned_settings(runs, a.lower()), 1.0) for a in ("AdamW", "Muon")
-    ]
+    arms = [(f"Tuned {a}", a.lower(), tuned_settings(runs, a.lower()), 1.0) for a in RIVALS]
     arms += [(f"Ours, {share:.0%} of the steps", "untuned", {}, share) for share in (1.0, *SHORTER)]
-    for title, *run in arms:
-        rows.append([title, *(str(score(runs, *run, split=s)) for s in ("test", "original"))])  # type: ignore[arg-type, misc]
+    for label, *run in arms:
+        rows.append([label, *(str(score(runs, *run, split=s)) for s in ("test", "original"))])  # type: ignore[arg-type, misc]
     return table(["Pythia-14M", "Shakespeare", "Wikipedia"], rows)
 
 
@@ -120,18 +134,26 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--problems", nargs="+", default=list(PROBLEMS), choices=list(PROBLEMS))
+    parser.add_argument("--no-timing", action="store_true")
     options = parser.parse_args()
+    keep_freed_memory()
     single_thread()
     all_runs = {name: Runs(name, PROBLEMS[name].build(options.data)) for name in options.problems}
-    results = {name: measure(runs) for name, runs in all_runs.items()}
+    results = {name: measure(runs, not options.no_timing) for name, runs in all_runs.items()}
     parts = [main_table(all_runs, results), "\n".join(verdicts(results))]
     parts += [forgetting(all_runs["pythia"])] if "pythia" in all_runs else []
     parts += [long_run(all_runs[LONG_RUN[0]])] if LONG_RUN[0] in all_runs else []
     parts += ["\n".join(f"- {name}: {result.settings}" for name, result in results.items())]
     print(text := "\n\n".join(parts))
     print(f"\n{sum(len(runs.reused) for runs in all_runs.values())} stored runs were reused.")
-    if len(results) == len(PROBLEMS):
-        (RESULTS / "table.md").write_text(f"{text}\n\nWith torch {torch.__version__}.\n")
+    if len(results) == len(PROBLEMS) and not options.no_timing:
+        machine = describe_machine(torch.device("cpu"))
+        (RESULTS / "table.md").write_text(f"{text}\n\n{machine}\n")
+        panels = {
+            kind: {r: {title(n): own.needed[kind][r] for n, own in results.items()} for r in RIVALS}
+            for kind in ("steps", "seconds")
+        }
+        draw(panels, RESULTS / "suite.png")
         for runs in all_runs.values():
             runs.forget_stale()
 

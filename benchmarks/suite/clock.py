@@ -1,4 +1,4 @@
-"""The seconds that KFACOptimizer, with no settings, needs to reach a tuned rival's final loss.
+"""The seconds that KFACOptimizer, with no settings, needs on the larger problems.
 
     python -m benchmarks.suite.clock DATA
 
@@ -7,21 +7,18 @@ optimizers. Only that pass needs an idle machine: with --no-timing, the training
 """
 
 import argparse
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.suite.problem import training_steps
-from benchmarks.suite.runs import ARMS, LARGER_PROBLEMS, PROBLEMS, RESULTS, Runs, single_thread
-from benchmarks.suite.scores import SEEDS, StepsNeeded, score, steps_to
+from benchmarks.suite.runs import LARGER_PROBLEMS, RESULTS, Runs, single_thread
+from benchmarks.suite.scores import SEEDS, score, steps_to
 from benchmarks.suite.search import tuned_settings
+from benchmarks.suite.timing import step_costs
 from kfac_train.comparison.report import table
-from kfac_train.comparison.timing import describe_machine, time_interleaved
+from kfac_train.comparison.timing import describe_machine
 from kfac_train.runtime.allocator import keep_freed_memory
-
-MAX_TIMED_STEPS = 100
 
 
 class Race(NamedTuple):
@@ -35,8 +32,6 @@ class Race(NamedTuple):
 _MUON = {"hold": 0.5, "momentum": 0.8, "weight_decay": 0.1}
 _CHANGES: list[dict[str, Any]] = [{"companion": 3.0}, {"momentum": 0.9}]
 RACES = {
-    "minilm": Race("adamw"),
-    "resnet18": Race("adamw"),
     "distilgpt2": Race("adamw", (1,), {"hold": 0.5}, []),
     "distilgpt2-lora": Race("adamw", (1,), {"hold": 0.5}, []),
     "llama-512": Race("muon", SEEDS, _MUON, _CHANGES),
@@ -44,21 +39,6 @@ RACES = {
     "llama-8192": Race("muon", (1,), _MUON | {"lr": 0.032}, _CHANGES[:1]),
     "resnet8": Race("muon", (1,), _MUON, _CHANGES[:1]),
 }
-
-
-def step_cost(runs: Runs, rival: str, settings: dict[str, Any], share: float) -> float:
-    """Ours over the rival's, from the first step of a run, so that early refreshes are counted."""
-    problem, steps = runs.problem, round(share * runs.problem.steps)
-
-    def stepper(arm: str, **own: Any) -> Callable[[], object]:
-        model = problem.make_model().train()
-        return training_steps(problem, model, ARMS[arm](model, steps, **own)).__next__
-
-    # The first round is thrown away. It pays for one-time work, such as choosing kernels.
-    for count in (2, min(steps, MAX_TIMED_STEPS)):
-        contenders = {"ours": stepper("untuned"), "rival": stepper(rival, **settings)}
-        seconds = time_interleaved(contenders, count)
-    return seconds["ours"] / seconds["rival"]
 
 
 def main() -> None:
@@ -71,7 +51,7 @@ def main() -> None:
     keep_freed_memory()
     rows, reused = [], 0
     for name in options.problems:
-        entry, race = (PROBLEMS | LARGER_PROBLEMS)[name], RACES[name]
+        entry, race = LARGER_PROBLEMS[name], RACES[name]
         runs = Runs(name, entry.build(options.data))
         settings = tuned_settings(runs, race.rival, race.alternatives, race.start)
         target = score(runs, race.rival, settings, seeds=race.seeds)
@@ -79,8 +59,8 @@ def main() -> None:
         row = [entry.title, f"{runs.problem.steps} of {runs.problem.batch}", len(race.seeds)]
         row += [f"{race.rival} {settings}", target, score(runs, "untuned", seeds=race.seeds), steps]
         if not options.no_timing:
-            cost = step_cost(runs, race.rival, settings, steps.share)
-            row += [f"{cost:.2f}", StepsNeeded(steps.share * cost, steps.bound)]
+            cost = step_costs(runs.problem, {race.rival: settings})[race.rival]
+            row += [f"{cost:.2f}", steps.times(cost)]
             runs.forget_stale()
         rows.append(list(map(str, row)))
         print(*rows[-1], sep=" | ", flush=True)
@@ -89,7 +69,7 @@ def main() -> None:
     header += [] if options.no_timing else ["Our step's cost / its", "Our seconds / its"]
     print(text := f"{table(header, rows)}\n\n{describe_machine(torch.device('cpu'))}\n")
     print(f"{reused} stored runs were reused.")
-    if len(rows) == len(RACES) and not options.no_timing:
+    if not options.no_timing:
         (RESULTS / "clock.md").write_text(text)
 
 

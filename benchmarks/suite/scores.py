@@ -54,7 +54,9 @@ def score(
     return Score(statistics.fmean(logs), statistics.stdev(logs) / math.sqrt(len(logs)))
 
 
-class StepsNeeded(NamedTuple):
+class Needed(NamedTuple):
+    """Our steps or seconds to a rival's final loss, over the rival's."""
+
     share: float
     # "≤" if even the shortest run reached the target, and ">" if even the longest missed it.
     bound: str = ""
@@ -62,8 +64,11 @@ class StepsNeeded(NamedTuple):
     def __str__(self) -> str:
         return f"{self.bound} {self.share:.2f}".strip()
 
+    def times(self, cost: float) -> "Needed":
+        return Needed(self.share * cost, self.bound)
 
-def steps_to(runs: Runs, target: Score, seeds: Sequence[int] = SEEDS) -> StepsNeeded:
+
+def steps_to(runs: Runs, target: Score, seeds: Sequence[int] = SEEDS) -> Needed:
     """Each length is a run of its own, with a whole schedule. The result is interpolated."""
 
     def gap(share: float) -> float:
@@ -72,6 +77,6 @@ def steps_to(runs: Runs, target: Score, seeds: Sequence[int] = SEEDS) -> StepsNe
     is_ahead, last = gap(1.0) <= 0, 1.0
     for share in SHORTER if is_ahead else LONGER:
         if (gap(share) <= 0) != is_ahead:
-            return StepsNeeded(last * (share / last) ** (gap(last) / (gap(last) - gap(share))))
+            return Needed(last * (share / last) ** (gap(last) / (gap(last) - gap(share))))
         last = share
-    return StepsNeeded(last, "≤" if is_ahead else ">")
+    return Needed(last, "≤" if is_ahead else ">")
