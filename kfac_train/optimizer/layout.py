@@ -47,10 +47,12 @@ class Layout:
         first = next(iter(self.layers_of or self.group_of or attachment.names), torch.empty(0))
         fan_ins = [x.outputs if x.is_embedding else x.inputs for x, *_ in self.layers_of.values()]
         self.device, self.dtype = first.device, working_dtype(first.dtype.to_real())
-        self.step_size = StepSize(fan_ins, self.device, self.dtype)
         self.weight_count = max(1, sum(p.numel() for p in self.group_of))
         self.is_sharded = any(map(is_sharded, self.group_of))
         self.position = {weight: index for index, weight in enumerate(self.layers_of)}
+        # In the model's own order, which groups of parameters need not keep.
+        in_order = [self.position[p] for p in attachment.model.parameters() if p in self.position]
+        self.step_size = StepSize(fan_ins, in_order[-1] if in_order else 0, self.device, self.dtype)
         self.matrices: dict[Tensor, MatrixWeight] = {}
         self.replicas: Ranks | None = None
         self._stacks: list[tuple[Distributor, list[WeightStack]]] | None = None

@@ -58,9 +58,14 @@ class PeakStep(NamedTuple):
 
 
 class StepSize:
-    def __init__(self, fan_ins: Sequence[int], device: torch.device, dtype: torch.dtype) -> None:
-        """For the optimizer's matrices, in order. An embedding's width stands for its fan-in."""
-        self._device, self._dtype = device, dtype
+    def __init__(
+        self, fan_ins: Sequence[int], head: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        """`fan_ins` are of the optimizer's matrices, and `head` is the index of the model's last.
+
+        An embedding's width stands for its fan-in.
+        """
+        self._head, self._device, self._dtype = head, device, dtype
         # A matrix that starts at or near zero is sized like one that starts as usual.
         self._floors = to_device([0.5 * fan_in**-0.5 for fan_in in fan_ins], device, dtype)
 
@@ -77,7 +82,9 @@ class StepSize:
 
         shortness = USUAL_STEPS / run_length
         spread = (scales.output_variance.amax().sqrt() / USUAL_SPREAD).clamp_min(1)
-        allowed = OUTPUT_MOVEMENT * shortness**MOVEMENT_POWER * spread / model_peak**3
+        # A trained output must be moved gently, but a new head's output has yet to be made.
+        caution = (model_peak**3).minimum(own_peaks[self._head].pow(8).clamp_min(1.25))
+        allowed = OUTPUT_MOVEMENT * shortness**MOVEMENT_POWER * spread / caution
         ceiling = MAX_FRACTION * shortness**CEILING_POWER * spread ** (1 / 3)
         movement = references.square().dot(scales.sensitivity).sqrt()
         excess = (scales.persistence.mean() - PERSISTENCE_THRESHOLD).clamp_min(0)
