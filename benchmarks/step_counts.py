@@ -20,7 +20,8 @@ from kfac_train.comparison.report import table
 
 # With these counted from 0, step 3 is a plain one and step 4 is a refresh.
 STEPS = 5
-IMAGE_MODELS = ("resnet50", "efficientnet_b0", "convnext_tiny", "vit_b_32")
+# torch overcounts the backward pass of grouped convolutions, which would flatter us.
+IMAGE_MODELS = ("resnet50", "vit_b_32")
 
 
 def llama(tokens: int) -> tuple[Any, torch.Tensor]:

@@ -40,11 +40,11 @@ PROBLEMS = {
     "minilm": Entry("Pretrained MiniLM", text.pretrained_encoder),
     "pythia": Entry("Pretrained Pythia-14M", text.pretrained_language_model),
     "lora": Entry("LoRA on Pythia-14M", text.lora),
+    "resnet18": Entry("Pretrained ResNet-18", images.pretrained_resnet),
     "batch-norm-cnn": Entry("CNN with BatchNorm", images.batch_norm_cnn, True),
     "llama-default": Entry("Llama, torch's weights", text.llama_default_weights, True),
     "denoiser": Entry("Denoiser", images.denoiser, True),
     "lstm": Entry("LSTM", text.lstm, True),
-    "resnet18": Entry("Pretrained ResNet-18", images.pretrained_resnet, True),
 }
 
 LARGER_PROBLEMS = {

@@ -64,7 +64,7 @@ def test_the_default_race_its_report_and_its_files(capsys):
             optimizer = eval(arm.python, {"torch": torch, "kfac_train": kfac_train, "model": model})
             if arm.trials:
                 schedule = torch.optim.lr_scheduler.LambdaLR(
-                    optimizer, lambda step: min(step + 1, (20 - step) / 19)
+                    optimizer, lambda step: min((step + 1) / 2, 1, (20 - step) / 12)
                 )
                 optimizer.register_step_post_hook(lambda *_: schedule.step())
             return optimizer
@@ -73,10 +73,10 @@ def test_the_default_race_its_report_and_its_files(capsys):
         assert again == pytest.approx(result.scores[arm.name], rel=1e-3)
 
 
-def test_a_rival_warms_up_and_decays_linearly():
+def test_a_rival_warms_up_holds_and_decays_linearly():
     seen = []
     race(scored_by(lambda rates, _: seen.append(rates) or 1.0), 100, arms="adamw", trials=0)
-    expected = [0.2, 0.4, 0.6, 0.8, 1.0, *(left / 95 for left in range(95, 0, -1))]
+    expected = [*(n / 10 for n in range(1, 11)), *[1] * 30, *(n / 60 for n in range(60, 0, -1))]
     assert seen[0] == pytest.approx([3e-3 * share for share in expected])
 
 

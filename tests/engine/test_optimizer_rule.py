@@ -202,6 +202,22 @@ def test_the_automatic_step_moves_the_output_by_the_allowed_amount():
             assert movement == pytest.approx(0.1 * (step + 1) / 30, rel=1e-3)
 
 
+def test_a_trained_model_takes_shorter_steps_unless_its_head_is_new():
+    def rate(trained):
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(3)))
+        for layer in model[:trained]:  # Training leaves a few large singular values.
+            layer.weight.data += 0.1 * torch.randn(32, 1) * torch.randn(32)
+        groups = [{"params": layer.parameters()} for layer in reversed(model)]
+        optimizer = KFACOptimizer(groups, total_steps=300)
+        outputs = model(10 * torch.randn(64, 32))
+        (outputs * torch.randn(64, 32)).mean().backward()
+        optimizer.step()
+        return optimizer.rate_in_use() / max(1, outputs.std().item() / 3)
+
+    assert rate(trained=2) > 3 * rate(trained=3) and rate(trained=0) > 10 * rate(trained=3)
+
+
 @pytest.mark.parametrize("rounds", [3, 5])
 @pytest.mark.parametrize("shape", [(64, 64), (32, 200), (200, 32)])
 @pytest.mark.parametrize("rank", [1, 8, 32])

@@ -136,7 +136,7 @@ def test_optimizer_kfac_is_the_plain_loops_kfac_optimizer(curvature):
     data.tensors = data.tensors[0].double(), data.tensors[1]
     by_hand = copy.deepcopy(model)
     settings = {"optimizer": "kfac", "lr": 0.02, "weight_decay": 0.1, "decay_all": True}
-    settings |= {"lr_schedule": "step", "warmup_fraction": 0, "max_steps": 5}
+    settings |= {"lr_schedule": "step", "warmup_fraction": 0, "max_steps": 5, "momentum": 0.8}
     summary = fit("run", model, data, data, kfac_update_freq=2 * curvature, **settings)
     optimizer = KFACOptimizer(by_hand, 0.02, weight_decay=0.1, update_freq=2, curvature=curvature)
     for _ in range(5):
