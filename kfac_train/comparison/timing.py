@@ -5,6 +5,7 @@ import math
 import os
 import platform
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Mapping
 from importlib.metadata import PackageNotFoundError, version
@@ -83,8 +84,11 @@ def stepper(recipe: Recipe[Any], job: Job) -> Callable[[], object]:
     callbacks = [task.model_callback(options), *task.callbacks]
     callbacks[0].setup(holder)
     learner = Learner(holder.model, job.criterion, options, plan, device, may_idle=task.may_idle)
-    for callback in callbacks:  # They set the model's modes, and so the cost of a step.
-        callback.on_train_start(holder)
+    # Callbacks set the model's modes, and so the cost of a step. What they write is not wanted.
+    with tempfile.TemporaryDirectory() as scratch:
+        holder.log_dir = Path(scratch)
+        for callback in callbacks:
+            callback.on_train_start(holder)
     batches = task.train_data.batches(plan.training_requests(0))
     numbers = itertools.count()
 
