@@ -33,7 +33,7 @@ def classification_loss(model: nn.Module, images: Tensor, labels: Tensor) -> Ten
     return F.cross_entropy(model(images), labels)
 
 
-def _classify(data: Path, make_model: Callable[[], nn.Module], batch: int, steps: int) -> Problem:
+def classify(data: Path, make_model: Callable[[], nn.Module], batch: int, steps: int) -> Problem:
     draw_batch, held_out = split_examples(cifar(data, 16), batch, 3000)
     return Problem(make_model, draw_batch, classification_loss, held_out, steps, f"{batch} images")
 
@@ -43,7 +43,7 @@ def mlp(data: Path) -> Problem:
         hidden = [nn.Linear(768, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU()]
         return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(128, 10))
 
-    return _classify(data, make_model, 256, 300)
+    return classify(data, make_model, 256, 300)
 
 
 def plain_cnn(data: Path) -> Problem:
@@ -53,7 +53,7 @@ def plain_cnn(data: Path) -> Problem:
             layers += [nn.Conv2d(inputs, outputs, 3, 2, 1), nn.ReLU()]
         return nn.Sequential(*layers, nn.Flatten(), nn.Linear(128, 10))
 
-    return _classify(data, make_model, 16, 1000)
+    return classify(data, make_model, 16, 1000)
 
 
 def batch_norm_cnn(data: Path) -> Problem:
@@ -64,7 +64,7 @@ def batch_norm_cnn(data: Path) -> Problem:
             layers += [convolution, nn.BatchNorm2d(outputs), nn.ReLU()]
         return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
 
-    return _classify(data, make_model, 64, 250)
+    return classify(data, make_model, 64, 250)
 
 
 class ViT(nn.Module):
@@ -84,7 +84,7 @@ class ViT(nn.Module):
 
 
 def vit(data: Path) -> Problem:
-    return _classify(data, ViT, 48, 250)
+    return classify(data, ViT, 48, 250)
 
 
 def autoencoder(data: Path) -> Problem:

@@ -15,7 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 import kfac_train
-from benchmarks.suite import images, larger, rivals, synthetic, text
+from benchmarks.suite import images, larger, rivals, set_aside, synthetic, text
 from benchmarks.suite.problem import Problem, held_out_loss, train
 
 HERE = Path(__file__).parent
@@ -35,6 +35,8 @@ PROBLEMS = {
     "vit": Entry("ViT", images.vit),
     "llama": Entry("Llama, weights of 0.02", text.llama_small_weights),
     "autoencoder": Entry("Autoencoder", images.autoencoder),
+    "denoiser": Entry("Denoiser", images.denoiser),
+    "lstm": Entry("LSTM", text.lstm),
     "regression": Entry("Regression, large targets", synthetic.large_targets),
     "pinn": Entry("PINN", synthetic.pinn),
     "minilm": Entry("Pretrained MiniLM", text.pretrained_encoder),
@@ -43,8 +45,11 @@ PROBLEMS = {
     "resnet18": Entry("Pretrained ResNet-18", images.pretrained_resnet),
     "batch-norm-cnn": Entry("CNN with BatchNorm", images.batch_norm_cnn, True),
     "llama-default": Entry("Llama, torch's weights", text.llama_default_weights, True),
-    "denoiser": Entry("Denoiser", images.denoiser, True),
-    "lstm": Entry("LSTM", text.lstm, True),
+    "convnext": Entry("ConvNeXt", set_aside.convnext, True),
+    "tied": Entry("Transformer, tied head", set_aside.tied_transformer, True),
+    "vae": Entry("Variational autoencoder", set_aside.variational_autoencoder, True),
+    "coordinates": Entry("Coordinate net", set_aside.coordinate_net, True),
+    "pythia-head": Entry("Pythia-14M, new head", set_aside.language_model_classifier, True),
 }
 
 LARGER_PROBLEMS = {

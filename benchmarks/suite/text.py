@@ -17,6 +17,7 @@ SHAKESPEARE = "tinyshakespeare/input.txt"
 WIKITEXT = "wikitext-2-small/train.txt"
 PYTHIA = "EleutherAI/pythia-14m"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+ARTICLES = 20
 
 
 def _windows(tokens: Tensor, length: int) -> Tensor:
@@ -126,26 +127,32 @@ class Classifier(nn.Module):
         return self.head(self.encoder(tokens).last_hidden_state.mean(1))
 
 
-def pretrained_encoder(data: Path) -> Problem:
-    """Which of 20 Wikipedia articles do twelve tokens come from?"""
-    from transformers import AutoModel, AutoTokenizer
+def article_excerpts(data: Path, model: str) -> tuple[Tensor, Tensor]:
+    """Twelve tokens each, labelled with the Wikipedia article that they come from."""
+    from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(MINILM).backend_tokenizer
+    tokenizer = AutoTokenizer.from_pretrained(model).backend_tokenizer
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    base = AutoModel.from_pretrained(MINILM, add_pooling_layer=False)
     articles = re.split(r"\n = [^=].* = \n", (data / WIKITEXT).read_text())
-    longest = sorted(articles, key=len)[-20:]
+    longest = sorted(articles, key=len)[-ARTICLES:]
     parts = [_windows(torch.tensor(tokenizer.encode(text).ids), 12)[:300] for text in longest]
     labels = torch.cat([torch.full((len(part),), label) for label, part in enumerate(parts)])
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+    return torch.cat(parts)[order], labels[order]
+
+
+def pretrained_encoder(data: Path) -> Problem:
+    from transformers import AutoModel
+
+    base = AutoModel.from_pretrained(MINILM, add_pooling_layer=False)
 
     def make_model() -> nn.Module:
-        return Classifier(copy.deepcopy(base), len(parts))
+        return Classifier(copy.deepcopy(base), ARTICLES)
 
     def loss(model: nn.Module, tokens: Tensor, labels: Tensor) -> Tensor:
         with torch.autocast("cpu"):
             return F.cross_entropy(model(tokens), labels)
 
-    draw_batch, held_out = split_examples((torch.cat(parts)[order], labels[order]), 32, 600)
+    draw_batch, held_out = split_examples(article_excerpts(data, MINILM), 32, 600)
     return Problem(make_model, draw_batch, loss, held_out, 50, "32 texts", 5e-4, is_pretrained=True)
