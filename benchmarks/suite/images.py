@@ -12,7 +12,7 @@ from pyarrow import parquet
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from benchmarks.suite.problem import Problem, split_examples
+from benchmarks.suite.problem import Problem, mixed_precision, split_examples
 
 CACHE = Path("runs/suite-cifar10.pt")
 
@@ -124,7 +124,7 @@ def pretrained_resnet(data: Path) -> Problem:
         return model.to(memory_format=torch.channels_last)
 
     def loss(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
-        with torch.autocast("cpu"):
+        with mixed_precision():
             return classification_loss(model, F.interpolate(images, scale_factor=2), labels)
 
     examples = tuple(part[:12_000].clone() for part in cifar(data, 32))

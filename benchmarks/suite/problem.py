@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from kfac_train.curvature.batching import cpu_has_bfloat16
+
 Batch = tuple[Tensor, ...]
 MakeOptimizer = Callable[[nn.Module, int], Optimizer]
 
@@ -30,6 +32,11 @@ class Problem:
     is_pretrained: bool = field(default=False, kw_only=True)
     # A noisy problem scores each trial of a search on several seeds.
     search_seeds: int = field(default=1, kw_only=True)
+
+
+def mixed_precision() -> torch.autocast:
+    """The passes run in bfloat16 where that is faster, so that slow passes hide no step's cost."""
+    return torch.autocast("cpu", enabled=cpu_has_bfloat16())
 
 
 def split_examples(

@@ -1,4 +1,4 @@
-"""The optimizers that ours is measured against. None of them runs any code of ours."""
+"""The optimizers that ours is measured against."""
 
 import math
 from collections import defaultdict
@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
+
+from kfac_train.arms.newton_schulz import orthogonalise
 
 WARMUP_SHARE = 0.1
 
@@ -59,19 +61,6 @@ def schedule_free(model: nn.Module, steps: int) -> Optimizer:
     return AdamWScheduleFree(_trainable(model), warmup_steps=round(WARMUP_SHARE * steps))
 
 
-def _orthogonalise(matrices: Tensor) -> Tensor:
-    """Muon's five Newton-Schulz rounds (Jordan et al., 2024), in the faster precision."""
-    is_tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if is_tall else matrices
-    x = x / x.norm(dim=(1, 2), keepdim=True).clamp_min(1e-20)
-    if x.numel() * x.shape[1] > 1 << 20:
-        x = x.bfloat16()
-    for _ in range(5):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, gram.baddbmm(gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
-    return (x.mT if is_tall else x).float()
-
-
 class NorMuon(AdamW):
     """Muon with NorMuon's second moment for each neuron (arXiv 2510.05491), and AdamW's scale.
 
@@ -99,7 +88,8 @@ class NorMuon(AdamW):
             if key not in self._moments:
                 self._moments[key] = [torch.zeros_like(x) for x in (gradient, gradient[..., :1])]
             momentum, neurons = self._moments[key]
-            update = _orthogonalise(gradient.lerp_(momentum.lerp_(gradient, 1 - beta), beta))
+            look_ahead = gradient.lerp_(momentum.lerp_(gradient, 1 - beta), beta)
+            update = orthogonalise(look_ahead).contiguous().float()
             neurons.lerp_(update.norm(dim=2, keepdim=True).square(), 0.05)
             update /= neurons.sqrt() + 1e-10
             norms = update.norm(dim=(1, 2), keepdim=True).clamp_min(1e-20)

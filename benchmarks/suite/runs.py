@@ -87,7 +87,7 @@ ARMS = OURS | {
 def _fingerprint(files: Iterable[Path]) -> str:
     """A hash of what the files compute. Comments, docstrings and layout do not reach it."""
     digest = hashlib.sha256()
-    for path in sorted(files):
+    for path in sorted(files, key=lambda path: path.parts[-2:]):
         tree = ast.parse(path.read_text())
         for node in ast.walk(tree):
             is_documented = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef)
@@ -101,7 +101,8 @@ def _fingerprint(files: Iterable[Path]) -> str:
 def code_of(arm: str) -> str:
     package = Path(kfac_train.__file__).parent
     ours = [*package.glob("optimizer/**/*.py"), *package.glob("curvature/**/*.py")]
-    return _fingerprint([HERE / "problem.py", HERE / "rivals.py", *(ours if arm in OURS else ())])
+    shared = [HERE / "problem.py", HERE / "rivals.py", package / "arms" / "newton_schulz.py"]
+    return _fingerprint([*shared, *(ours if arm in OURS else ())])
 
 
 class Runs:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from benchmarks.suite.problem import Problem, split_examples
+from benchmarks.suite.problem import Problem, mixed_precision, split_examples
 from kfac_train.models.llama import Llama
 
 SHAKESPEARE = "tinyshakespeare/input.txt"
@@ -151,7 +151,7 @@ def pretrained_encoder(data: Path) -> Problem:
         return Classifier(copy.deepcopy(base), ARTICLES)
 
     def loss(model: nn.Module, tokens: Tensor, labels: Tensor) -> Tensor:
-        with torch.autocast("cpu"):
+        with mixed_precision():
             return F.cross_entropy(model(tokens), labels)
 
     draw_batch, held_out = split_examples(article_excerpts(data, MINILM), 32, 600)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from kfac_train.curvature.batching import cpu_has_bfloat16
+
 A, B, C = 3.4445, -4.7750, 2.0315
 ROUNDS = 5
 # Above this aspect ratio, a round on the Gram matrix takes less arithmetic than a plain one.
@@ -10,12 +12,8 @@ GRAM_ASPECT_RATIO = 1.5
 
 
 def fastest_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16, as in `torch.optim.Muon`, except on a CPU that would only emulate it.
-
-    There it is several times slower than float32, which would handicap Muon in a comparison.
-    """
-    native = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
-    return torch.bfloat16 if device.type != "cpu" or native() else torch.float32
+    """bfloat16, as in `torch.optim.Muon`, except on a CPU where it would handicap Muon."""
+    return torch.bfloat16 if device.type != "cpu" or cpu_has_bfloat16() else torch.float32
 
 
 def orthogonalise(matrices: Tensor, dtype: torch.dtype | None = None) -> Tensor:

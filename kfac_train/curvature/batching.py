@@ -40,6 +40,11 @@ def read_together(vectors: Sequence[Tensor], device: torch.device) -> list[list[
     return [[next(values) for _ in range(len(vector))] for vector in vectors]
 
 
+def cpu_has_bfloat16() -> bool:
+    """Other CPUs emulate it, many times more slowly than they compute in float32."""
+    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)())
+
+
 def to_device(values: Sequence[float], device: torch.device, dtype: torch.dtype) -> Tensor:
     """Send a list of numbers to the device as a vector, without waiting for it."""
     return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)

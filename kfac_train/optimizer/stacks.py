@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kfac_train.curvature.batching import cpu_has_bfloat16
 from kfac_train.curvature.stacks import MAX_ELEMENTS
 from kfac_train.optimizer.factors import LowRankFactor
 from kfac_train.optimizer.ladder import flops_of
@@ -29,8 +30,7 @@ def _product_dtype(first: MatrixWeight) -> torch.dtype:
     """A direction needs no more than bfloat16, so products use it wherever that is faster."""
     device, dtype = first.weight.device, working_dtype(first.weight.dtype)
     if device.type == "cpu":
-        is_native = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
-        is_faster = is_native and first.pieces[0].rule.step_flops() >= MIN_BFLOAT16_FLOPS
+        is_faster = cpu_has_bfloat16() and first.pieces[0].rule.step_flops() >= MIN_BFLOAT16_FLOPS
     elif device.type == "cuda":
         is_faster = torch.cuda.get_device_capability(device)[0] >= 8
     else:
