@@ -18,7 +18,7 @@ def diagnose(
         for layer, piece in zip(member.layers, stack.pieces):
             gradient, direction = piece.read(tensors["gradient"][own]), piece.read(directions[own])
             factors = []
-            for axis in (piece.input_axis, 3 - piece.input_axis) if piece.factors else ():
+            for axis in piece.axes if piece.factors else ():
                 factor = piece.factors[axis].read(tensors[FACTORS][own])["factor"]
                 is_diagonal = factor.shape[1] != factor.shape[2]
                 factors.append(factor.mT[..., None] if is_diagonal else factor[:, None])

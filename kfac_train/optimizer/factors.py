@@ -2,7 +2,7 @@
 
 A factor is a running average of a layer's input covariance A, or of the covariance G of its output
 gradients. Each batch's is scaled to a mean eigenvalue of 1, so the scale of the loss never reaches
-it. Its root is (factor + DAMPING)^(-1/4) + FLOOR, up to a constant. Roots are stored less the
+it. Its root is (factor + DAMPING)^(-1/4), up to a constant. Roots are stored less the
 identity, so that a state of zeros means "nothing is known yet", and whitens nothing.
 
 Every method works on a batch of B matrices. `axis` is the axis of the matrices that the factor
@@ -19,9 +19,7 @@ from torch import Tensor
 from kfac_train.curvature.factors import Side, SketchedSide, cosine_basis
 from kfac_train.optimizer.roots import inverse_fourth_root, rounds_for
 
-DAMPING = 0.05
-# The gradients' covariance holds signal as well as noise, so no direction is suppressed much.
-FLOOR = 0.8
+DAMPING = 0.1
 
 Tensors = dict[str, Tensor]
 Whiten = Callable[[Tensor], Tensor]
@@ -129,7 +127,7 @@ class DenseFactor(Factor):
         factor = _averaged(old, fresh * (self.size / _trace(fresh)), _trace(old) > 0, decay)
         rounds = rounds_for(self.size, DAMPING, factor.dtype)
         root = inverse_fourth_root(factor, DAMPING, rounds, dtype)
-        return {"factor": factor, "root": (root - _identity_like(root)) / (1 + FLOOR)}
+        return {"factor": factor, "root": root - _identity_like(root)}
 
     def whitener(
         self, state: Tensors, axis: int, dtype: torch.dtype, twice: bool = False
@@ -193,8 +191,7 @@ class LowRankFactor(Factor):
         core = (half.mT @ half - DAMPING * _identity_like(half)).to(sums.dtype)
         rounds = rounds_for(self.size, DAMPING, core.dtype)
         root = inverse_fourth_root(core, DAMPING, rounds, core.dtype)
-        rest = (self._rest(core) + DAMPING).pow(-0.25)
-        root = (root - rest * _identity_like(root)) / (rest + FLOOR)
+        root = root * (self._rest(core) + DAMPING).pow(0.25) - _identity_like(root)
         return {"basis": basis.to(sums.dtype), "factor": core, "root": root}
 
     def whitener(
@@ -241,7 +238,7 @@ class DiagonalFactor(Factor):
     def whitener(
         self, state: Tensors, axis: int, dtype: torch.dtype, twice: bool = False
     ) -> Whiten:
-        root = ((state["factor"] + DAMPING).pow(-0.25) + FLOOR).pow(2 if twice else 1).to(dtype)
+        root = (state["factor"] + DAMPING).pow(-0.5 if twice else -0.25).to(dtype)
         return lambda x: x.mul_(root.mT if axis == 1 else root)
 
     def multiply(self, state: Tensors, x: Tensor, axis: int) -> Tensor:

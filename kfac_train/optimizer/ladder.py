@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from kfac_train.curvature.factors import MAX_ROWS
 from kfac_train.curvature.layers.layer import Layer
 from kfac_train.optimizer.factors import DenseFactor, DiagonalFactor, Factor, LowRankFactor
 from kfac_train.optimizer.rules.embedding import EmbeddingRule
@@ -33,7 +34,8 @@ VOCABULARY = 20_000
 # Embeddings and heads over a vocabulary are large, and gain little from a higher rank.
 MAX_EMBEDDING_RANK = 16
 # The steps between refreshes, from each of these steps on.
-PERIODS = ((1000, 40), (200, 20), (0, 10))
+PERIODS = ((1000, 80), (200, 40), (0, 20))
+EARLY_REFRESHES = (1, 2, 4, 8)
 
 
 class Rung(NamedTuple):
@@ -44,15 +46,20 @@ class Rung(NamedTuple):
 
 
 def is_refresh_due(step: int, update_freq: int | None) -> bool:
-    """Curvature changes fastest at the start, so steps 1, 2, 4, ... of the first period count."""
+    """Curvature changes fastest at the start, so some steps of the first period count too."""
     period = update_freq or next(period for start, period in PERIODS if step >= start)
-    return step % period == 0 or (step < period and step.bit_count() == 1)
+    return step % period == 0 or (step < period and step in EARLY_REFRESHES)
 
 
 def is_stored_transposed(layer: Layer) -> bool:
     """Whether its inputs are the outer axis in memory, as in an embedding or GPT-2's Conv1D."""
     view = layer.view(torch.empty(layer.weight_shape, device="meta"))
     return view.ndim == 3 and min(view.shape[1:]) > 1 and view.stride(1) < view.stride(2)
+
+
+def is_table(layer: Layer) -> bool:
+    """Whether it has a vector for each token, as an embedding or a head over a vocabulary does."""
+    return layer.is_embedding or layer.outputs > VOCABULARY
 
 
 def _factor(size: int, short: int, rung: Rung) -> Factor:
@@ -88,7 +95,7 @@ def rule_for(layer: Layer, rung: Rung) -> MatrixRule:
 
 
 def flops_of(layer: Layer, rule: MatrixRule, samples: float) -> float:
-    """Of one step, with a refresh in every ten."""
+    """Of one step, with its share of a refresh."""
     factors = rule.factors or ()
     refresh = sum(factor.refresh_flops(samples) for factor in factors)
     refresh += rule.whitening_flops()  # For the sensitivity.
@@ -115,7 +122,7 @@ class Ladder:
         full_rank: bool,
     ) -> None:
         """Each weight comes as the layers that it is cut into."""
-        self._weights, self._max_rows = weights, max_rows or 1024
+        self._weights, self._max_rows = weights, max_rows or MAX_ROWS
         self._max_dense, self._full_rank = max_dense, full_rank
         self._known: dict[object, tuple[float, int]] = {}
         top = self._fit_memory([Rung(FULL_RANK, max_dense)] * len(weights))
@@ -148,10 +155,10 @@ class Ladder:
         rungs = []
         for layers, best in zip(self._weights, top):
             short = min(min(layer.outputs, layer.inputs) for layer in layers)
-            is_table = layers[0].is_embedding or layers[0].outputs > VOCABULARY
-            own = best._replace(rank=min(rank, MAX_EMBEDDING_RANK if is_table else short // 4) or 1)
+            table = is_table(layers[0])
+            own = best._replace(rank=min(rank, MAX_EMBEDDING_RANK if table else short // 4) or 1)
             allowed = (
-                FLOPS_PER_RANK * (own.rank if is_table else rank) * layers[0].weight_shape.numel()
+                FLOPS_PER_RANK * (own.rank if table else rank) * layers[0].weight_shape.numel()
             )
             is_cheap = short <= 2 * RANKS[-1] or self._cost(layers, best)[0] <= allowed
             rungs.append(best if is_cheap else own)

@@ -11,7 +11,7 @@ from kfac_train.curvature.layers.layer import Layer
 from kfac_train.curvature.ranks import Ranks
 from kfac_train.optimizer.attachment import Attachment, Groups, OptimizerSettings
 from kfac_train.optimizer.distributor import Distributor, ReplicaDistributor, ShardDistributor
-from kfac_train.optimizer.ladder import Ladder, Rung
+from kfac_train.optimizer.ladder import Ladder, Rung, is_table
 from kfac_train.optimizer.matrices import MatrixWeight
 from kfac_train.optimizer.stacks import WeightStack, build_stacks
 from kfac_train.optimizer.step_size import StepSize
@@ -45,17 +45,24 @@ class Layout:
             list(self.layers_of.values()), max_dense, settings.max_rows, settings.full_rank
         )
         first = next(iter(self.layers_of or self.group_of or attachment.names), torch.empty(0))
-        fan_ins = [x.outputs if x.is_embedding else x.inputs for x, *_ in self.layers_of.values()]
         self.device, self.dtype = first.device, working_dtype(first.dtype.to_real())
         self.weight_count = max(1, sum(p.numel() for p in self.group_of))
         self.is_sharded = any(map(is_sharded, self.group_of))
         self.position = {weight: index for index, weight in enumerate(self.layers_of)}
-        # In the model's own order, which groups of parameters need not keep.
-        in_order = [self.position[p] for p in attachment.model.parameters() if p in self.position]
-        self.step_size = StepSize(fan_ins, in_order[-1] if in_order else 0, self.device, self.dtype)
+        self.step_size = self._make_step_size()
         self.matrices: dict[Tensor, MatrixWeight] = {}
         self.replicas: Ranks | None = None
         self._stacks: list[tuple[Distributor, list[WeightStack]]] | None = None
+
+    def _make_step_size(self) -> StepSize:
+        firsts = [layers[0] for layers in self.layers_of.values()]
+        fan_ins = [layer.outputs if layer.is_embedding else layer.inputs for layer in firsts]
+        # A batch reaches few of a table's rows, so tables do not count as weights to be learned.
+        shared = sum(layer.weight.numel() for layer in firsts if not is_table(layer))
+        frozen = sum(p.numel() for p in self._attachment.model.parameters() if not _is_trained(p))
+        is_mostly_frozen = frozen > self.weight_count
+        count = shared or self.weight_count
+        return StepSize(fan_ins, count, is_mostly_frozen, self.device, self.dtype)
 
     def rungs_of(self, choice: Sequence[Rung]) -> dict[Tensor, Rung]:
         return dict(zip(self.layers_of, choice))
@@ -72,8 +79,7 @@ class Layout:
             self._stacks = None
             for layer, piece in zip(matrix.layers, matrix.pieces):
                 if piece.rule.factors:
-                    axes = piece.input_axis, 3 - piece.input_axis
-                    sides = tuple(piece.rule.factor_on(axis).side(layer.groups) for axis in axes)
+                    sides = tuple(piece.rule.factor_on(a).side(layer.groups) for a in piece.axes)
                     if sides != layer.sides:
                         layer.input_side, layer.output_side = sides
                         self._attachment.statistics[layer].drop_sums()

@@ -71,6 +71,11 @@ class Piece:
     factors: dict[int, Packing]
     moments: Packing
 
+    @property
+    def axes(self) -> tuple[int, int]:
+        """Of the layer's inputs and of its outputs, in the order of its factors A and G."""
+        return self.input_axis, 3 - self.input_axis
+
     def _view(self, stack: Tensor) -> Tensor:
         size, strides, offset = self.window
         start = int(stack.storage_offset()) + offset

@@ -89,10 +89,7 @@ def _matrix_tensors(matrix: MatrixWeight, saved: dict[str, Any]) -> dict[str, Te
         layer.view(momentum).copy_(old["momentum"].reshape(layer.view_shape))
         neurons = piece.moments.views(packed[MOMENTS][None])["neurons"]
         neurons.copy_(old["row_moments"].reshape(neurons.shape))
-        for name, axis in (
-            ("input_factor", piece.input_axis),
-            ("output_factor", 3 - piece.input_axis),
-        ):
+        for name, axis in zip(("input_factor", "output_factor"), piece.axes):
             if name in old and axis in piece.factors:
                 multiply = partial(_multiply_blocks, old[name])
                 fit_factor(

@@ -6,7 +6,7 @@ loss, and may end in a head that the loss does not use.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -42,6 +42,16 @@ def _sample(output: Tensor) -> Tensor:
     return flat[:: max(1, flat.numel() // SAMPLED_VALUES // 4) | 1][:64].clone()
 
 
+class Output(NamedTuple):
+    """Sums over a step's batches and ranks, with g the gradient at the model's output."""
+
+    # Σ g², and the same with each batch's weighted by the output's variance.
+    energy: Tensor
+    weighted_variance: Tensor
+    # Σ |g|
+    magnitude: Tensor
+
+
 class _Position(NamedTuple):
     """The node of the autograd graph that is running, and the number of its backward pass."""
 
@@ -54,7 +64,7 @@ class _Position(NamedTuple):
 
 
 class OutputMeter:
-    """Sums the squared gradient at the output, and the output's variance weighted by it."""
+    """Takes the sums of `Output`, and notes which modules are last."""
 
     def __init__(self, model: nn.Module, capture: Capture, have_gradients: Callable[[], bool]):
         self._capture, self._have_gradients = capture, have_gradients
@@ -69,7 +79,7 @@ class OutputMeter:
 
     def restart(self) -> None:
         # Passes that compute only some gradients, such as `autograd.grad`, are kept apart.
-        self._sums: dict[bool, list[Tensor]] = defaultdict(list)
+        self._sums: dict[bool, list[tuple[int, Tensor]]] = defaultdict(list)
         self._backward_pass: int | None = None
 
     def close(self) -> None:
@@ -77,8 +87,18 @@ class OutputMeter:
         self._capture.uses.after_use = None
 
     def totals(self, device: torch.device) -> Tensor:
-        sums = self._sums[True] or self._sums[False] or [torch.zeros(2, device=device)]
+        """The fields of `Output`, as one vector."""
+        sums = [own for _, own in self._calls()] or [
+            torch.zeros(len(Output._fields), device=device)
+        ]
         return torch.stack([own.to(device, sums[0].dtype) for own in sums]).sum(0)
+
+    def are_last(self, modules: Iterable[nn.Module]) -> list[bool]:
+        last = {layer for layer, _ in self._calls()}
+        return [id(module) in last for module in modules]
+
+    def _calls(self) -> list[tuple[int, Tensor]]:
+        return self._sums[True] or self._sums[False]
 
     def _after(self, listener: Listener, module: nn.Module, args: Any, _: Any, output: Any) -> Any:
         if not (self._capture.gathers_all and can_tap(output) and _is_measurable(output)):
@@ -114,7 +134,8 @@ class OutputMeter:
         dtype = working_dtype(grad.dtype)
         energy = torch.linalg.vector_norm(grad, dtype=dtype).square()
         variance = sample.to(dtype).var(1, correction=0).mean()
-        self._sums[is_whole_pass].append(torch.stack([energy, energy * variance]))
+        sums = Output(energy, energy * variance, torch.linalg.vector_norm(grad, 1, dtype=dtype))
+        self._sums[is_whole_pass].append((layer, torch.stack(list(sums))))
 
     def _is_behind_output(self, position: _Position, layer: int) -> bool:
         """A compiled graph is a single node, so the first layer that it reports stands for all."""

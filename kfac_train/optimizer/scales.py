@@ -11,15 +11,18 @@ import torch
 from torch import Tensor
 
 from kfac_train.curvature.factors import cosine_basis
+from kfac_train.optimizer.outputs import Output
 from kfac_train.optimizer.rules.matrix import squares_along, to_unit_norm
 from kfac_train.optimizer.tensors import working_dtype
 
 SCALES = "scales"
 POWER_ITERATIONS = 4
-# The weights of the past in two running averages.
-SENSITIVITY_DECAY, PERSISTENCE_DECAY = 0.3, 0.6
+# The weights of the past in three running averages.
+SENSITIVITY_DECAY, PERSISTENCE_DECAY, TARGETS_DECAY = 0.3, 0.6, 0.6
 # The first gradients of any run agree, which says nothing about the length of the steps.
 PERSISTENCE_START = 20
+# A larger matrix's persistence is measured on evenly spaced rows with about this many entries.
+PERSISTENCE_ENTRIES = 1 << 18
 
 
 class Scales(NamedTuple):
@@ -33,11 +36,30 @@ class Scales(NamedTuple):
     sensitivity: Tensor
     # The cosine between the gradient and the momentum of the earlier steps.
     persistence: Tensor
-    # The variance of the model's output, which is the same for all weights.
+    # 1 if the layer gives the model's output, and otherwise 0.
+    is_head: Tensor
+    # The last two are the same for all weights. One is the variance of the model's output.
     output_variance: Tensor
+    # The other is how many of the output's values the loss reaches in a step.
+    targets: Tensor
+
+
+class Batch(NamedTuple):
+    """What a refresh has measured of the whole model."""
+
+    output: Output
+    # The samples that the median layer saw. They stand for the targets if the output is unknown.
+    samples: Tensor
+    # One for each of the optimizer's matrices.
+    is_head: Tensor
 
 
 SCALE_COUNT = len(Scales._fields)
+
+
+def may_lack_sizes(scales: Tensor) -> bool:
+    """Only a CPU can tell without a wait. On a card the sizes are measured again, and not used."""
+    return not (scales.is_cpu and bool((Scales(*scales.unbind(1)).spectral_size > 0).all()))
 
 
 def sizes_of(matrices: Tensor) -> tuple[Tensor, Tensor]:
@@ -58,31 +80,51 @@ def persistence_of(look_ahead: Tensor, gradient: Tensor, beta: float, step: int)
     """Nesterov's look-ahead is (1 − β²) times the gradient, and β² times the earlier momentum."""
     if step < PERSISTENCE_START:
         return gradient.new_zeros(len(gradient), dtype=working_dtype(gradient.dtype))
+    stride = math.ceil(gradient[0].numel() / PERSISTENCE_ENTRIES) | 1
+    look_ahead, gradient = look_ahead[:, ::stride], gradient[:, ::stride]
     earlier = to_unit_norm(look_ahead.sub(gradient, alpha=1 - beta**2))
     products = earlier.mul_(to_unit_norm(gradient.clone())).sum(2)
     return products.to(working_dtype(products.dtype)).sum(1)
 
 
-def updated(old: Tensor, measured: Tensor, output: Tensor, skip: Tensor) -> Tensor:
+def _with_sizes(before: Scales, sizes: Tensor) -> Scales:
+    """A weight keeps the first sizes that were measured."""
+    squares, spectral_size = sizes.mean(1).unbind(1)
+    is_kept = before.spectral_size > 0
+    return before._replace(
+        first_rms=before.first_rms.where(is_kept, squares.sqrt()),
+        # Even a matrix of zeros must count as measured.
+        spectral_size=before.spectral_size.where(is_kept, spectral_size.clamp_min(1e-30)),
+    )
+
+
+def updated(
+    old: Tensor, sizes: Tensor | None, measured: Tensor, batch: Batch, is_head: Tensor, skip: Tensor
+) -> Tensor:
     """The scales of some weights after a refresh, shaped (weights, SCALE_COUNT) as `old` is.
 
     Args:
-        measured: For each weight and each of its matrices, the mean square, the spectral size,
-            tr(Uᵀ G U A) and the persistence. It is (weights, matrices, 4).
-        output: The squared gradient at the model's output, and that times the output's variance.
+        sizes: What `sizes_of` gives for each matrix of each weight, as (weights, matrices, 2).
+        measured: Each matrix's tr(Uᵀ G U A) and persistence, in the same shape.
     """
     before = Scales(*old.unbind(1))
-    squares, spectral_size, _, persistence = measured.mean(1).unbind(1)
+    if sizes is not None:
+        before = _with_sizes(before, sizes)
+    energy, weighted_variance, magnitude = (own.to(old) for own in batch.output)
     # G is divided by the squared gradient at the output, so the scale of the loss cancels.
-    energy, weighted_variance = output
-    sensitivity = (measured[..., 2].sum(1) / energy).where(energy > 0, 0)
-    is_known = before.spectral_size > 0
-    new = Scales(
-        before.first_rms.where(is_known, squares.sqrt()),
-        before.spectral_size.where(is_known, spectral_size),
-        sensitivity.lerp(before.sensitivity, SENSITIVITY_DECAY).where(is_known, sensitivity),
-        persistence.lerp(before.persistence, PERSISTENCE_DECAY),
-        (weighted_variance / energy).where(energy > 0, 0).expand_as(squares),
+    sensitivity = (measured[..., 0].sum(1) / energy).where(energy > 0, 0)
+    # If the gradient were ±c at n values and zero at the rest, this would be n.
+    targets = (magnitude / energy.sqrt()).square().where(energy > 0, batch.samples.to(old))
+
+    def averaged(past: Tensor, fresh: Tensor, decay: float) -> Tensor:
+        return fresh.lerp(past, decay).where(past > 0, fresh)
+
+    new = before._replace(
+        sensitivity=averaged(before.sensitivity, sensitivity, SENSITIVITY_DECAY),
+        persistence=measured[..., 1].mean(1).lerp(before.persistence, PERSISTENCE_DECAY),
+        is_head=is_head.to(old),
+        output_variance=(weighted_variance / energy).where(energy > 0, 0).expand(len(old)),
+        targets=averaged(before.targets, targets, TARGETS_DECAY),
     )
     stacked = torch.stack(list(new), 1)
     return stacked.where(stacked.isfinite().all(1, keepdim=True) & (skip == 0), old)

@@ -9,7 +9,7 @@ from torch import Tensor
 NOMINAL_LR = 1021 * 2.0**-20
 GROUP_DEFAULTS: dict[str, Any] = {"lr_is_named": None, "highest_lr": 0.0}
 # With `total_steps`, the run warms up until the first share of it, and decays from the second.
-WARMUP_SHARE, HOLD_SHARE = 0.1, 0.4
+WARMUP_SHARE, HOLD_SHARE = 0.05, 0.4
 # Without it, the automatic step still warms up over a few steps.
 WARMUP_STEPS = 10
 # A run of unknown length is taken to be at least this long, and to be half done.

@@ -21,7 +21,7 @@ from kfac_train.optimizer.tensors import descend, laid_out_like, local, working_
 
 States = Mapping[Tensor, dict[str, Any]]
 # A CPU is fastest while a stack fits in its cache.
-MAX_ELEMENTS_ON_CPU = 1 << 21
+ELEMENTS_IN_CACHE = 1 << 21
 # On a CPU, bfloat16 products of smaller matrices than this are no faster than float32's.
 MIN_BFLOAT16_FLOPS = 10_000_000
 
@@ -78,6 +78,9 @@ class WeightStack:
         return torch.empty(count, *shape, dtype=dtype, device="meta")
 
     def _stacked(self, tensors: list[Tensor]) -> Tensor:
+        """The tensors as a stack, which for a single one may be a view of it."""
+        if len(tensors) == 1 and tensors[0].dtype == self.product_dtype:
+            return tensors[0].permute(self.order)[None].contiguous()
         shape = [tensors[0].shape[axis] for axis in self.order]
         stack = torch.empty(len(tensors), *shape, dtype=self.product_dtype, device=self.device)
         torch._foreach_copy_(self.unstacked(stack), tensors)
@@ -93,9 +96,12 @@ class WeightStack:
 
     def gather(self, states: States, beta: float, with_weights: bool) -> dict[str, Tensor]:
         """This rank's part of what a rule reads. "momentum" is Nesterov's look-ahead."""
-        gradient = self._stacked([local(weight.grad).to_dense() for weight in self.weights])
-        momentum = self._stacked([local(states[weight]["exp_avg"]) for weight in self.weights])
-        tensors = {"gradient": gradient, "momentum": momentum.lerp_(gradient, 1 - beta)}
+        grads = [local(weight.grad).to_dense() for weight in self.weights]
+        averages = [local(states[weight]["exp_avg"]) for weight in self.weights]
+        gradient = self._stacked(grads)
+        momentum = self._stacked(averages)
+        look_ahead = momentum.lerp if momentum._base is not None else momentum.lerp_
+        tensors = {"gradient": gradient, "momentum": look_ahead(gradient, 1 - beta)}
         if with_weights:
             tensors["weight"] = self._stacked([local(weight) for weight in self.weights])
         return tensors | {name: self.packed(states, name) for name in (FACTORS, MOMENTS)}
@@ -119,7 +125,7 @@ def build_stacks(
         alike[group_of[member.weight], member.form].append(member)
     stacks = []
     for (group_index, _), own in alike.items():
-        limit = MAX_ELEMENTS_ON_CPU if own[0].weight.is_cpu else MAX_ELEMENTS
+        limit = ELEMENTS_IN_CACHE if own[0].weight.is_cpu else MAX_ELEMENTS
         most = max(1, limit // max(own[0].dense.numel(), own[0].numbers[FACTORS]))
         count = min(len(own), max(ranks, math.ceil(len(own) / most)))
         stacks += [WeightStack(own[start::count], group_index) for start in range(count)]

@@ -5,6 +5,7 @@ is masked.
 """
 
 from collections.abc import Callable, Sequence
+from statistics import median
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from kfac_train.optimizer.distributor import ReplicaDistributor
 from kfac_train.optimizer.factors import Tensors
 from kfac_train.optimizer.layout import Layout
 from kfac_train.optimizer.matrices import FACTORS, MOMENTS
+from kfac_train.optimizer.outputs import Output
 from kfac_train.optimizer.refresh import alignment, refresh_factors
 from kfac_train.optimizer.rules import adamw
 from kfac_train.optimizer.scales import SCALES
@@ -54,7 +56,7 @@ class Step:
     def step_matrices(self, is_refresh: bool, ranks: Ranks | None) -> None:
         """A refresh first sums the batch's statistics over `ranks`."""
         if is_refresh:
-            self._is_refresh, self._output = True, self._sum_statistics(ranks)
+            self._is_refresh, self._batch = True, self._sum_statistics(ranks)
         changed = [FACTORS, MOMENTS] if is_refresh else [MOMENTS]
         for distributor, all_stacks in self._layout.stacks():
             stacks = [stack for own in all_stacks if (stack := own.with_gradients())]
@@ -76,7 +78,8 @@ class Step:
         stack.advance_momentum(self._states, self._beta(stack, 0), self._skip.to(stack.device))
 
     def _gather(self, stack: WeightStack) -> Tensors:
-        return stack.gather(self._states, self._beta(stack, 0), with_weights=self._is_refresh)
+        with_weights = self._is_refresh and scales.may_lack_sizes(self._scales(stack))
+        return stack.gather(self._states, self._beta(stack, 0), with_weights)
 
     def _advance_and_gather(self, stack: WeightStack) -> Tensors:
         """One after the other, so that a CPU still has the stack in its cache."""
@@ -99,8 +102,11 @@ class Step:
 
             if self._is_refresh:
                 statistics = [self._attachment.statistics[m.layers[number]] for m in stack.members]
+                is_head = self._of_stack(self._batch.is_head, stack)
                 with self._timer.phase("decomposition"):
-                    traces = refresh_factors(piece, statistics, factors, gradient, is_active)
+                    traces = refresh_factors(
+                        piece, statistics, factors, gradient, is_active, is_head
+                    )
                 persistence = scales.persistence_of(momentum, gradient, self._beta(stack, 0), step)
 
             roots = {axis: packing.read(factors) for axis, packing in piece.factors.items()}
@@ -113,23 +119,33 @@ class Step:
 
             if self._is_refresh:
                 movement = traces * alignment(piece, roots, direction) if roots else traces
-                values = *scales.sizes_of(piece.read(tensors["weight"])), movement, persistence
-                measured.append(torch.stack(values, 1).view(len(stack.members), -1, len(values)))
+                measured.append((movement, persistence))
             if piece.is_whole_weight:
                 tensors["momentum"] = direction.view(tensors["momentum"].shape)
             else:
                 piece.write(tensors["momentum"], direction)
 
-        if (
-            self._timer.measures_layers and self._layout.is_sharded
-        ):  # No other rank sees them whole.
-            self._diagnose(stack, tensors, tensors["momentum"])
+        if self._timer.measures_layers and self._layout.is_sharded:
+            self._diagnose(stack, tensors, tensors["momentum"])  # No other rank sees them whole.
         if self._is_refresh:
-            old = torch.stack([self._states[weight][SCALES] for weight in stack.weights])
-            self._new_scales[stack] = scales.updated(
-                old, torch.cat(measured, 1), self._output.to(old), skip
-            )
+            self._new_scales[stack] = self._updated_scales(stack, tensors.get("weight"), measured)
         return tensors
+
+    def _updated_scales(
+        self, stack: WeightStack, weights: Tensor | None, measured: list[tuple[Tensor, Tensor]]
+    ) -> Tensor:
+        def by_weight(pairs: list[tuple[Tensor, Tensor]]) -> Tensor:
+            return torch.cat([torch.stack(x, 1).view(len(stack.members), -1, 2) for x in pairs], 1)
+
+        old, skip = self._scales(stack), self._skip.to(stack.device)
+        sizes = None
+        if weights is not None:
+            sizes = by_weight([scales.sizes_of(piece.read(weights)) for piece in stack.pieces])
+        is_head = self._of_stack(self._batch.is_head, stack)
+        return scales.updated(old, sizes, by_weight(measured), self._batch, is_head, skip)
+
+    def _scales(self, stack: WeightStack) -> Tensor:
+        return torch.stack([self._states[weight][SCALES] for weight in stack.weights])
 
     def _apply(self, stack: WeightStack, directions: Tensor) -> None:
         size, lengths = self._sizes[stack.group_index], self._lengths(stack)
@@ -164,27 +180,33 @@ class Step:
         return float(self._groups[stack.group_index]["betas"][which])
 
     def _lengths(self, stack: WeightStack) -> Tensor:
+        return self._of_stack(self._sizes[stack.group_index].matrix_lengths, stack)
+
+    def _of_stack(self, values: Tensor, stack: WeightStack) -> Tensor:
+        """From a value for each of the optimizer's matrices, those of a stack's."""
         if stack.positions is None:
             positions = [self._layout.position[weight] for weight in stack.weights]
             stack.positions = to_device(positions, self._layout.device, torch.long)
-        lengths = self._sizes[stack.group_index].matrix_lengths
-        return lengths.index_select(0, stack.positions).to(stack.device, stack.state_dtype)
+        return values.index_select(0, stack.positions).to(stack.device, stack.state_dtype)
 
-    def _sum_statistics(self, ranks: Ranks | None) -> Tensor:
-        """Returns the output's squared gradient and its variance, as `OutputMeter` sums them."""
-        attachment = self._attachment
-        statistics = [attachment.statistics[layer] for layer in self._layout.layers]
+    def _sum_statistics(self, ranks: Ranks | None) -> scales.Batch:
+        attachment, layout = self._attachment, self._layout
+        statistics = [attachment.statistics[layer] for layer in layout.layers]
         attachment.seen_by_hooks.update(own.layer for own in statistics if own.samples_offered)
         attachment.has_measured = True
-        output = attachment.outputs.totals(self._layout.device).to(self._layout.dtype)
+        output = attachment.outputs.totals(layout.device).to(layout.dtype)
+        heads = attachment.outputs.are_last(own[0].kind.module for own in layout.layers_of.values())
         if attachment.observer.recorder.saw_derivatives:
             # The loss is of the output's derivatives, so the gradient at the output says nothing.
-            output = torch.zeros_like(output)
+            output, heads = torch.zeros_like(output), [False] * len(heads)
+        samples = median([own.samples_offered for own in statistics if own.samples_offered] or [0])
+        sums = torch.cat([output, to_device([samples, *heads], layout.device, layout.dtype)])
         if ranks:
             with self._timer.phase("factors"):
                 ranks.sum_packed(statistics)
-                output = ranks.sum_numbers(output)
-        return output
+                sums = ranks.sum_numbers(sums).to(layout.device)
+        output, summed_samples, is_head = sums.split([len(output), 1, len(heads)])
+        return scales.Batch(Output(*output), summed_samples[0], is_head.sign())
 
     def _store_scales(self, stacks: list[WeightStack], summed: Callable[[Tensor], Tensor]) -> None:
         """Each stack's come from its owner, and the other ranks add zeros."""

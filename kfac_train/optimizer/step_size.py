@@ -22,14 +22,20 @@ OUTPUT_MOVEMENT, MOVEMENT_POWER = 0.1, 0.25
 MAX_FRACTION, CEILING_POWER = 0.06, 0.4
 # Logits spread about this far. A wider output may move further, and needs its weights to grow.
 USUAL_SPREAD = 3.0
+# Targets are the values of the output that the loss reaches. A run with more of them for each
+# weight than this takes longer steps, by a power of the ratio and within these bounds.
+USUAL_TARGETS_PER_WEIGHT, TARGETS_POWER, TARGETS_GAIN = 1.5, 0.25, (0.6, 4.0)
+# A trained output may move less far than a new one, by up to this factor.
+MAX_CAUTION = 2.5
 # While successive gradients agree by more than this cosine, the steps are too short, and grow.
 PERSISTENCE_THRESHOLD, PERSISTENCE_GAIN = 0.3, 4.0
 # The fraction until a refresh has measured anything.
 FIRST_FRACTION = 0.001
 # Vectors take AdamW's step at this many times the median matrix's length.
 VECTOR_RATE = 3.0
-# Where no weight decay is given, a new matrix shrinks in each step by this times the fraction.
-DECAY_PER_FRACTION = 0.025
+# Where no weight decay is given, a new matrix shrinks in each step by a multiple of the fraction.
+# The multiple is the first of these over the targets for each weight, and at most the second.
+DECAY, MAX_DECAY = 0.06, 0.07
 # AdamW's steps have about this length, in units of its rate.
 ADAMW_LENGTH = 0.2
 DEFAULT_WEIGHT_DECAY = 0.01
@@ -53,19 +59,22 @@ class PeakStep(NamedTuple):
 
     fraction: Tensor
     references: Tensor
-    # 1 for a new model, and far less for a trained one, which decay would only wear away.
-    newness: Tensor
+    # The weight decay, over the fraction.
+    decay: Tensor
 
 
 class StepSize:
     def __init__(
-        self, fan_ins: Sequence[int], head: int, device: torch.device, dtype: torch.dtype
+        self,
+        fan_ins: Sequence[int],
+        weight_count: int,
+        is_mostly_frozen: bool,
+        device: torch.device,
+        dtype: torch.dtype,
     ) -> None:
-        """`fan_ins` are of the optimizer's matrices, and `head` is the index of the model's last.
-
-        An embedding's width stands for its fan-in.
-        """
-        self._head, self._device, self._dtype = head, device, dtype
+        """`fan_ins` are of the optimizer's matrices. An embedding's width stands for its fan-in."""
+        self._weight_count, self._is_mostly_frozen = weight_count, is_mostly_frozen
+        self._device, self._dtype = device, dtype
         # A matrix that starts at or near zero is sized like one that starts as usual.
         self._floors = to_device([0.5 * fan_in**-0.5 for fan_in in fan_ins], device, dtype)
 
@@ -82,15 +91,27 @@ class StepSize:
 
         shortness = USUAL_STEPS / run_length
         spread = (scales.output_variance.amax().sqrt() / USUAL_SPREAD).clamp_min(1)
-        # A trained output must be moved gently, but a new head's output has yet to be made.
-        caution = (model_peak**3).minimum(own_peaks[self._head].pow(8).clamp_min(1.25))
+        caution = self._caution(model_peak, own_peaks, scales.is_head)
         allowed = OUTPUT_MOVEMENT * shortness**MOVEMENT_POWER * spread / caution
         ceiling = MAX_FRACTION * shortness**CEILING_POWER * spread ** (1 / 3)
         movement = references.square().dot(scales.sensitivity).sqrt()
         excess = (scales.persistence.mean() - PERSISTENCE_THRESHOLD).clamp_min(0)
         fraction = (allowed / movement).minimum(ceiling) * (PERSISTENCE_GAIN * excess).exp()
+
+        # With few targets for each weight, a model learns their noise. So it takes shorter steps
+        # and more decay. A trained model takes almost none, as decay would only wear it away.
+        per_weight = scales.targets.amax() * (run_length / self._weight_count)
+        per_weight = per_weight.where(per_weight > 0, USUAL_TARGETS_PER_WEIGHT)
+        fraction *= (per_weight / USUAL_TARGETS_PER_WEIGHT).pow(TARGETS_POWER).clamp(*TARGETS_GAIN)
+        decay = (DECAY / per_weight).clamp_max(MAX_DECAY) / model_peak**6
         is_measured = scales.spectral_size.amax() > 0
-        return PeakStep(fraction.where(is_measured, FIRST_FRACTION), references, model_peak**-6)
+        return PeakStep(fraction.where(is_measured, FIRST_FRACTION), references, decay)
+
+    def _caution(self, model_peak: Tensor, own_peaks: Tensor, is_head: Tensor) -> Tensor:
+        """A trained output must be moved gently, but a new head's output has yet to be made."""
+        of_heads = own_peaks.pow(8).clamp(1.25, MAX_CAUTION).where(is_head > 0, MAX_CAUTION).amin()
+        # Adapters are new matrices, but the frozen model around them is trained.
+        return of_heads if self._is_mostly_frozen else of_heads.minimum(model_peak**3)
 
     def for_groups(
         self,
@@ -143,7 +164,7 @@ def _shaped(group: dict[str, Any], peak: PeakStep, shape: float) -> GroupSize:
     median, decay = peak.references.median(), group["weight_decay"]
     # The unit moves a factor from the lengths to the rate, where it reaches the decay. A decay that
     # is given is then AdamW's at the rate in use.
-    unit = peak.newness if decay is None else median / ADAMW_LENGTH
-    decays = (DECAY_PER_FRACTION, 0.0) if decay is None else (float(decay), float(decay))
+    unit = peak.decay if decay is None else median / ADAMW_LENGTH
+    decays = (1.0, 0.0) if decay is None else (float(decay), float(decay))
     rate, vector_length = peak.fraction * shape * unit, VECTOR_RATE * median / unit
     return GroupSize(rate, peak.references / unit, decays[0], vector_length, decays[1])

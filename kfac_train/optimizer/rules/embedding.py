@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kfac_train.optimizer.factors import Tensors
-from kfac_train.optimizer.rules.matrix import Live, MatrixRule, to_unit_norm
+from kfac_train.optimizer.rules.matrix import Live, MatrixRule
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class EmbeddingRule(MatrixRule):
         moments: Tensors,  # "neurons": (B, tokens, 1)
         beta2: Tensor,  # ()
     ) -> tuple[Tensor, Tensors]:
-        x, width_axis = to_unit_norm(momentum), 3 - self.neuron_axis
+        x, width_axis = momentum, 3 - self.neuron_axis
         if roots:
             x = self.factor_on(width_axis).whitener(
                 roots[width_axis], width_axis, x.dtype, twice=True

@@ -1,6 +1,6 @@
 """The top rung: whiten the momentum, orthogonalise it, and whiten it again.
 
-    U = L · polar(L · M · R) · R,  with L = (G + 0.05)^(-1/4) + 0.8, and R the same of A
+    U = L · polar(L · M · R) · R,  with L = (G + 0.1)^(-1/4), and R the same of A
 
 G and A are K-FAC's factors (Martens and Grosse, arXiv 1503.05671), and M is Nesterov momentum.
 """
