@@ -19,7 +19,6 @@ from kfac_train.optimizer.rules.matrix import Live, MatrixRule, squares_along, t
 MIN_REST = 0.01
 # A multiple of the mean squared singular value. It keeps the basis whole for a low-rank matrix.
 SHIFT = 0.05
-POST = False
 
 
 def clip_top_singular_values(x: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
@@ -61,9 +60,8 @@ class LowRankRule(MatrixRule):
         moments: Tensors,  # "neurons", and "singular_vectors": (B, the shorter side, k).
         beta2: Tensor,  # ()
     ) -> tuple[Tensor, Tensors]:
-        whiten = self.whitener(roots, momentum.dtype, twice=POST)
-        x = to_unit_norm(momentum)
-        x = x if POST else whiten(x)
+        whiten = self.whitener(roots, momentum.dtype)
+        x = whiten(to_unit_norm(momentum))
         x, vectors = clip_top_singular_values(x, started(moments["singular_vectors"]))
         x, neurons = self.normalise_neurons(whiten(x), live, moments["neurons"], beta2)
         return x, {"neurons": neurons, "singular_vectors": vectors}

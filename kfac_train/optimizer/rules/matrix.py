@@ -83,11 +83,9 @@ class MatrixRule(ABC):
             squares_along(gradient, axis).sign_(), squares_along(gradient, 3 - axis).sign_()
         )
 
-    def whitener(
-        self, roots: dict[int, Tensors], dtype: torch.dtype, twice: bool = False
-    ) -> Whiten:
+    def whitener(self, roots: dict[int, Tensors], dtype: torch.dtype) -> Whiten:
         """x → L · x · R, where L and R are the roots of the factors of x's rows and columns."""
-        left, right = (self.factor_on(a).whitener(roots[a], a, dtype, twice) for a in (1, 2))
+        left, right = (self.factor_on(a).whitener(roots[a], a, dtype) for a in (1, 2))
         return lambda x: right(left(x))
 
     def normalise_neurons(
