@@ -28,5 +28,5 @@ def seeded_and_in_a_scratch_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def as_on_a_card(monkeypatch):
-    """Invert factors in the way that makes no host wait."""
-    monkeypatch.setattr("kfac_train.preconditioner.solver.is_on_host", lambda t: False)
+    """Leave out the shortcuts that are for a CPU alone, because they read values on the host."""
+    monkeypatch.setattr("kfac_train.curvature.batching.is_on_host", lambda t: False)

@@ -48,3 +48,8 @@ def cpu_has_bfloat16() -> bool:
 def to_device(values: Sequence[float], device: torch.device, dtype: torch.dtype) -> Tensor:
     """Send a list of numbers to the device as a vector, without waiting for it."""
     return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
+
+
+def is_on_host(tensor: Tensor) -> bool:
+    """Whether its values can be read without waiting for a device."""
+    return tensor.is_cpu

@@ -18,7 +18,7 @@ from kfac_train.optimizer.rules.muon import MuonRule
 FULL_RANK = 0
 RANKS = (256, 192, 128, 96, 64, 48, 32, 24, 16, 12, 8)
 # Our arithmetic may be this share of the forward and backward passes', plus a fixed amount.
-SHARE_OF_PASSES = 0.25
+SHARE_OF_PASSES = 0.125
 FLOPS_ALWAYS_ALLOWED = 3e9
 # A rank of k costs this many times k operations for each weight.
 FLOPS_PER_RANK = 24
@@ -32,7 +32,7 @@ LONG_RANK = 32
 # A side wider than this is taken for a vocabulary, and is diagonal.
 VOCABULARY = 20_000
 # Embeddings and heads over a vocabulary are large, and gain little from a higher rank.
-MAX_EMBEDDING_RANK = 16
+MAX_EMBEDDING_RANK = 8
 # The steps between refreshes, from each of these steps on.
 PERIODS = ((1000, 80), (200, 40), (0, 20))
 EARLY_REFRESHES = (1, 2, 4, 8)

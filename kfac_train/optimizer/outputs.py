@@ -5,8 +5,8 @@ other layer lies between it and the loss. So a model may have several heads, may
 loss, and may end in a head that the loss does not use.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,10 +16,11 @@ from torch import Tensor, nn
 from kfac_train.curvature.capture.hidden_hooks import HiddenHooks
 from kfac_train.curvature.capture.hooks import Capture
 from kfac_train.curvature.capture.taps import Listener, can_tap, tap, tap_unsaved
+from kfac_train.curvature.layers.layer import Layer
 from kfac_train.optimizer.tensors import working_dtype
 
 SAMPLED_VALUES = 4096
-# A layer is known by the `id` of its module. This stands for any call that has none.
+# A call is known by the `id` of its module, or of the weight that it uses. This stands for neither.
 _NO_MODULE = 0
 
 
@@ -64,7 +65,7 @@ class _Position(NamedTuple):
 
 
 class OutputMeter:
-    """Takes the sums of `Output`, and notes which modules are last."""
+    """Takes the sums of `Output`, and notes which calls are last."""
 
     def __init__(self, model: nn.Module, capture: Capture, have_gradients: Callable[[], bool]):
         self._capture, self._have_gradients = capture, have_gradients
@@ -75,7 +76,7 @@ class OutputMeter:
         for module in filter(_is_layer, model.modules()):
             listener = Listener(partial(self._add, id(module), None))
             self._hooks.after(module, partial(self._after, listener))
-        capture.uses.after_use = partial(self._tap, _NO_MODULE)  # As for `x @ embedding.weight.T`.
+        capture.uses.after_use = self._after_use  # As for `x @ embedding.weight.T`.
 
     def restart(self) -> None:
         # Passes that compute only some gradients, such as `autograd.grad`, are kept apart.
@@ -93,9 +94,12 @@ class OutputMeter:
         ]
         return torch.stack([own.to(device, sums[0].dtype) for own in sums]).sum(0)
 
-    def are_last(self, modules: Iterable[nn.Module]) -> list[bool]:
-        last = {layer for layer, _ in self._calls()}
-        return [id(module) in last for module in modules]
+    def are_heads(self, matrices: Sequence[Layer]) -> list[bool]:
+        """Whether each gives the output. A module with several matrices does not say which does."""
+        last = {call for call, _ in self._calls()}
+        counts = Counter(id(layer.kind.module) for layer in matrices)
+        last -= {module for module, count in counts.items() if count > 1}
+        return [not last.isdisjoint([id(x.kind.module), id(x.weight)]) for x in matrices]
 
     def _calls(self) -> list[tuple[int, Tensor]]:
         return self._sums[True] or self._sums[False]
@@ -106,6 +110,9 @@ class OutputMeter:
         if torch.compiler.is_compiling():
             return tap(output, _sample(output), listener)
         return self._tap(id(module), output)
+
+    def _after_use(self, layers: Sequence[Layer], output: Tensor) -> Tensor:
+        return self._tap(id(layers[0].weight) if layers else _NO_MODULE, output)
 
     def _tap(self, layer: int, output: Tensor) -> Tensor:
         if not _is_measurable(output):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kfac_train.curvature import batching
 from kfac_train.curvature.factors import cosine_basis
 from kfac_train.optimizer.outputs import Output
 from kfac_train.optimizer.rules.matrix import squares_along, to_unit_norm
@@ -59,7 +60,8 @@ SCALE_COUNT = len(Scales._fields)
 
 def may_lack_sizes(scales: Tensor) -> bool:
     """Only a CPU can tell without a wait. On a card the sizes are measured again, and not used."""
-    return not (scales.is_cpu and bool((Scales(*scales.unbind(1)).spectral_size > 0).all()))
+    sizes = Scales(*scales.unbind(1)).spectral_size
+    return not (batching.is_on_host(sizes) and bool((sizes > 0).all()))
 
 
 def sizes_of(matrices: Tensor) -> tuple[Tensor, Tensor]:

@@ -195,7 +195,7 @@ class Step:
         attachment.seen_by_hooks.update(own.layer for own in statistics if own.samples_offered)
         attachment.has_measured = True
         output = attachment.outputs.totals(layout.device).to(layout.dtype)
-        heads = attachment.outputs.are_last(own[0].kind.module for own in layout.layers_of.values())
+        heads = attachment.outputs.are_heads([own[0] for own in layout.layers_of.values()])
         if attachment.observer.recorder.saw_derivatives:
             # The loss is of the output's derivatives, so the gradient at the output says nothing.
             output, heads = torch.zeros_like(output), [False] * len(heads)

@@ -39,8 +39,9 @@ DECAY, MAX_DECAY = 0.06, 0.07
 # AdamW's steps have about this length, in units of its rate.
 ADAMW_LENGTH = 0.2
 DEFAULT_WEIGHT_DECAY = 0.01
-# A named rate's steps are lengthened toward the automatic ones by at most this factor.
-MAX_LENGTHENING = 4.0
+# A named rate's steps are lengthened toward the automatic ones by at most this factor. They are
+# then as long as the rate itself, as AdamW's are while its gradients agree.
+MAX_LENGTHENING = 5.0
 
 
 class GroupSize(NamedTuple):

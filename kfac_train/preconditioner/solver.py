@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from kfac_train.curvature import batching
 from kfac_train.curvature.factors import (
     Side,
     multiply_left,
@@ -83,11 +84,6 @@ def are_solved(parts: Sequence[Tensor], layers: int) -> Tensor:
     return torch.stack([part.reshape(layers, -1).sum(1) for part in parts]).isfinite().all(0)
 
 
-def is_on_host(tensor: Tensor) -> bool:
-    """We use `cholesky_inverse` only on a CPU. It is three times faster, but syncs on a GPU."""
-    return tensor.is_cpu
-
-
 def _invert(factor: Tensor, shift: Tensor) -> list[Tensor]:
     damped = factor.clone()
     damped.diagonal(dim1=-2, dim2=-1).add_(shift)
@@ -96,7 +92,8 @@ def _invert(factor: Tensor, shift: Tensor) -> list[Tensor]:
         return [damped.reciprocal_()]
     root, info = torch.linalg.cholesky_ex(damped)
     root.diagonal(dim1=-2, dim2=-1).masked_fill_((info != 0)[..., None], math.nan)
-    if is_on_host(root):  # The result is symmetric and column-major, so `.mT` is contiguous.
+    if batching.is_on_host(root):  # This is three times faster, but would wait for a GPU.
+        # The result is symmetric and column-major, so `.mT` is contiguous.
         return [torch.cholesky_inverse(root).mT]
     identity = torch.eye(size, dtype=factor.dtype, device=factor.device)
     half = torch.linalg.solve_triangular(root, identity, upper=False)

@@ -114,6 +114,6 @@ def test_a_low_rung_forms_no_dense_factor():
 
 
 def test_refreshes_are_dense_at_first_and_then_thin_out():
-    due = [step for step in range(1100) if is_refresh_due(step, None)]
-    assert due[:7] == [0, 1, 2, 4, 8, 10, 20] and due[-3:] == [1000, 1040, 1080]
+    due = [step for step in range(1150) if is_refresh_due(step, None)]
+    assert due[:7] == [0, 1, 2, 4, 8, 20, 40] and due[-3:] == [960, 1040, 1120]
     assert [step for step in range(12) if is_refresh_due(step, 5)] == [0, 1, 2, 4, 5, 10]

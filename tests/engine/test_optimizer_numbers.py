@@ -187,6 +187,7 @@ def scaled_step(model, optimizer, scaler, step, unscale=False, overflow=False):
 
 @pytest.mark.parametrize("lr", [None, 0.01])
 @pytest.mark.parametrize("unscale", [False, True])
+@pytest.mark.usefixtures("as_on_a_card")
 def test_a_scaler_changes_no_step_and_never_waits(lr, unscale):
     (model, optimizer), reference = build(lr=lr), build(lr=lr)
     scaler = torch.amp.GradScaler("cpu", init_scale=2.0**10, growth_factor=8, growth_interval=1)

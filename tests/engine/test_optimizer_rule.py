@@ -19,7 +19,8 @@ from kfac_train.optimizer import ladder
 from kfac_train.optimizer.polar import polar as newton_schulz
 from kfac_train.optimizer.roots import inverse_fourth_root, rounds_for
 
-LR, DECAY, BETA = 0.5, 0.03, 0.8  # The rate is above the automatic one, so it is not lengthened.
+DAMPING = 0.1
+LR, DECAY, BETA = 4.0, 0.003, 0.8  # The rate is above the automatic one, so it is not lengthened.
 
 
 def power(matrix, exponent):
@@ -51,12 +52,15 @@ class DenseCovariance:
 
     def add(self, samples):
         fresh = samples.T @ samples / samples.square().sum(0).mean()
-        self.matrix = fresh if self.matrix is None else 0.8 * self.matrix + 0.2 * fresh
+        self.matrix = fresh if self.matrix is None else (self.matrix + fresh) / 2
 
     def root(self):
-        return power(self.matrix + 0.05 * eye(len(self.matrix)), -1 / 4) + 0.8 * eye(
-            len(self.matrix)
-        )
+        return power(self.matrix + DAMPING * eye(len(self.matrix)), -1 / 4)
+
+
+class Unwhitened(DenseCovariance):
+    def root(self):
+        return eye(len(self.matrix))
 
 
 class NystromCovariance(DenseCovariance):
@@ -68,11 +72,11 @@ class NystromCovariance(DenseCovariance):
     def add(self, samples):
         super().add(samples)
         size, rank = self.basis.shape
-        image = (self.matrix + 0.05 * eye(size)) @ self.basis
+        image = (self.matrix + DAMPING * eye(size)) @ self.basis
         top = image @ torch.linalg.inv(self.basis.T @ image) @ image.T
         self.basis = torch.linalg.qr(image).Q
         inside = self.basis @ self.basis.T
-        top = top - 0.05 * inside
+        top = top - DAMPING * inside
         self.matrix = top + (size - top.trace()) / (size - rank) * (eye(size) - inside)
 
 
@@ -119,14 +123,16 @@ class Dense:
         return update / (self.moments / (1 - 0.99**self.steps) + 1e-6).sqrt()
 
 
-def follow(model, inputs_of, samples_of, as_matrix, dense, **settings):
+def follow(layer, inputs_of, samples_of, as_matrix, dense, is_head=False, **settings):
+    head = nn.Identity() if is_head else nn.PReLU().double().requires_grad_(False)
+    model = nn.Sequential(layer, head)
     optimizer = KFACOptimizer(model, LR, weight_decay=DECAY, update_freq=3, **settings)
-    weight = next(model.parameters())
+    weight = next(layer.parameters())
     for step in range(8):
         optimizer.zero_grad()
-        output = model(x := inputs_of())
+        output = layer(x := inputs_of())
         output.retain_grad()
-        wavy(output).backward()
+        wavy(head(output)).backward()
         gradient = as_matrix(weight.grad)
         if step in (0, 1, 2, 3, 6):
             dense.refresh(*samples_of(x, output.grad, gradient))
@@ -151,6 +157,11 @@ def follow_linear(inputs, outputs, dense, transposed=False, **settings):
 @pytest.mark.parametrize("shape", [(7, 5), (13, 4), (4, 13)])
 def test_linear(shape, transposed):
     follow_linear(*shape, Dense(), transposed)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_head_is_whitened_on_the_side_of_its_inputs_alone(transposed):
+    follow_linear(7, 5, Dense(outputs=Unwhitened()), transposed, is_head=True)
 
 
 def test_a_side_past_the_limit_has_a_low_rank():
@@ -186,20 +197,41 @@ def test_embedding():
     )
 
 
-def test_the_automatic_step_moves_the_output_by_the_allowed_amount():
-    """With one output, K-FAC's estimate of the movement is exact."""
-    layer = nn.Linear(30, 1, bias=False).double()
+@pytest.mark.parametrize(("count", "kept"), [(500, 500), (200, 16), (16, 16), (200, 1)])
+def test_the_automatic_step_moves_the_output_by_the_allowed_amount(count, kept):
+    """With one output, K-FAC's estimate of the movement is exact.
+
+    The loss reaches `kept` of the `count` outputs in each step. Only those are targets.
+    """
+    layer = nn.Linear(60, 1, bias=False).double()
     nn.init.zeros_(layer.weight)
     optimizer = KFACOptimizer(layer, betas=(0.0, 0.0), weight_decay=0, total_steps=300)
-    inputs, targets = 20 * torch.randn(500, 30).double(), 1e6 * torch.randn(500, 1).double()
+    inputs, targets = 20 * torch.randn(count, 60).double(), 1e6 * torch.randn(kept, 1).sign()
     for step in range(4):
         before = layer(inputs).detach()
         optimizer.zero_grad()
-        (layer(inputs) * targets).mean().backward()
+        (layer(inputs)[:kept] * targets).mean().backward()
         optimizer.step()
         movement = (layer(inputs) - before).square().mean().sqrt().item()
-        if step:  # The first step measures, and the warm-up takes 30.
-            assert movement == pytest.approx(0.1 * (step + 1) / 30, rel=1e-3)
+        if step:  # The first step measures, and the warm-up takes 15.
+            gain = min(4, (kept * 300 / 60 / 1.5) ** 0.25)
+            assert movement == pytest.approx(0.1 * gain * (step + 1) / 15, rel=1e-3)
+
+
+@pytest.mark.parametrize(("batch", "multiple"), [(2, 0.07), (64, 0.015), (256, 0.00375)])
+def test_decay_falls_with_the_targets_for_each_weight(batch, multiple):
+    layer = nn.Linear(800, 1, bias=False).double()
+    nn.init.constant_(layer.weight, 1e-4)  # It is too small to count as trained.
+    optimizer = KFACOptimizer(layer, total_steps=50)
+    inputs, signs = torch.randn(batch, 800).double(), torch.randn(batch, 1).sign()
+    inputs[:, 0] = 0  # This weight has no gradient, so only decay moves it.
+    for _ in range(2):
+        before, rate = layer.weight[0, 0].item(), optimizer.rate_in_use()
+        optimizer.zero_grad()
+        (layer(inputs) * signs).mean().backward()
+        optimizer.step()
+    fraction = 0.2 * rate / (0.5 / 800**0.5)
+    assert 1 - layer.weight[0, 0].item() / before == pytest.approx(multiple * fraction, rel=1e-3)
 
 
 def test_a_trained_model_takes_shorter_steps_unless_its_head_is_new():
@@ -215,7 +247,7 @@ def test_a_trained_model_takes_shorter_steps_unless_its_head_is_new():
         optimizer.step()
         return optimizer.rate_in_use() / max(1, outputs.std().item() / 3)
 
-    assert rate(trained=2) > 3 * rate(trained=3) and rate(trained=0) > 10 * rate(trained=3)
+    assert rate(trained=2) > 1.5 * rate(trained=3) and rate(trained=0) > 5 * rate(trained=3)
 
 
 @pytest.mark.parametrize("rounds", [3, 5])

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from kfac_train import KFACOptimizer
+from kfac_train.optimizer.scales import SCALES, Scales
 
 
 class Heads(nn.Module):
@@ -52,12 +53,12 @@ def totals(optimizer):
 
 
 def expected(model, x, run):
-    """The squared gradient at the outputs, and their variances weighted by it."""
+    """The squared gradient at the outputs, their variances weighted by it, and its magnitude."""
     outputs = run(copy.deepcopy(model), x)
     grads = torch.autograd.grad(sum(map(wavy, outputs)), outputs)
     energies = torch.stack([grad.square().sum() for grad in grads])
     variances = torch.stack([output.var(1, correction=0).mean() for output in outputs])
-    return torch.stack([energies.sum(), energies @ variances])
+    return torch.stack([energies.sum(), energies @ variances, sum(g.abs().sum() for g in grads)])
 
 
 def measured(model, x, call=None):
@@ -72,6 +73,40 @@ def test_every_head_that_the_loss_uses_counts(run, frozen):
     model, x = Heads(run), torch.randn(6, 3)
     model.head.requires_grad_(not frozen)
     assert_close(measured(model, x), expected(model, x, run))
+
+
+def heads_of(model):
+    optimizer = KFACOptimizer(model)
+    sum(map(wavy, model(torch.randn(6, 3)))).backward()
+    optimizer.step()
+    matrices = {name: optimizer.state[p] for name, p in model.named_parameters() if p.ndim > 1}
+    scales = {name: Scales(*own[SCALES]) for name, own in matrices.items() if SCALES in own}
+    return [name.removesuffix(".weight") for name, own in scales.items() if own.is_head]
+
+
+@pytest.mark.parametrize(
+    ("run", "heads"),
+    [
+        (plain, ["head"]),
+        (two_heads, ["head", "other_head"]),
+        (unused_head, ["second"]),
+        (functional_head, ["first"]),
+    ],
+)
+def test_a_head_is_a_matrix_whose_output_reaches_the_loss_directly(run, heads):
+    assert heads_of(Heads(run)) == heads
+
+
+def test_the_hidden_matrices_of_a_single_module_are_not_heads():
+    class Bare(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.hidden, self.last = nn.Parameter(torch.randn(3, 4)), nn.Parameter(torch.eye(4))
+
+        def forward(self, x):
+            return [(x @ self.hidden).tanh() @ self.last]
+
+    assert "hidden" not in heads_of(Bare())
 
 
 def test_the_model_may_compute_its_loss():

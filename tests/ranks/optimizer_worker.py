@@ -279,7 +279,8 @@ def step_budgets(wrap, depth, share=None, **settings):
     step = optimizer.step
 
     def counting():
-        with count() as budget:
+        as_on_a_card = mock.patch("kfac_train.curvature.batching.is_on_host", lambda t: False)
+        with as_on_a_card, count() as budget:
             step()
         budgets.append(budget)
 

@@ -86,8 +86,9 @@ class WeightUseMode(TorchFunctionMode):
         super().__init__()
         self.recorder = recorder
         self.is_muted = is_muted
-        # If it is set, it gets the output of each call that uses a weight, and may replace it.
-        self.after_use: Callable[[Tensor], Tensor] | None = None
+        # If it is set, it gets the layers of each call that uses a weight, and the call's output,
+        # which it may replace.
+        self.after_use: Callable[[Sequence[Layer], Tensor], Tensor] | None = None
         self.watch(())
 
     def watch(self, layers: Sequence[Layer]) -> None:
@@ -146,7 +147,9 @@ class WeightUseMode(TorchFunctionMode):
                     record = self._prepare(layer, use, output)
                 if record is not None:
                     output = tap_unsaved(output, record)
-        return self.after_use(output) if self.after_use and parameters else output
+        if self.after_use and parameters:
+            return self.after_use(self._layers_of(parameters[-1]), output)
+        return output
 
     def _prepare(
         self, layer: Layer, use: WeightUse, output: Tensor

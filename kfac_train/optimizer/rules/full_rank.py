@@ -30,9 +30,7 @@ class FullRankRule(MatrixRule):
         self,
         momentum: Tensor,  # (B, rows, columns)
         live: Live,
-        roots: dict[
-            int, Tensors
-        ],  # L under 1, for (rows, rows). R under 2, for (columns, columns).
+        roots: dict[int, Tensors],  # L is under 1, and R is under 2.
         moments: Tensors,  # "neurons": (B, rows, 1), or (B, 1, columns) for a transposed weight.
         beta2: Tensor,  # ()
     ) -> tuple[Tensor, Tensors]:
