@@ -23,14 +23,14 @@ from kfac_train.comparison.report import table
 from kfac_train.comparison.timing import describe_machine, time_interleaved
 from kfac_train.optimizer import binding
 from kfac_train.optimizer.distributor import ReplicaDistributor, owners_in_rounds
-from kfac_train.optimizer.ladder import flops_of
+from kfac_train.optimizer.ladder import PERIODS, flops_of
 from kfac_train.optimizer.matrices import FACTORS, MOMENTS
 from kfac_train.optimizer.stacks import build_stacks
 from kfac_train.optimizer.tensors import local
 from kfac_train.runtime import console, distributed
 from kfac_train.runtime.allocator import keep_freed_memory
 
-PERIOD = 10
+PERIOD = PERIODS[-1][1]
 SMALL = LlamaConfig(
     vocab_size=256,
     hidden_size=128,
@@ -151,7 +151,7 @@ def computed() -> str:
 
 
 def counted_flops(config: LlamaConfig, tokens: int, rank: int, ranks: int) -> tuple[float, str]:
-    """One rank's products in the hooks and the step, with a refresh in ten, and the main rule."""
+    """One rank's products in the hooks and the step, with refreshes averaged in, and its rule."""
     from budget import count
 
     with torch.device("meta"):

@@ -11,9 +11,11 @@ from kfac_train import KFAC
 from kfac_train.arms.options import UpdateOptions
 from kfac_train.arms.registry import ARMS
 from kfac_train.models.resnet import CifarResNet
+from kfac_train.optimizer.ladder import PERIODS
 
-PERIOD = 10
-# Past K-FAC's dense start, and a multiple of its period.
+# The steps between refreshes: KFACOptimizer's at the start of a run, and the recipes' for KFAC.
+PERIOD, KFAC_PERIOD = PERIODS[-1][1], 10
+# Past the frequent refreshes of the first steps.
 WARM_UP_STEPS = 10
 # "lora" is distilgpt2 with adapters. All have the shapes of the public models, and random weights.
 TEXT_MODELS = ("gpt2", "distilgpt2", "lora", "minilm", "llama")
@@ -73,7 +75,7 @@ class Step:
         **kfac: Any,
     ) -> None:
         self.case, self.bfloat16, self.accumulate = case, bfloat16, accumulate
-        period = PERIOD if arm == "kfac" else ARMS[arm].flags.get("kfac_update_freq")
+        period = KFAC_PERIOD if arm == "kfac" else ARMS[arm].flags.get("kfac_update_freq")
         options = UpdateOptions(
             lr=1e-4, muon_companion_lr=1e-4, kfac_update_freq=period, compile=compile
         )
@@ -81,7 +83,7 @@ class Step:
         self.preconditioner = None
         if arm == "kfac":
             self.preconditioner = KFAC(
-                case.model, self.optimizer, update_freq=PERIOD, compile=compile, **kfac
+                case.model, self.optimizer, update_freq=KFAC_PERIOD, compile=compile, **kfac
             )
         self.run = torch.compile(case.model) if compile else case.model
         self.phases = {"forward": self._forward, "backward": self._backward, "update": self._update}

@@ -2,7 +2,7 @@
 
 On a card the defaults are a Llama of 134M weights at 4 x 1,024 tokens and ResNet-50 at batch 256,
 in bfloat16 and compiled. Add `--models llama --batch 16 --accumulate 8` for 128k tokens a step. On
-a CPU the default is ResNet-20 at batch 128, in float32. Times are means over whole periods of 10
+a CPU the default is ResNet-20 at batch 128, in float32. Times are means over whole periods of 20
 steps, after the frequent refreshes of the first 10.
 """
 
@@ -79,7 +79,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int)
     parser.add_argument("--accumulate", type=int, default=1, help="batches in a step")
     parser.add_argument("--context", type=int, default=1024 if on_card else 64)
-    parser.add_argument("--periods", type=int, default=4)
+    parser.add_argument("--periods", type=int, default=2)
     parser.add_argument("--bf16", action=switch, default=on_card)
     parser.add_argument("--compile", action=switch, default=on_card)
     parser.add_argument("--profile", action=switch, default=True)

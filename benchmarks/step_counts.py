@@ -2,7 +2,7 @@
 
     PYTHONPATH=tests python benchmarks/step_counts.py
 
-Products are those of `step()` and of the hooks, with a refresh in every ten steps.
+Products are those of `step()` and of the hooks, with a refresh in every 20 steps.
 """
 
 from collections.abc import Callable

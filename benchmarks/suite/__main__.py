@@ -1,4 +1,4 @@
-"""KFACOptimizer with no settings against tuned and untuned rivals, on fifteen small problems.
+"""KFACOptimizer with no settings against tuned and untuned rivals, on twenty small problems.
 
     python -m benchmarks.suite DATA
 
@@ -7,25 +7,23 @@ benchmarks/results/suite, so the command resumes, and several can run on differe
 Only the timing pass needs an idle machine, and --no-timing leaves it out.
 """
 
-import argparse
 import itertools
 import math
 import statistics
 from collections import Counter
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from benchmarks.suite.command_line import start
 from benchmarks.suite.plot import draw
 from benchmarks.suite.problem import held_out_loss, train
-from benchmarks.suite.runs import PROBLEMS, RESULTS, Runs, single_thread, untuned
+from benchmarks.suite.runs import PROBLEMS, RESULTS, Runs, untuned
 from benchmarks.suite.scores import SHORTER, Needed, Score, score, steps_to
 from benchmarks.suite.search import tuned_settings
 from benchmarks.suite.timing import step_costs
 from kfac_train.comparison.report import table
 from kfac_train.comparison.timing import describe_machine
-from kfac_train.runtime.allocator import keep_freed_memory
 
 # Each of our arms, and a rival that it should be ahead of.
 DUELS = [
@@ -131,13 +129,7 @@ def long_run(runs: Runs) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--problems", nargs="+", default=list(PROBLEMS), choices=list(PROBLEMS))
-    parser.add_argument("--no-timing", action="store_true")
-    options = parser.parse_args()
-    keep_freed_memory()
-    single_thread()
+    options = start(__doc__, PROBLEMS)
     all_runs = {name: Runs(name, PROBLEMS[name].build(options.data)) for name in options.problems}
     results = {name: measure(runs, not options.no_timing) for name, runs in all_runs.items()}
     parts = [main_table(all_runs, results), "\n".join(verdicts(results))]
@@ -146,7 +138,7 @@ def main() -> None:
     parts += ["\n".join(f"- {name}: {result.settings}" for name, result in results.items())]
     print(text := "\n\n".join(parts))
     print(f"\n{sum(len(runs.reused) for runs in all_runs.values())} stored runs were reused.")
-    if len(results) == len(PROBLEMS) and not options.no_timing:
+    if options.publishes:
         machine = describe_machine(torch.device("cpu"))
         (RESULTS / "table.md").write_text(f"{text}\n\n{machine}\n")
         panels = {

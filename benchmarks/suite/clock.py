@@ -6,19 +6,17 @@ Seconds are the steps needed, times the cost of a step from a pass that interlea
 optimizers. Only that pass needs an idle machine: with --no-timing, the training may share it.
 """
 
-import argparse
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.suite.runs import LARGER_PROBLEMS, RESULTS, Runs, single_thread
+from benchmarks.suite.command_line import start
+from benchmarks.suite.runs import LARGER_PROBLEMS, RESULTS, Runs
 from benchmarks.suite.scores import SEEDS, score, steps_to
 from benchmarks.suite.search import tuned_settings
 from benchmarks.suite.timing import step_costs
 from kfac_train.comparison.report import table
 from kfac_train.comparison.timing import describe_machine
-from kfac_train.runtime.allocator import keep_freed_memory
 
 
 class Race(NamedTuple):
@@ -42,13 +40,7 @@ RACES = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--problems", nargs="+", default=list(RACES), choices=list(RACES))
-    parser.add_argument("--no-timing", action="store_true")
-    options = parser.parse_args()
-    single_thread()
-    keep_freed_memory()
+    options = start(__doc__, RACES)
     rows, reused = [], 0
     for name in options.problems:
         entry, race = LARGER_PROBLEMS[name], RACES[name]
@@ -69,7 +61,7 @@ def main() -> None:
     header += [] if options.no_timing else ["Our step's cost / its", "Our seconds / its"]
     print(text := f"{table(header, rows)}\n\n{describe_machine(torch.device('cpu'))}\n")
     print(f"{reused} stored runs were reused.")
-    if not options.no_timing:
+    if options.publishes:
         (RESULTS / "clock.md").write_text(text)
 
 

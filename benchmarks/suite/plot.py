@@ -13,7 +13,7 @@ MARKERS = {"": "o", "≤": "<", ">": ">"}
 
 def draw(panels: Mapping[str, Mapping[str, Mapping[str, Needed]]], path: Path) -> None:
     """`panels` is keyed by the measure, then by the rival, then by the problem."""
-    figure = Figure(figsize=(10, 5), layout="constrained")
+    figure = Figure(figsize=(10, 6), layout="constrained")
     for axes, (measure, rivals) in zip(
         figure.subplots(1, len(panels), sharey=True), panels.items()
     ):

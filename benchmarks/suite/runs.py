@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -153,8 +152,3 @@ class Runs:
             if row["run"][4:] == [self._identity, code_of(row["run"][0])]
         ]
         self._path.write_text("".join(json.dumps(row) + "\n" for row in current))
-
-
-def single_thread() -> None:
-    torch.set_num_threads(1)
-    torch.set_flush_denormal(True)
