@@ -22,6 +22,8 @@ DEFAULT_ARMS = ("kfac-optimizer", "adamw", "muon")
 # Their centres, where a search starts, are a decay of 0.03 and a momentum of 0.9.
 DECAYS = (0.001, 1.0)
 MOMENTA = (0.33, 0.985)
+# It is AdamW's customary warm-up. Our own shorter one could hold a rival to a lower rate.
+RIVALS_WARMUP_SHARE = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,11 +59,11 @@ class RaceArm:
 
 
 def _follow_schedule(optimizer: Optimizer, steps: int) -> None:
-    """Give a rival the very warm-up and decay that `KFACOptimizer` gives itself."""
+    """Give a rival its warm-up, and then the hold and decay that `KFACOptimizer` gives itself."""
     taken = 0
 
     def set_rates(*_: Any) -> None:
-        share = planned_shape(taken, steps)
+        share = min((taken + 1) / (RIVALS_WARMUP_SHARE * steps), planned_shape(taken, steps))
         for group in optimizer.param_groups:
             group["lr"] = group.setdefault("initial_lr", group["lr"]) * share
 

@@ -12,7 +12,8 @@ from tabulate import tabulate
 from kfac_train.comparison import targets, verdicts
 from kfac_train.comparison.outcome import ArmResult, Outcome
 from kfac_train.comparison.plots import draw_budgets, draw_curves
-from kfac_train.optimizer.schedule import HOLD_SHARE, WARMUP_SHARE
+from kfac_train.comparison.race_arms import RIVALS_WARMUP_SHARE
+from kfac_train.optimizer.schedule import HOLD_SHARE
 from kfac_train.runtime.files import write_text
 from kfac_train.runtime.plain_text import for_markdown, for_spreadsheet, one_line
 from kfac_train.settings.options import flag
@@ -157,8 +158,8 @@ def _python(outcome: Outcome) -> str:
     """The lines that make a race's optimizers."""
     lines = [f"    optimizer = {arm.python}  # {arm.name}" for arm in outcome.arms if arm.python]
     schedule = (
-        f"Each rival's rate rose linearly over the first {WARMUP_SHARE:.0%} of the steps, held "
-        f"until {HOLD_SHARE:.0%}, and then fell linearly to zero, as KFACOptimizer's does. "
+        f"Each rival's rate rose linearly over the first {RIVALS_WARMUP_SHARE:.0%} of the steps, "
+        f"held until {HOLD_SHARE:.0%}, and then fell linearly to zero. "
         "Seconds are each run's own clock, so other load on the machine counts too."
     )
     return "\n\n".join(["To make each optimizer:", "\n".join(lines), schedule]) if lines else ""
