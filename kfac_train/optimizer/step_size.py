@@ -25,8 +25,8 @@ USUAL_SPREAD = 3.0
 # Targets are the values of the output that the loss reaches. A run with more of them for each
 # weight than this takes longer steps, by a power of the ratio and within these bounds.
 USUAL_TARGETS_PER_WEIGHT, TARGETS_POWER, TARGETS_GAIN = 1.5, 0.25, (0.6, 4.0)
-# A trained output may move less far than a new one, by up to this factor.
-MAX_CAUTION = 2.5
+# A trained model's output may move less far than a new one's, by these factors.
+NEW_HEAD_CAUTION, MAX_CAUTION = 1.25, 2.5
 # While successive gradients agree by more than this cosine, the steps are too short, and grow.
 PERSISTENCE_THRESHOLD, PERSISTENCE_GAIN = 0.3, 4.0
 # The fraction until a refresh has measured anything.
@@ -95,6 +95,8 @@ class StepSize:
         caution = self._caution(model_peak, own_peaks, scales.is_head)
         allowed = OUTPUT_MOVEMENT * shortness**MOVEMENT_POWER * spread / caution
         ceiling = MAX_FRACTION * shortness**CEILING_POWER * spread ** (1 / 3)
+        # A new head hides how far the layers before it move, but a trained one shows it.
+        ceiling *= (caution / NEW_HEAD_CAUTION).clamp_min(1).where(scales.is_head.amax() > 0, 1)
         movement = references.square().dot(scales.sensitivity).sqrt()
         excess = (scales.persistence.mean() - PERSISTENCE_THRESHOLD).clamp_min(0)
         fraction = (allowed / movement).minimum(ceiling) * (PERSISTENCE_GAIN * excess).exp()
@@ -110,7 +112,8 @@ class StepSize:
 
     def _caution(self, model_peak: Tensor, own_peaks: Tensor, is_head: Tensor) -> Tensor:
         """A trained output must be moved gently, but a new head's output has yet to be made."""
-        of_heads = own_peaks.pow(8).clamp(1.25, MAX_CAUTION).where(is_head > 0, MAX_CAUTION).amin()
+        if_head = own_peaks.pow(8).clamp(NEW_HEAD_CAUTION, MAX_CAUTION)
+        of_heads = if_head.where(is_head > 0, MAX_CAUTION).amin()
         # Adapters are new matrices, but the frozen model around them is trained.
         return of_heads if self._is_mostly_frozen else of_heads.minimum(model_peak**3)
 

@@ -18,6 +18,8 @@ from kfac_train import KFACOptimizer
 from kfac_train.optimizer import ladder
 from kfac_train.optimizer.polar import polar as newton_schulz
 from kfac_train.optimizer.roots import inverse_fourth_root, rounds_for
+from kfac_train.optimizer.scales import Scales
+from kfac_train.optimizer.step_size import StepSize
 
 DAMPING = 0.1
 LR, DECAY, BETA = 4.0, 0.003, 0.8  # The rate is above the automatic one, so it is not lengthened.
@@ -248,6 +250,19 @@ def test_a_trained_model_takes_shorter_steps_unless_its_head_is_new():
         return optimizer.rate_in_use() / max(1, outputs.std().item() / 3)
 
     assert rate(trained=2) > 1.5 * rate(trained=3) and rate(trained=0) > 5 * rate(trained=3)
+
+
+def test_a_trained_head_doubles_the_ceiling():
+    def fraction(head_peak, is_head):
+        ones, peaks = torch.ones(3), torch.tensor([3.0, 3.0, head_peak])
+        heads = torch.tensor([0.0, 0.0, is_head])
+        # The output does not move, and there are 1.5 targets for each of the 200 weights.
+        scales = Scales(ones, peaks, 0 * ones, 0 * ones, heads, ones, ones)
+        step_size = StepSize([4] * 3, 200, False, ones.device, ones.dtype)
+        return step_size.automatic(scales, 300).fraction.item()
+
+    found = [fraction(1.0, True), fraction(3.0, True), fraction(3.0, False)]
+    assert found == pytest.approx([0.06, 0.12, 0.06])
 
 
 @pytest.mark.parametrize("rounds", [3, 5])

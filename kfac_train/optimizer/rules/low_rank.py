@@ -21,17 +21,25 @@ MIN_REST = 0.01
 SHIFT = 0.05
 
 
+def _project(x: Tensor, vectors: Tensor, axis: int) -> Tensor:
+    """x contracted along an axis with (B, that side, k), as (B, k, the other side).
+
+    x is never transposed, which can make a thin product on a CPU thirty times slower.
+    """
+    return vectors.mT.bmm(x) if axis == 1 else x.bmm(vectors).mT
+
+
 def clip_top_singular_values(x: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
     """x is (B, rows, columns), and is overwritten. `basis` is (B, the shorter side, k)."""
     is_wide = x.shape[1] <= x.shape[2]
-    wide, (short, rank) = x if is_wide else x.mT, basis.shape[1:]
+    axis, (short, rank) = 1 if is_wide else 2, basis.shape[1:]
     total = squares_along(x, 1).to(basis.dtype).sum(1, keepdim=True)
-    image = wide.bmm(basis.to(x.dtype).mT.bmm(wide).mT).to(basis.dtype)
+    image = _project(x, _project(x, basis.to(x.dtype), axis).mT, 3 - axis).mT.to(basis.dtype)
     image = image.addcmul_(basis, total + 1e-20, value=SHIFT / short)
     basis = orthonormalise(precise(image))[0].to(basis.dtype)
 
     directions = basis.to(x.dtype)
-    top = directions.mT.bmm(wide)  # (B, k, the longer side)
+    top = _project(x, directions, axis)  # (B, k, the longer side)
     squares = squares_along(top, 1).to(basis.dtype)
     rest = torch.maximum(total - squares.sum(1, keepdim=True), MIN_REST * total) / (short - rank)
     top = top.mul_(((rest / (squares + 1e-30)).sqrt().clamp_max(1) - 1).to(x.dtype))
