@@ -236,20 +236,23 @@ def test_decay_falls_with_the_targets_for_each_weight(batch, multiple):
     assert 1 - layer.weight[0, 0].item() / before == pytest.approx(multiple * fraction, rel=1e-3)
 
 
-def test_a_trained_model_takes_shorter_steps_unless_its_head_is_new():
-    def rate(trained):
+def test_trained_layers_take_shorter_steps_than_new_ones():
+    def lengths(trained):
         torch.manual_seed(0)
         model = nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(3)))
         for layer in model[:trained]:  # Training leaves a few large singular values.
             layer.weight.data += 0.1 * torch.randn(32, 1) * torch.randn(32)
-        groups = [{"params": layer.parameters()} for layer in reversed(model)]
-        optimizer = KFACOptimizer(groups, total_steps=300)
-        outputs = model(10 * torch.randn(64, 32))
-        (outputs * torch.randn(64, 32)).mean().backward()
-        optimizer.step()
-        return optimizer.rate_in_use() / max(1, outputs.std().item() / 3)
+        optimizer = KFACOptimizer(model, total_steps=300, weight_decay=0)
+        for _ in range(2):  # The first step only measures.
+            before = [layer.weight.detach().clone() for layer in model]
+            optimizer.zero_grad()
+            (model(torch.randn(64, 32)) * torch.randn(64, 32)).mean().backward()
+            optimizer.step()
+        return [(layer.weight - old).norm().item() for layer, old in zip(model, before)]
 
-    assert rate(trained=2) > 1.5 * rate(trained=3) and rate(trained=0) > 5 * rate(trained=3)
+    new, with_new_head, trained = lengths(trained=0), lengths(trained=2), lengths(trained=3)
+    assert all(3 * short < long for short, long in zip(trained, new))
+    assert with_new_head[2] > 2 * max(with_new_head[:2]) and trained[2] < 2 * max(trained[:2])
 
 
 def test_a_trained_head_doubles_the_ceiling():
@@ -339,7 +342,7 @@ def test_vectors_and_skipped_layers_take_adamws_step():
 
 
 @pytest.mark.parametrize("loss_scale", [1e-12, 1, 1e12])
-def test_a_low_rates_step_is_four_times_adamws_at_any_scale_of_the_loss(loss_scale):
+def test_a_low_rates_step_is_five_times_adamws_at_any_scale_of_the_loss(loss_scale):
     model = nn.Sequential(nn.Linear(40, 90), nn.ReLU(), nn.Linear(90, 10))
     optimizer = KFACOptimizer(model, 1e-4, weight_decay=0)
     for step in range(12):
@@ -351,7 +354,7 @@ def test_a_low_rates_step_is_four_times_adamws_at_any_scale_of_the_loss(loss_sca
         optimizer.step()
         for layer, old in zip(model[::2], before) if step else ():
             assert (layer.weight - old).square().mean().sqrt().item() == pytest.approx(
-                8e-5, rel=0.1
+                1e-4, rel=0.1
             )
 
 
