@@ -67,6 +67,9 @@ class Arm:
         """The values that select it."""
         return {"optimizer": self.optimizer} | ({} if self.uses_curvature else KFAC_OFF)
 
+    def check_installed(self) -> None:
+        """Raise a `UsageError` if it needs a package that is missing."""
+
     def defaults_for(self, kinds: Sequence[TaskKind], chosen: Mapping[str, Any]) -> dict[str, Any]:
         return {
             name: value(chosen) if callable(value) else value

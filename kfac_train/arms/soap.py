@@ -17,16 +17,17 @@ AUTHORS_BETAS = {"momentum": 0.95, "beta2": 0.95}
 BETA_RANGES = {"momentum": (0.5, 0.995), "beta2": (0.75, 0.99)}
 
 
-def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
+def _soap_class() -> Any:
     try:
         from pytorch_optimizer import SOAP
     except ImportError:
-        raise UsageError(
-            '--optimizer soap needs pytorch_optimizer: run `pip install ".[soap]"` in the '
-            "kfac_train checkout"
-        ) from None
+        raise UsageError("SOAP is not installed: run `pip install pytorch_optimizer`") from None
+    return SOAP
+
+
+def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
     betas = float(options.momentum), float(options.beta2)
-    optimizer = SOAP(parameter_groups(model, options), betas=betas)
+    optimizer = _soap_class()(parameter_groups(model, options), betas=betas)
     optimizer.register_step_pre_hook(_start_densely)
     return optimizer
 
@@ -39,6 +40,9 @@ def _start_densely(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 
 
 class _SOAPArm(Arm):
+    def check_installed(self) -> None:
+        _soap_class()
+
     def search_ranges(self, kind: TaskKind, options: UpdateOptions) -> Ranges:
         return {**super().search_ranges(kind, options), **BETA_RANGES}
 

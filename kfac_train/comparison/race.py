@@ -171,7 +171,8 @@ class _Race:
             return
 
         def score(settings: search.Settings, label: str) -> float | None:
-            label += f" (lr {settings['lr']:g})"
+            tried = ", ".join(f"{name} {value:g}" for name, value in settings.items())
+            label += f" ({tried})"
             return self._run(arm, settings, self.steps, SEARCH_SEED, label).score
 
         found = search.Search(arm, self.outcome.higher_is_better, score)

@@ -231,10 +231,11 @@ def hold_out(
     if keys is not None and keys.min() < keys.max():
         held = is_held_out(keys, share)
         if held.all() or not held.any():
+            side = "training" if held.any() else "validation"
             held = keys < keys.max() if held.any() else keys == keys.min()
             console.warn(
-                f"a share of {share:g} of {len(keys):,} examples leaves one side empty, so one "
-                "example and its copies are moved to that side. Add data, or change the share"
+                f"holding out {share:g} of {len(keys):,} examples would leave the {side} set "
+                "empty, so one example and its copies go there. Add data, or change the share"
             )
         parts = [torch.from_numpy(np.flatnonzero(side)) for side in (~held, held)]
         return Subset(examples, parts[0]), Subset(examples, parts[1])

@@ -1,5 +1,7 @@
 """The rival optimizers are run as their authors run them, and cards have their own peaks."""
 
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -9,6 +11,8 @@ from kfac_train import cifar, imagenet, lm
 from kfac_train.arms import muon_optimizer, newton_schulz
 from kfac_train.arms.muon import muon_for
 from kfac_train.comparison import search
+from kfac_train.comparison.command import compare
+from kfac_train.runtime.errors import UsageError
 from kfac_train.training.records import usage
 
 
@@ -57,6 +61,14 @@ def test_soap_starts_from_its_authors_betas(command, given):
     ).options
     first = search.propose(command.RECIPE.search_ranges(options), [], higher_is_better=False)
     assert (options.momentum, options.beta2) == (first["momentum"], first["beta2"]) == (0.95, 0.95)
+
+
+def test_a_missing_soap_is_named_before_any_arm_trains(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "pytorch_optimizer", None)
+    flags = "cifar --dataset digits --model resnet8 --max-steps 1 --no-download --arms soap adamw"
+    with pytest.raises(UsageError, match="pip install pytorch_optimizer"):
+        compare([*flags.split(), "--log-dir", str(tmp_path / "out")])
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize(

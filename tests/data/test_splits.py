@@ -49,7 +49,7 @@ def test_about_the_share_is_held_out_and_again_from_the_rest():
 @pytest.mark.parametrize("share", [1e-9, 1 - 1e-9])
 def test_no_side_is_left_empty(share, capsys):
     assert sorted(map(len, hold_out(as_items([1, 2, 3] * 2), share, "content"))) == [2, 4]
-    assert "leaves one side empty" in capsys.readouterr().err
+    assert "set empty, so one example" in capsys.readouterr().err
 
 
 class Noisy(list):

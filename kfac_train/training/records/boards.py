@@ -73,9 +73,7 @@ class WeightsAndBiases(Board):
         try:
             import wandb
         except ImportError:
-            raise UsageError(
-                '--wandb needs wandb: run `pip install ".[wandb]"` in the kfac_train checkout'
-            ) from None
+            raise UsageError("--wandb needs wandb: run `pip install wandb`") from None
         name = folder.resolve().name
         try:
             self._run = wandb.init(
