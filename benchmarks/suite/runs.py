@@ -99,9 +99,12 @@ def _fingerprint(files: Iterable[Path]) -> str:
 @functools.cache
 def code_of(arm: str) -> str:
     package = Path(kfac_train.__file__).parent
-    ours = [*package.glob("optimizer/**/*.py"), *package.glob("curvature/**/*.py")]
-    shared = [HERE / "problem.py", HERE / "rivals.py", package / "arms" / "newton_schulz.py"]
-    return _fingerprint([*shared, *(ours if arm in OURS else ())])
+    files = [HERE / "problem.py", HERE / "rivals.py"]
+    if arm in OURS:
+        files += [*package.glob("optimizer/**/*.py"), *package.glob("curvature/**/*.py")]
+    elif arm == "muon":
+        files += [package / "arms" / "newton_schulz.py"]
+    return _fingerprint(files)
 
 
 class Runs:

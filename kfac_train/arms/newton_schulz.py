@@ -9,6 +9,9 @@ A, B, C = 3.4445, -4.7750, 2.0315
 ROUNDS = 5
 # Above this aspect ratio, a round on the Gram matrix takes less arithmetic than a plain one.
 GRAM_ASPECT_RATIO = 1.5
+# On a CPU, float32 is faster for a stack whose Gram matrices take fewer multiplications than this.
+# Iterating on the Gram matrix doubles that bound.
+MIN_BFLOAT16_WORK = 2_000_000
 
 
 def fastest_dtype(device: torch.device) -> torch.dtype:
@@ -17,17 +20,21 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
 
 
 def orthogonalise(matrices: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """Move the singular values of a (count, rows, columns) stack to between 0.7 and 1.2."""
+    """Move the singular values of a (count, rows, columns) stack to between 0.7 and 1.2.
+
+    The products are in `dtype`, except that a small stack on a CPU always uses float32.
+    """
     tall = matrices.shape[1] > matrices.shape[2]
-    x = (matrices.mT if tall else matrices).to(dtype or fastest_dtype(matrices.device))
+    x = matrices.mT if tall else matrices
+    is_wide = x.shape[2] > GRAM_ASPECT_RATIO * x.shape[1]
+    if x.is_cpu and x.numel() * x.shape[1] < MIN_BFLOAT16_WORK * (2 if is_wide else 1):
+        dtype = torch.float32
+    x = x.to(dtype or fastest_dtype(x.device))
     x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp_min(1e-7)
-    if x.shape[2] <= GRAM_ASPECT_RATIO * x.shape[1]:
-        spans = [1] * ROUNDS
-    else:
-        # Each round multiplies the Gram matrix's rounding errors by about twelve. In 16 bits it
-        # must therefore be formed again from x after two rounds.
-        spans = [1, 2, 2] if x.dtype.itemsize < 4 else [ROUNDS]
-    for rounds in spans:
+    # Each round multiplies the Gram matrix's rounding errors by about twelve. In 16 bits it must
+    # therefore be formed again from x after two rounds.
+    gram_spans = [1, 2, 2] if x.dtype.itemsize < 4 else [ROUNDS]
+    for rounds in gram_spans if is_wide else [1] * ROUNDS:
         x = _iterate(x, rounds)
     return x.mT if tall else x
 

@@ -19,7 +19,10 @@ from kfac_train.training.records import usage
 @pytest.mark.parametrize("shape", [(24, 24), (24, 96), (96, 24), (1, 8)])
 @pytest.mark.parametrize("power", [0, 1])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.05)])
-def test_newton_schulz_applies_its_polynomial_to_singular_values(shape, power, dtype, tolerance):
+def test_newton_schulz_applies_its_polynomial_to_singular_values(
+    monkeypatch, shape, power, dtype, tolerance
+):
+    monkeypatch.setattr(newton_schulz, "MIN_BFLOAT16_WORK", 0)
     u, _, v = torch.linalg.svd(torch.randn(3, *shape, dtype=torch.float64), full_matrices=False)
     values = torch.arange(1.0, min(shape) + 1).double() ** -power
     found = newton_schulz.orthogonalise(u * values @ v, dtype)
@@ -30,7 +33,14 @@ def test_newton_schulz_applies_its_polynomial_to_singular_values(shape, power, d
     assert (found - expected).norm() < tolerance * expected.norm()
 
 
+def test_newton_schulz_leaves_bfloat16_to_stacks_that_are_faster_in_it():
+    shapes = (1, 64, 64), (1, 64, 576), (8, 96, 96), (1, 768, 128)
+    found = [newton_schulz.orthogonalise(torch.randn(s), torch.bfloat16).dtype for s in shapes]
+    assert found == [torch.float32, torch.float32, torch.bfloat16, torch.bfloat16]
+
+
 def test_muon_orthogonalises_each_expert_alone_and_flattens_a_filter(monkeypatch):
+    monkeypatch.setattr(newton_schulz, "MIN_BFLOAT16_WORK", 0)
     monkeypatch.setattr(muon_optimizer, "fastest_dtype", lambda device: torch.bfloat16)
     model = nn.Sequential(nn.Embedding(5, 4), nn.Conv1d(2, 6, 3), nn.Linear(4, 2))
     model.experts = nn.Parameter(torch.randn(3, 12, 8))

@@ -107,6 +107,7 @@ def test_the_registry():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_muon_follows_torchs_muon_and_adamw(monkeypatch, dtype):
     monkeypatch.setattr(muon, "fastest_dtype", lambda device: dtype)
+    monkeypatch.setattr("kfac_train.arms.newton_schulz.MIN_BFLOAT16_WORK", 0)
     ours = [nn.Parameter(torch.zeros(shape)) for shape in ((8, 2, 3, 3), (12, 4), (5,))]
     theirs = [nn.Parameter(torch.zeros(shape)) for shape in ((8, 18), (12, 4), (5,))]
     groups = [{"params": ours[:2], "muon": True, "weight_decay": 0.1}, {"params": ours[2:]}]
