@@ -1,4 +1,4 @@
-"""`KFACOptimizer`. It sizes its own steps and chooses its decay, so no task has defaults for it."""
+"""`KFACOptimizer`. It sizes its own steps and chooses its decay, so it has no default rates."""
 
 from torch import nn
 from torch.optim import Optimizer
@@ -8,7 +8,16 @@ from kfac_train.arms.groups import parameter_groups
 from kfac_train.arms.kfac_options import in_flag_terms
 from kfac_train.arms.options import UpdateOptions
 from kfac_train.optimizer import KFACOptimizer
+from kfac_train.optimizer.schedule import HOLD_SHARE, WARMUP_SHARE
 from kfac_train.runtime.errors import UsageError
+
+# The shape that `total_steps` gives. A new model ends lower with it than with the long warm-up that
+# suits the other optimizers. In fine-tuning it makes no difference.
+OWN_SCHEDULE = {
+    "warmup_fraction": WARMUP_SHARE,
+    "lr_schedule": "wsd",
+    "cooldown_fraction": 1 - HOLD_SHARE,
+}
 
 
 def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
@@ -39,6 +48,6 @@ ARM = Arm(
     uses_curvature=True,
     build=build,
     own_defaults={"lr": None, "weight_decay": None, "momentum": 0.8},
-    defaults={},
+    defaults={"cifar": OWN_SCHEDULE, "imagenet": OWN_SCHEDULE, "lm": OWN_SCHEDULE},
     shards=True,
 )

@@ -54,7 +54,7 @@ class OptimizerOptions:
     lr_schedule: Literal["linear", "cosine", "step", "wsd"] | None = option(
         None,
         "how the rate falls after the warm-up, where wsd holds it steady until a final cooldown; "
-        "by default linear, or step with --lr-decay",
+        "step with --lr-decay, and otherwise linear unless the optimizer has a default",
         yields_to=("lr_decay",),
     )
     lr_decay: tuple[float, ...] = option(

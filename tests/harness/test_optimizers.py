@@ -175,6 +175,7 @@ def test_muon_treats_fused_projections_as_torchs_treats_their_pieces(monkeypatch
     from transformers.pytorch_utils import Conv1D
 
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    monkeypatch.setattr("kfac_train.arms.newton_schulz.MIN_BFLOAT16_WORK", 0)
     parts = {"qkv": nn.Linear(8, 24), "c_attn": Conv1D(24, 8), "head": nn.Linear(8, 2)}
     model = nn.ModuleDict(parts)
 
@@ -212,3 +213,23 @@ def test_averaged_weights_are_scored_and_saved_and_a_resume_is_exact():
         fit(ema_decay=0.8, callbacks=[SignalAt(12)])
     fit()
     assert_same(final_weights("run"), final_weights("whole"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "stored", "expected"),
+    [
+        ("", {}, ("wsd", 0.05)),
+        ("--optimizer adamw", {}, ("linear", 0.3)),
+        ("--lr-decay 1", {}, ("step", 0.05)),
+        ("--lr-schedule cosine --warmup-fraction 0.2", {}, ("cosine", 0.2)),
+        (
+            "",
+            {"optimizer": "kfac", "lr_schedule": "linear", "warmup_fraction": 0.3},
+            ("linear", 0.3),
+        ),
+    ],
+)
+def test_kfac_optimizers_own_schedule_yields_to_flags_and_to_a_stored_run(flags, stored, expected):
+    given = lm.RECIPE.read_flags(["--data", "text", *flags.split()])
+    options = lm.RECIPE.resolve(given, stored).options
+    assert (options.lr_schedule, options.warmup_fraction) == expected
