@@ -53,7 +53,9 @@ def on_arrival(outcome: Outcome, ours: Arrival, theirs: Arrival) -> str:
         text = f"{we} takes {figure}, and {bound}{clock:.2f} times its seconds."
         return _with_noise(text, own, rival, "The gap in steps")
     if seeds == 1:
-        side = "ahead" if ratio < 1 else "behind"
+        side = (
+            "ahead" if ratio * TIMING_NOISE < 1 else "behind" if ratio > TIMING_NOISE else "level"
+        )
         return f"{we} is {side}, with {figure}. {ONE_SEED}"
     if max(own) * TIMING_NOISE < min(rival):
         return f"{we} wins, with {figure}."

@@ -64,6 +64,12 @@ def test_the_verdict_is_plain(pace, final, words):
     assert words in findings(ours, theirs, pace)
 
 
+@pytest.mark.parametrize(("pace", "side"), [(0.9, "ahead"), (1.02, "level"), (1.1, "behind")])
+def test_one_seed_is_level_within_the_noise_of_timing(pace, side):
+    scores = {100: 0.6, 200: 0.8}
+    assert f"kfac is {side}, with" in findings(runs(scores, 1), runs(scores, 1), pace)
+
+
 def findings(ours, theirs, pace=1):
     arms = [
         ArmResult("kfac", True, 200, runs=ours, seconds_per_step=pace),
