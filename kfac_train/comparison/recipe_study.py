@@ -54,8 +54,8 @@ class RecipeStudy:
         for name in set(self.baselines) - set(self.flags):
             raise UsageError(f"--baselines {name} is not one of the arms: {', '.join(self.flags)}")
         self.jobs = {name: recipe.resolve(flags) for name, flags in self.flags.items()}
-        for flags in self.flags.values():
-            select_arm(flags).check_installed()
+        for other in self.jobs.values():
+            other.options.arm.check_installed()
         job = self.jobs[self.baselines[0]]
         if any(other.options.sharded for other in self.jobs.values()):
             raise UsageError("compare runs in one process, and has no --parallel fsdp")
