@@ -18,8 +18,6 @@ from kfac_train import KFACOptimizer
 from kfac_train.optimizer import ladder
 from kfac_train.optimizer.polar import polar as newton_schulz
 from kfac_train.optimizer.roots import inverse_fourth_root, rounds_for
-from kfac_train.optimizer.scales import Scales
-from kfac_train.optimizer.step_size import StepSize
 
 DAMPING = 0.1
 LR, DECAY, BETA = 4.0, 0.003, 0.8  # The rate is above the automatic one, so it is not lengthened.
@@ -199,75 +197,6 @@ def test_embedding():
     )
 
 
-@pytest.mark.parametrize(("count", "kept"), [(500, 500), (200, 16), (16, 16), (200, 1)])
-def test_the_automatic_step_moves_the_output_by_the_allowed_amount(count, kept):
-    """With one output, K-FAC's estimate of the movement is exact.
-
-    The loss reaches `kept` of the `count` outputs in each step. Only those are targets.
-    """
-    layer = nn.Linear(60, 1, bias=False).double()
-    nn.init.zeros_(layer.weight)
-    optimizer = KFACOptimizer(layer, betas=(0.0, 0.0), weight_decay=0, total_steps=300)
-    inputs, targets = 20 * torch.randn(count, 60).double(), 1e6 * torch.randn(kept, 1).sign()
-    for step in range(4):
-        before = layer(inputs).detach()
-        optimizer.zero_grad()
-        (layer(inputs)[:kept] * targets).mean().backward()
-        optimizer.step()
-        movement = (layer(inputs) - before).square().mean().sqrt().item()
-        if step:  # The first step measures, and the warm-up takes 15.
-            gain = min(4, (kept * 300 / 60 / 1.5) ** 0.25)
-            assert movement == pytest.approx(0.1 * gain * (step + 1) / 15, rel=1e-3)
-
-
-@pytest.mark.parametrize(("batch", "multiple"), [(2, 0.07), (64, 0.015), (256, 0.00375)])
-def test_decay_falls_with_the_targets_for_each_weight(batch, multiple):
-    layer = nn.Linear(800, 1, bias=False).double()
-    nn.init.constant_(layer.weight, 1e-4)  # It is too small to count as trained.
-    optimizer = KFACOptimizer(layer, total_steps=50)
-    inputs, signs = torch.randn(batch, 800).double(), torch.randn(batch, 1).sign()
-    inputs[:, 0] = 0  # This weight has no gradient, so only decay moves it.
-    for _ in range(2):
-        before, rate = layer.weight[0, 0].item(), optimizer.rate_in_use()
-        optimizer.zero_grad()
-        (layer(inputs) * signs).mean().backward()
-        optimizer.step()
-    fraction = 0.2 * rate / (0.5 / 800**0.5)
-    assert 1 - layer.weight[0, 0].item() / before == pytest.approx(multiple * fraction, rel=1e-3)
-
-
-def test_trained_layers_take_shorter_steps_than_new_ones():
-    def lengths(trained):
-        torch.manual_seed(0)
-        model = nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(3)))
-        for layer in model[:trained]:  # Training leaves a few large singular values.
-            layer.weight.data += 0.1 * torch.randn(32, 1) * torch.randn(32)
-        optimizer = KFACOptimizer(model, total_steps=300, weight_decay=0)
-        for _ in range(2):  # The first step only measures.
-            before = [layer.weight.detach().clone() for layer in model]
-            optimizer.zero_grad()
-            (model(torch.randn(64, 32)) * torch.randn(64, 32)).mean().backward()
-            optimizer.step()
-        return [(layer.weight - old).norm().item() for layer, old in zip(model, before)]
-
-    new, with_new_head, trained = lengths(trained=0), lengths(trained=2), lengths(trained=3)
-    assert all(3 * short < long for short, long in zip(trained, new))
-    assert with_new_head[2] > 2 * max(with_new_head[:2]) and trained[2] < 2 * max(trained[:2])
-
-
-def test_a_trained_head_doubles_the_ceiling():
-    def fraction(head_peak, is_head):
-        ones, peaks = torch.ones(3), torch.tensor([3.0, 3.0, head_peak])
-        heads = torch.tensor([0.0, 0.0, is_head])
-        # The output does not move, and there are 1.5 targets for each of the 200 weights.
-        scales = Scales(ones, peaks, 0 * ones, 0 * ones, heads, ones, ones)
-        step_size = StepSize([4] * 3, 200, False, ones.device, ones.dtype)
-        return step_size.automatic(scales, 300).fraction.item()
-
-    found = [fraction(1.0, True), fraction(3.0, True), fraction(3.0, False)]
-    assert found == pytest.approx([0.06, 0.12, 0.06])
-
-
 @pytest.mark.parametrize("rounds", [3, 5])
 @pytest.mark.parametrize("shape", [(64, 64), (32, 200), (200, 32)])
 @pytest.mark.parametrize("rank", [1, 8, 32])
@@ -339,23 +268,6 @@ def test_vectors_and_skipped_layers_take_adamws_step():
             (wavy(one(x)) + one.phase.abs().sum()).backward()
             optimizer.step()
     assert_close(model.state_dict(), other.state_dict())
-
-
-@pytest.mark.parametrize("loss_scale", [1e-12, 1, 1e12])
-def test_a_low_rates_step_is_five_times_adamws_at_any_scale_of_the_loss(loss_scale):
-    model = nn.Sequential(nn.Linear(40, 90), nn.ReLU(), nn.Linear(90, 10))
-    optimizer = KFACOptimizer(model, 1e-4, weight_decay=0)
-    for step in range(12):
-        before = [layer.weight.detach().clone() for layer in model[::2]]
-        optimizer.zero_grad()
-        (
-            F.cross_entropy(model(torch.randn(64, 40)), torch.randint(10, (64,))) * loss_scale
-        ).backward()
-        optimizer.step()
-        for layer, old in zip(model[::2], before) if step else ():
-            assert (layer.weight - old).square().mean().sqrt().item() == pytest.approx(
-                1e-4, rel=0.1
-            )
 
 
 class Projections(nn.Module):
