@@ -10,6 +10,8 @@ from torch.optim import AdamW, Optimizer
 
 from kfac_train.arms.newton_schulz import orthogonalise
 
+# Stored runs are keyed by these. Raise one when its arm's results change by more than rounding.
+VERSIONS = {"adamw": 1, "muon": 1, "default_adamw": 1, "prodigy": 1, "schedule_free": 1}
 WARMUP_SHARE = 0.1
 
 

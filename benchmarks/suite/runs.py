@@ -1,12 +1,11 @@
 """The suite's problems and arms by name, and the record of finished runs."""
 
-import ast
 import functools
-import hashlib
 import json
 import math
+import subprocess
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from torch.optim import Optimizer
 import kfac_train
 from benchmarks.suite import images, larger, rivals, set_aside, synthetic, text
 from benchmarks.suite.problem import Problem, held_out_loss, train
+from kfac_train.optimizer.step_size import RULE_VERSION
 
 HERE = Path(__file__).parent
 RESULTS = HERE.parent / "results" / "suite"
@@ -77,38 +77,22 @@ def at_rate(model: nn.Module, steps: int, lr: float, hold: float = 0.0) -> Optim
 OURS: dict[str, Callable[..., Optimizer]] = {
     arm.__name__: arm for arm in (untuned, unscheduled, at_rate)
 }
-ARMS = OURS | {
-    name: getattr(rivals, name)
-    for name in ("adamw", "muon", "default_adamw", "prodigy", "schedule_free")
-}
+ARMS = OURS | {name: getattr(rivals, name) for name in rivals.VERSIONS}
 
 
-def _fingerprint(files: Iterable[Path]) -> str:
-    """A hash of what the files compute. Comments, docstrings and layout do not reach it."""
-    digest = hashlib.sha256()
-    for path in sorted(files, key=lambda path: path.parts[-2:]):
-        tree = ast.parse(path.read_text())
-        for node in ast.walk(tree):
-            is_documented = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef)
-            if is_documented and ast.get_docstring(node):  # type: ignore[arg-type]
-                del node.body[0]  # type: ignore[attr-defined]
-        digest.update(ast.dump(tree).encode())
-    return digest.hexdigest()[:10]
+def version_of(arm: str) -> int:
+    return RULE_VERSION if arm in OURS else rivals.VERSIONS[arm]
 
 
 @functools.cache
-def code_of(arm: str) -> str:
-    package = Path(kfac_train.__file__).parent
-    files = [HERE / "problem.py", HERE / "rivals.py"]
-    if arm in OURS:
-        files += [*package.glob("optimizer/**/*.py"), *package.glob("curvature/**/*.py")]
-    elif arm == "muon":
-        files += [package / "arms" / "newton_schulz.py"]
-    return _fingerprint(files)
+def commit() -> str:
+    """It is recorded with each run, and is no part of the run's key."""
+    command = ["git", "describe", "--always", "--dirty"]
+    return subprocess.run(command, cwd=HERE, capture_output=True, text=True).stdout.strip()
 
 
 class Runs:
-    """One problem's runs. A run is reused only for the same problem and the same code."""
+    """One problem's runs. A run is reused only for the same problem and version of its arm."""
 
     def __init__(self, name: str, problem: Problem) -> None:
         self.name, self.problem = name, problem
@@ -128,7 +112,7 @@ class Runs:
     ) -> dict[str, float]:
         """Seeds up to 0 are for searches, and are the only ones scored on validation data."""
         steps = steps or self.problem.steps
-        run = [arm, dict(sorted(settings.items())), steps, seed, self._identity, code_of(arm)]
+        run = [arm, dict(sorted(settings.items())), steps, seed, self._identity, version_of(arm)]
         if (key := json.dumps(run)) not in self._stored:
             splits = [s for s in self.problem.held_out if (s == "validation") == (seed <= 0)]
             started = time.process_time()
@@ -137,7 +121,7 @@ class Runs:
                 losses = {split: held_out_loss(self.problem, model, split) for split in splits}
             except FloatingPointError:
                 losses = dict.fromkeys(splits, math.inf)
-            self._stored[key] = {"run": run, "losses": losses}
+            self._stored[key] = {"run": run, "losses": losses, "commit": commit()}
             self._new.add(key)
             RESULTS.mkdir(parents=True, exist_ok=True)
             with self._path.open("a") as file:
@@ -148,10 +132,10 @@ class Runs:
         return self._stored[key]["losses"]
 
     def forget_stale(self) -> None:
-        """Rewrite the record without the runs of other code."""
+        """Rewrite the record without the runs of other versions."""
         current = [
             row
             for row in self._stored.values()
-            if row["run"][4:] == [self._identity, code_of(row["run"][0])]
+            if row["run"][4:] == [self._identity, version_of(row["run"][0])]
         ]
         self._path.write_text("".join(json.dumps(row) + "\n" for row in current))

@@ -15,6 +15,8 @@ from kfac_train.curvature.batching import to_device
 from kfac_train.optimizer import schedule
 from kfac_train.optimizer.scales import SCALE_COUNT, Scales
 
+# The benchmarks key their stored runs by it. Raise it when results change by more than rounding.
+RULE_VERSION = 1
 # The movement of the output and the ceiling of the fraction, in a run of the usual length. A longer
 # run takes shorter steps, by these powers of its length.
 USUAL_STEPS = 300
