@@ -19,7 +19,7 @@ from kfac_train.recipes.recipe import RecipeTrainer
 from kfac_train.sample import sample
 from kfac_train.training.checkpoints.migrations import FORMAT_VERSION, migrate_settings
 
-FOLDERS = {version: ROOT / f"tests/fixtures/format-{version}/recipes" for version in (1, 2)}
+FOLDERS = {version: ROOT / f"tests/fixtures/format-{version}/recipes" for version in (1, 2, 3)}
 # One stored command has a flag that is gone, and the upgrade step is to drop it.
 COMMANDS = {
     (version, name): shlex.split(command.replace(" --adam-for-few-rows", ""))
@@ -76,14 +76,19 @@ def test_a_stopped_run_goes_on_from_its_whole_state_with_its_own_settings(versio
     assert_close(loaded.weights, stored["model"], rtol=0, atol=0)
     if before["optimizer"] != "kfac":  # It converts its own state, and has tests of that.
         assert_close(loaded.state, stored["optimizer"]["state"], rtol=0, atol=0)
+    elif version > 2:
+        for number, own in stored["optimizer"]["state"].items():
+            for key in ("exp_avg", "step"):
+                assert_close(loaded.state[number][key], own[key], rtol=0, atol=0)
 
     after = read(f"{folder}/config.json")
     assert {key: after[key] for key in KEPT} == {key: before[key] for key in KEPT}
-    assert after["lr"] == before.get("lr", before["base_lr"] * before["batches_per_allreduce"])
+    rate = before["lr"] if "lr" in before else before["base_lr"] * before["batches_per_allreduce"]
+    assert after["lr"] == rate
     assert after["input_lr_scale"] == before.get("input_lr_scale", 1)
     assert after["split"] == before.get("split", "shuffled")
     assert after["format_version"] == FORMAT_VERSION and migrate_settings(after) == after
-    scored = f"{folder}/evaluation.json" if version == 2 else f"{name}/finished/summary.json"
+    scored = f"{folder}/evaluation.json" if version > 1 else f"{name}/finished/summary.json"
     assert summary["val_examples"] == read(scored)["val_examples"] or before["holdout"]
 
 
