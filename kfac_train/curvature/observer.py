@@ -6,7 +6,8 @@ from collections.abc import Hashable, Iterable
 import torch
 from torch import nn
 
-from kfac_train.curvature.capture.hooks import NO_DATA_PARALLEL, Capture
+from kfac_train.curvature.capture.hooks import Capture
+from kfac_train.curvature.capture.model_hooks import NO_DATA_PARALLEL
 from kfac_train.curvature.capture.recorder import Recorder
 from kfac_train.curvature.diagnostics import PhaseTimer
 from kfac_train.curvature.layers.discovery import discover

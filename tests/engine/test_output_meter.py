@@ -6,6 +6,7 @@ import pytest
 import torch
 from oracles import wavy
 from torch import nn
+from torch.nn import functional as F
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -63,7 +64,7 @@ def expected(model, x, run):
 
 def measured(model, x, call=None):
     optimizer = KFACOptimizer(model)
-    sum(map(wavy, (call or model)(x))).backward()
+    sum(map(wavy, (model if call is None else call)(x))).backward()
     return totals(optimizer)
 
 
@@ -168,3 +169,185 @@ def test_a_generator_is_measured_at_its_own_output():
     wanted = [g.square().sum() for g in torch.autograd.grad(wavy(score), [fake, score])]
     wavy(critic(generator(x))).backward()
     assert_close([totals(optimizer)[0] for optimizer in optimizers], wanted)
+
+
+class SecondLoss(nn.Module):
+    """The main loss is of the net's output, and a second one is of a later module's."""
+
+    def __init__(self, is_frozen, run=lambda part, x: part(x)):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 4), nn.Tanh())
+        self.critic = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 2))
+        self.critic.requires_grad_(not is_frozen)
+        self.run = run
+
+    def forward(self, x):
+        output = self.run(self.net, x)
+        return output, self.run(self.critic, 2 * output)
+
+
+def compile_part(name):
+    return lambda model: model.get_submodule(name).compile(backend="aot_eager")
+
+
+def checkpoint_parts(reentrant):
+    def run(part, x):
+        return checkpoint(part, x, use_reentrant=reentrant)
+
+    return lambda model: setattr(model, "run", run)
+
+
+WAYS = {
+    "eager": lambda model: None,
+    "compiled": compile_part(""),
+    "compiled by the eager backend": lambda model: model.compile(backend="eager"),
+    "compiled net": compile_part("net"),
+    "compiled critic": compile_part("critic"),
+    "checkpointed": checkpoint_parts(False),
+    "reentrant": checkpoint_parts(True),
+}
+
+
+def direct_sums(gradients):
+    return torch.stack([sum(g.abs().pow(power).sum() for g in gradients) for power in (2, 1)])
+
+
+@pytest.mark.parametrize(("way", "is_frozen"), [("eager", False), *((way, True) for way in WAYS)])
+def test_each_loss_counts_with_its_own_gradient_however_light_it_is(way, is_frozen):
+    torch.compiler.reset()
+    model, x = SecondLoss(is_frozen), torch.randn(6, 3, requires_grad=True)
+    outputs = [output.detach().requires_grad_() for output in model(x)]
+    WAYS[way](model)
+    optimizer = KFACOptimizer(model)
+    for weight in (0, 0.006, 1, 100):
+        optimizer.zero_grad()
+        output, score = model(x)
+        (wavy(output) + weight * wavy(score)).backward()
+        direct = torch.autograd.grad(wavy(outputs[0]) + weight * wavy(outputs[1]), outputs)
+        assert_close(totals(optimizer)[::2], direct_sums(direct), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("on_a_card", [False, True])
+def test_a_light_second_loss_leaves_the_heads_as_they_were(on_a_card, request):
+    if on_a_card:
+        request.getfixturevalue("as_on_a_card")
+    model, x, found = SecondLoss(False), torch.randn(6, 3), []
+    attachment = KFACOptimizer(model)._bind().attachment
+    for weight in (0.006, 1, 1e4):
+        model.zero_grad()
+        output, score = model(x)
+        (wavy(output) + weight * wavy(score)).backward()
+        found.append(attachment.outputs.heads(attachment.observer.layers, x.device).tolist())
+    assert found[0] == pytest.approx([0, 1, 0, 0], abs=0.02)
+    assert found[1][::2] == [0, 0] and min(found[1][1::2]) > 0.5
+    assert found[2] == pytest.approx([0, 0, 0, 1], abs=0.02)
+
+
+def test_a_light_penalty_on_a_hidden_layer_does_not_make_it_the_output():
+    model, x = Heads(lambda m, x: [m.head(hidden := m.body(x)), 1e-4 * hidden]), torch.randn(6, 3)
+    assert_close(measured(model, x), expected(model, x, plain), rtol=1e-2, atol=0)
+
+
+def test_an_output_that_is_a_sum_with_its_input_counts_once():
+    model, x = Heads(lambda m, x: [m.body(x)]), torch.randn(6, 3)
+    assert_close(measured(model, x)[::2], expected(model, x, model.run)[::2])
+
+
+def test_a_light_second_loss_does_not_stall_the_model():
+    def final_loss(weight):
+        torch.manual_seed(0)
+        model, teacher = SecondLoss(True), torch.randn(3, 4)
+        optimizer = KFACOptimizer(model, total_steps=60)
+        for _ in range(60):
+            optimizer.zero_grad()
+            output, score = model(x := torch.randn(64, 3))
+            loss = (output - (x @ teacher).tanh()).square().mean()
+            (loss + weight * score.square().mean() if weight else loss).backward()
+            optimizer.step()
+        return loss.item()
+
+    assert final_loss(0.006) < 1.5 * final_loss(0) < 0.1
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_every_head_of_a_model_counts_compiled_or_not(is_compiled):
+    torch.compiler.reset()
+    model, x = Heads(two_heads), torch.randn(6, 3)
+    wanted = expected(model, x, two_heads)
+    call = torch.compile(model, backend="aot_eager", fullgraph=True) if is_compiled else model
+    assert_close(measured(model, x, call), wanted)
+
+
+@pytest.mark.parametrize("last", [nn.LSTM(4, 5), nn.MultiheadAttention(4, 2)], ids=["lstm", "mha"])
+def test_a_last_layer_may_return_a_tuple(last):
+    def run(m, x):
+        hidden = m.body(x)
+        return [m.head(*[hidden] * (1 if isinstance(last, nn.LSTM) else 3))[0]]
+
+    model, x = Heads(run), torch.randn(6, 3)
+    model.head = last
+    assert_close(measured(model, x), expected(model, x, run))
+
+
+class FusedLoss(torch.autograd.Function):
+    """A head and a cross-entropy in one node, as in Liger."""
+
+    @staticmethod
+    def forward(ctx, hidden, weight, targets):
+        logits = hidden @ weight.T
+        errors = logits.softmax(1) - F.one_hot(targets.clamp_min(0), len(weight))
+        errors *= (targets >= 0)[:, None] / (targets >= 0).sum()
+        ctx.save_for_backward(errors @ weight, errors.T @ hidden)
+        return F.cross_entropy(logits, targets)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return *(grad * part for part in ctx.saved_tensors), None
+
+
+class Language(nn.Module):
+    def __init__(self, loss):
+        super().__init__()
+        self.tokens, self.norm, self.loss = nn.Embedding(200, 32), nn.LayerNorm(32), loss
+        self.head = nn.Linear(32, 200, bias=False)
+        nn.init.normal_(self.head.weight, std=0.3)
+
+    def forward(self, tokens, targets):
+        return self.loss(self, self.norm(self.tokens(tokens)), targets)
+
+
+def called(m, hidden, targets):
+    return F.cross_entropy(m.head(hidden), targets)
+
+
+def fused(m, hidden, targets):
+    return FusedLoss.apply(hidden, m.head.weight, targets)
+
+
+def as_a_function(m, hidden, targets):
+    return F.cross_entropy(hidden @ m.head.weight.T, targets)
+
+
+def language_totals(loss, how=""):
+    torch.manual_seed(0)
+    model, (tokens, targets) = Language(loss), torch.randint(200, (2, 400))
+    targets[:340] = -100
+    model.head.requires_grad_("frozen" not in how)
+    if "compiled" in how:
+        model.compile(backend="aot_eager")
+    optimizer = KFACOptimizer(model)
+    model(tokens, targets).backward()
+    return totals(optimizer)
+
+
+@pytest.mark.parametrize(
+    ("loss", "how"),
+    [(fused, ""), (fused, "frozen"), (as_a_function, "frozen"), (as_a_function, "compiled")],
+)
+def test_a_head_that_is_never_called_is_measured_all_the_same(loss, how):
+    assert_close(language_totals(loss, how), language_totals(called), rtol=0.15, atol=0)
+
+
+def test_a_head_that_the_loss_does_not_use_is_not_imagined():
+    energy = language_totals(lambda m, hidden, _: (hidden * torch.randn_like(hidden).sign()).sum())
+    assert energy[0] == pytest.approx(400 * 32)

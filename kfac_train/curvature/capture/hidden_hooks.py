@@ -3,9 +3,13 @@
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+_BEFORE = "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"
+_AFTER = "_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"
 
 
 class _Hook:
@@ -20,12 +24,30 @@ def _without_our_hooks(table: dict[int, Any], hooks: dict[int, Any]) -> OrderedD
     return OrderedDict(item for item in table.items() if not isinstance(hooks.get(item[0]), _Hook))
 
 
+def _values_without_our_hooks(hooks: dict[int, Any]) -> Any:
+    return _without_our_hooks(hooks, hooks).values()
+
+
+def _new_key() -> int:
+    """A key that no hook of anyone else's will get."""
+    return int(RemovableHandle(OrderedDict()).id)
+
+
 def _reduce_without_our_hooks(table: dict[int, Any], hooks: dict[int, Any], protocol: int) -> Any:
     return _without_our_hooks(table, hooks).__reduce_ex__(protocol)
 
 
+class _Entry(NamedTuple):
+    module: nn.Module
+    # The same key and hook serve every time, so a compiled graph's guards pass again.
+    key: int
+    hook: _Hook
+    # The names of the module's dictionary of hooks, and of those that hold this hook's flags.
+    tables: tuple[str, ...]
+
+
 class HiddenHooks:
-    """Registers hooks that run only when the module itself is called.
+    """Hooks that can be put on and taken off often, and run only when the module is called.
 
     A module call iterates over the `items()` of its hook dictionaries. TorchScript reads their
     `values()`, and copying or pickling calls their `__reduce_ex__`. We override those last two
@@ -33,34 +55,40 @@ class HiddenHooks:
     """
 
     def __init__(self) -> None:
-        self._handles: list[tuple[Any, Any]] = []
+        self._entries: list[_Entry] = []
+        self._installed: list[tuple[int, list[Any]]] = []
 
     def before(self, module: nn.Module, function: Callable[..., None]) -> None:
-        handle = module.register_forward_pre_hook(_Hook(function), with_kwargs=True)
-        self._hide(handle, module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs)
+        self._entries.append(_Entry(module, _new_key(), _Hook(function), _BEFORE))
 
     def after(self, module: nn.Module, function: Callable[..., Any]) -> None:
         """Add a forward hook that runs before the others, even if the module raises."""
-        handle = module.register_forward_hook(
-            _Hook(function), with_kwargs=True, prepend=True, always_call=True
-        )
-        # Older compilers read the hooks in the order of insertion, so we make that the true order.
-        in_order = list(module._forward_hooks.items())
-        module._forward_hooks.clear()
-        module._forward_hooks.update(in_order)
-        flags = module._forward_hooks_with_kwargs, module._forward_hooks_always_called
-        self._hide(handle, module._forward_hooks, *flags)
+        self._entries.append(_Entry(module, _new_key(), _Hook(function), _AFTER))
 
-    def _hide(self, handle: Any, hooks: Any, *flags: Any) -> None:
-        hooks.values = lambda: _without_our_hooks(hooks, hooks).values()
-        for table in (hooks, *flags):
-            table.__reduce_ex__ = partial(_reduce_without_our_hooks, table, hooks)
-        self._handles.append((handle, [hooks, *flags]))
+    @property
+    def are_installed(self) -> bool:
+        return bool(self._installed)
+
+    def install(self) -> None:
+        if self._installed:
+            return
+        for module, key, hook, names in self._entries:
+            hooks, *flags = tables = [getattr(module, name) for name in names]
+            # Older compilers read hooks in the order of insertion, and miss a `move_to_end`.
+            later = [(k, hooks.pop(k)) for k in list(hooks)] if names is _AFTER else []
+            hooks.update([(key, hook), *later])
+            for table in flags:
+                table[key] = True
+            hooks.values = partial(_values_without_our_hooks, hooks)
+            for table in tables:
+                table.__reduce_ex__ = partial(_reduce_without_our_hooks, table, hooks)
+            self._installed.append((key, tables))
 
     def remove(self) -> None:
-        while self._handles:
-            handle, tables = self._handles.pop()
-            handle.remove()
-            if not any(isinstance(hook, _Hook) for _, hook in tables[0].items()):
+        while self._installed:
+            key, tables = self._installed.pop()
+            for table in tables:
+                table.pop(key, None)
+            if not (tables[0] and any(isinstance(hook, _Hook) for _, hook in tables[0].items())):
                 for table in tables:
                     vars(table).clear()

@@ -24,12 +24,12 @@ def can_tap(value: Any) -> bool:
     # In older torch, `is_exporting()` is also true under torch.compile. Its flag is reliable.
     if torch.compiler._is_exporting_flag or torch.autograd.forward_ad._current_level >= 0:
         return False
-    if not torch.compiler.is_compiling() and (torch.jit.is_tracing() or _is_symbolic(value)):
+    if not torch.compiler.is_compiling() and (torch.jit.is_tracing() or is_symbolic(value)):
         return False
     return isinstance(value, Tensor) and not value.is_nested and value.layout == torch.strided
 
 
-def _is_symbolic(value: Any) -> bool:
+def is_symbolic(value: Any) -> bool:
     proxy = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
     return proxy is not None or isinstance(value, torch._subclasses.FakeTensor)
 
@@ -61,13 +61,13 @@ class Listener:
 
 
 @torch.library.custom_op("kfac_train::report", mutates_args=())
-def _report_by_number(number: Tensor, saved: Tensor, grad: Tensor, extras: list[Tensor]) -> Tensor:
+def report_by_number(number: Tensor, saved: Tensor, grad: Tensor, extras: list[Tensor]) -> Tensor:
     if (listener := _listeners.get(int(number.item()))) is not None:
         _report(listener.callback, saved, grad, *extras)
     return torch.zeros_like(number)
 
 
-_report_by_number.register_fake(lambda number, saved, grad, extras: torch.empty_like(number))
+report_by_number.register_fake(lambda number, saved, grad, extras: torch.empty_like(number))
 
 
 class _CompiledTap(torch.autograd.Function):
@@ -82,7 +82,7 @@ class _CompiledTap(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         saved, number, extra = ctx.saved_tensors
         extras = [] if extra is None else [extra]
-        return grad, None, _report_by_number(number.detach(), saved, grad.detach(), extras), None
+        return grad, None, report_by_number(number.detach(), saved, grad.detach(), extras), None
 
 
 class _Tap(torch.autograd.Function):

@@ -4,7 +4,7 @@ Calls are watched only in steps that gather statistics, and only in eager code.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -82,29 +82,42 @@ def _to_width(samples: Tensor, start: int, features: int) -> Tensor:
 class WeightUseMode(TorchFunctionMode):
     """A torch function mode that taps the output of each call that uses a watched weight."""
 
-    def __init__(self, recorder: Recorder, is_muted: Callable[[], bool]) -> None:
+    def __init__(
+        self, is_muted: Callable[[], bool], after_use: Callable[[Tensor | None, Tensor], Tensor]
+    ) -> None:
+        """`after_use` gets the weight that a call used and its output, which it may replace."""
         super().__init__()
-        self.recorder = recorder
-        self.is_muted = is_muted
-        # If it is set, it gets the layers of each call that uses a weight, and the call's output,
-        # which it may replace.
-        self.after_use: Callable[[Sequence[Layer], Tensor], Tensor] | None = None
-        self.watch(())
+        self._is_muted, self._after_use = is_muted, after_use
+        self._watched: dict[Recorder, Collection[Layer]] = {}
+        self._shapes: set[torch.Size] = set()
+        self._by_parameter: dict[int, list[tuple[Recorder, Layer]]] = {}
 
-    def watch(self, layers: Sequence[Layer]) -> None:
-        self._layers = layers
-        self._shapes = {layer.weight_shape for layer in layers}
-        self._by_parameter: dict[int, list[Layer]] = {}
+    def watch(self, recorder: Recorder, layers: Collection[Layer]) -> None:
+        self._watched.pop(recorder, None)
+        if layers:
+            self._watched[recorder] = list(layers)
+            self._shapes.update(layer.weight_shape for layer in layers)
+        self._by_parameter = {}
 
-    def _layers_of(self, parameter: Tensor) -> list[Layer]:
-        if not any(
-            self.recorder.live_weight(x) is parameter
-            for x in self._by_parameter.get(id(parameter), ())
-        ):
+    def is_watching(self) -> bool:
+        return bool(self._watched)
+
+    def pause(self) -> bool:
+        """Leave the mode if it is the innermost, and say whether it was."""
+        count = torch._C._len_torch_function_stack()
+        if count and torch._C._get_function_stack_at(count - 1) is self:
+            torch._C._pop_torch_function_stack()
+            return True
+        return False
+
+    def _layers_of(self, parameter: Tensor) -> list[tuple[Recorder, Layer]]:
+        known = self._by_parameter.get(id(parameter), ())
+        if not any(recorder.live_weight(layer) is parameter for recorder, layer in known):
             # FSDP swaps in the gathered parameters during a module's forward pass.
             self._by_parameter = defaultdict(list)
-            for layer in self._layers:
-                self._by_parameter[id(self.recorder.live_weight(layer))].append(layer)
+            for recorder, layers in self._watched.items():
+                for layer in layers:
+                    self._by_parameter[id(recorder.live_weight(layer))].append((recorder, layer))
         return self._by_parameter.get(id(parameter), [])
 
     def _parameter_behind(self, tensor: Any) -> Tensor | None:
@@ -130,9 +143,9 @@ class WeightUseMode(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         output = function(*args, **(kwargs or {}))
-        if torch.compiler.is_compiling() or function not in PARSERS:
+        if torch.compiler.is_compiling() or function not in PARSERS or self._is_muted():
             return output
-        if self.is_muted() or not can_tap(output) or not output.requires_grad or not output.numel():
+        if not can_tap(output) or not output.requires_grad or not output.numel():
             return output
         parameters: list[Tensor] = []
 
@@ -142,16 +155,23 @@ class WeightUseMode(TorchFunctionMode):
             return parameter is not None
 
         for use in PARSERS[function](is_weight, *args, **(kwargs or {})):
-            for layer in self._layers_of(parameters[-1]):
+            for recorder, layer in self._layers_of(parameters[-1]):
                 with torch.no_grad():
-                    record = self._prepare(layer, use, output)
+                    record = _UseRecorder(recorder).prepare(layer, use, output)
                 if record is not None:
                     output = tap_unsaved(output, record)
-        if self.after_use and parameters:
-            return self.after_use(self._layers_of(parameters[-1]), output)
-        return output
+        if not parameters:
+            return output
+        layers = self._layers_of(parameters[-1])
+        return self._after_use(layers[0][1].weight if layers else None, output)
 
-    def _prepare(
+
+class _UseRecorder(NamedTuple):
+    """Makes the callbacks that give a recorder the samples of a function call."""
+
+    recorder: Recorder
+
+    def prepare(
         self, layer: Layer, use: WeightUse, output: Tensor
     ) -> Callable[[Tensor], None] | None:
         """Return the callback for backward. Inputs are sampled now, so the rest can be freed."""

@@ -68,12 +68,15 @@ class ObservedAttention:
         self.is_wanted = is_wanted
         self.observe = observe
         functools.update_wrapper(self, nn.MultiheadAttention.forward, _FUNCTION_ATTRIBUTES)
-        vars(module)["forward"] = self
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """Pose as the stock function, because torch.jit.script reads a forward's source."""
         return ObservedAttention if torch.compiler.is_compiling() else types.FunctionType
+
+    def install(self) -> None:
+        if has_stock_forward(self.module):  # Someone may have wrapped it since we were made.
+            vars(self.module)["forward"] = self
 
     def remove(self) -> None:
         if vars(self.module).get("forward") is self:
