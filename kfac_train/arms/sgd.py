@@ -14,12 +14,21 @@ def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
     groups = parameter_groups(model, options)
     # The fused kernel takes no sparse gradients.
     fused = not any(getattr(module, "sparse", False) is True for module in model.modules())
-    fused &= all(suits_fused_kernels(p) for group in groups for p in group["params"])
+    weights = [weight for group in groups for weight in group["params"]]
+    # On a CPU, torch 2.9 to 2.13 store no result for 16-bit weights (pytorch#191763).
+    fused &= all(suits_fused_kernels(p) and not (p.is_cpu and p.itemsize == 2) for p in weights)
     nesterov = options.nesterov and momentum > 0
     optimizer = SGD(groups, momentum=momentum, nesterov=nesterov, fused=fused)
     if fused and momentum:
         optimizer.register_step_pre_hook(_start_momentum_at_zero)
+    optimizer.register_load_state_dict_post_hook(_keep_own_kernel)
     return optimizer
+
+
+def _keep_own_kernel(optimizer: Optimizer) -> None:
+    """A stored state brings the choice that was made for its own device and type."""
+    for group in optimizer.param_groups:
+        group["fused"] = optimizer.defaults["fused"]
 
 
 def _start_momentum_at_zero(optimizer: Optimizer, *_: object) -> None:

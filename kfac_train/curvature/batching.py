@@ -1,10 +1,15 @@
 """Operations on many tensors in few calls, since on a GPU a small call costs its launch."""
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+
+# Only CUDA keeps the source of a copy safe until it is read. MPS can deliver a freed temporary.
+COPIES_WITHOUT_WAITING = {"cuda"}
 
 
 def norms_of(tensors: Sequence[Tensor]) -> Tensor:
@@ -45,11 +50,37 @@ def cpu_has_bfloat16() -> bool:
     return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)())
 
 
+def sent_to(tensor: Tensor, device: torch.device) -> Tensor:
+    """The tensor on that device. The host does not wait for the copy where that is safe."""
+    return tensor.to(device, non_blocking=device.type in COPIES_WITHOUT_WAITING)
+
+
 def to_device(values: Sequence[float], device: torch.device, dtype: torch.dtype) -> Tensor:
     """Send a list of numbers to the device as a vector, without waiting for it."""
-    return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
+    return sent_to(torch.tensor(values, dtype=dtype, device="cpu"), device)
 
 
 def is_on_host(tensor: Tensor) -> bool:
     """Whether its values can be read without waiting for a device."""
     return tensor.is_cpu
+
+
+@contextlib.contextmanager
+def true_float32() -> Iterator[None]:
+    """Inside, float32 products are not rounded to TF32 or bfloat16, whatever the user has set."""
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+    before = [backend.fp32_precision for backend in backends]
+    if {"none", "ieee"}.issuperset(before):
+        yield
+        return
+    try:
+        legacy = torch.get_float32_matmul_precision()
+    except RuntimeError:  # torch's old switch cannot be read once it disagrees with the new ones.
+        legacy = "highest"
+    torch.set_float32_matmul_precision("highest")  # It sets the old switch and the new ones.
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(legacy)
+        for backend, precision in zip(backends, before):
+            backend.fp32_precision = precision

@@ -13,6 +13,12 @@ from kfac_train.curvature.diagnostics import PhaseTimer
 from kfac_train.curvature.layers.discovery import discover
 from kfac_train.curvature.wrappers import unwrap, wrapper_chain
 
+NO_JOIN = (
+    "K-FAC does not support DistributedDataParallel.join(), because every rank must take every "
+    "step. Give all ranks the same number of batches, as DistributedSampler does, or pass "
+    "throw_on_early_termination=True."
+)
+
 
 def _close(capture: "weakref.ref[Capture]") -> None:
     """The reference is weak, or a model that refers to its optimizer would never be freed."""
@@ -46,6 +52,7 @@ class Observer:
         )
         self._form = {"join_bias": join_bias, "split_fused": split_fused}
         self._recording = max_rows, self.timer, grad_scaler
+        self._wrappers = [w for w in wrapper_chain(model) if w is not self.model]
         self._attach()
 
     def _attach(self) -> None:
@@ -65,6 +72,14 @@ class Observer:
         self._detach()
         self._attach()
         return True
+
+    def refuse_join(self) -> None:
+        """Call it before a step's collectives, which a rank that has joined would never answer."""
+        for wrapper in (*self._wrappers, *self.capture.parallel_wrappers):
+            join = vars(wrapper).get("_join_config")
+            waits = join and join.enable and not join.throw_on_early_termination
+            if waits and wrapper.process_group.size() > 1:  # type: ignore[operator, union-attr]
+                raise ValueError(NO_JOIN)
 
     def placement(self) -> Hashable:
         """It changes when a weight is moved, cast, frozen or thawed."""

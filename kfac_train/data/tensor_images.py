@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kfac_train.curvature.batching import sent_to
 from kfac_train.data.examples import Examples, Request
 from kfac_train.data.identity import fingerprint, key_of
 
@@ -52,7 +53,7 @@ class TensorImages(Examples):
 
     def load(self, request: Request) -> tuple[Tensor, Tensor]:
         indices = torch.tensor(request.indices, pin_memory=self.pixels.is_cuda)
-        indices = indices.to(self.pixels.device, non_blocking=True)
+        indices = sent_to(indices, self.pixels.device)
         if request.seed is None:
             pixels = self.pixels[indices]
         else:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from kfac_train.curvature.batching import sent_to
 from kfac_train.curvature.wrappers import unwrap
 from kfac_train.runtime.scores import IGNORE_INDEX, Scores, target_scores
 
@@ -51,7 +52,7 @@ def score_tokens(
     selected = []
     if (on_host := getattr(batch, "host_targets", None)) is not None:
         places = inner.select(np.where(on_host == padding_index, IGNORE_INDEX, on_host))
-        selected = [torch.from_numpy(p).to(tokens.device, non_blocking=True) for p in places]
+        selected = [sent_to(torch.from_numpy(p), tokens.device) for p in places]
     return Scores(*model(tokens, targets, with_others, selected))
 
 

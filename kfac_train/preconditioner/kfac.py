@@ -1,6 +1,7 @@
 """`KFAC`, which updates its factors and rewrites the gradients in each `step()`."""
 
 import math
+import warnings
 import weakref
 from collections.abc import Hashable, Iterable
 from typing import Any
@@ -8,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kfac_train.curvature.caller import warn
 from kfac_train.curvature.layers.discovery import RECURRENT
 from kfac_train.curvature.layers.layer import Layer
 from kfac_train.curvature.observer import Observer
@@ -38,6 +38,10 @@ from kfac_train.preconditioner.state import KFACState
 from kfac_train.preconditioner.update import BatchStatus, CurvatureUpdate
 
 NEVER_CALLED = "has a gradient, but its forward was never seen"
+NO_MPS = (
+    "KFAC does not support Apple's MPS, which has no float64 for its solver to fall back on. "
+    "Train on the CPU."
+)
 
 
 class KFAC:
@@ -181,6 +185,7 @@ class KFAC:
             raise RuntimeError("This KFAC has been closed. Create a new one to go on training.")
         if not (num_terms is None or isinstance(num_terms, Tensor) or 0 <= num_terms < math.inf):
             raise ValueError(f"num_terms must not be negative, but is {num_terms}")
+        self._observer.refuse_join()
         rates = self._rates()
         self._follow_model(rates)
         with torch.autocast(self._ranks.device.type, enabled=False):
@@ -205,6 +210,8 @@ class KFAC:
         is_new = self._observer.follow_model(rates)
         layout = self._observer.placement(), len(rates)
         if is_new or layout != self._layout:
+            if any(layer.weight.is_mps for layer in self._observer.layers):
+                raise ValueError(NO_MPS)
             self._layout = layout
             self._ranks.device = self._observer.layers[0].weight.device
             self._state.restack(rates)
@@ -245,7 +252,7 @@ class KFAC:
         if state.steps == 0:
             warn_of_coverage(self.report())
             if self._observer.recorder.saw_derivatives:
-                warn(DERIVATIVES)
+                warnings.warn(DERIVATIVES, stacklevel=2)
         state.steps += 1
 
     def _warn_of_unseen(self, nonzero: set[Tensor]) -> None:
@@ -255,9 +262,10 @@ class KFAC:
         if new := [layer for layer in unseen if layer not in self._unseen and layer not in by_use]:
             self._unseen.update(new)
             names = ", ".join(repr(layer.name) for layer in new)
-            warn(
+            warnings.warn(
                 f"K-FAC leaves {names} to the optimizer, because the weight {NEVER_CALLED}. "
-                "Call the module itself, add it to skip_layers, or use KFACOptimizer."
+                "Call the module itself, add it to skip_layers, or use KFACOptimizer.",
+                stacklevel=2,
             )
 
     def request_diagnostics(self) -> None:

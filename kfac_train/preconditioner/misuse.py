@@ -1,5 +1,6 @@
 """Warnings for uses of `KFAC` that would otherwise train badly without any error."""
 
+import warnings
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kfac_train.curvature.caller import warn
 from kfac_train.curvature.report import Report
 
 # Normalisation layers and biases are well below this share of any model.
@@ -58,7 +58,7 @@ class CallOrderCheck:
     def _warn_once(self, what: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            warn(f"{WRONG_ORDERS[what]}. {ORDER}.")
+            warnings.warn(f"{WRONG_ORDERS[what]}. {ORDER}.", stacklevel=2)
 
     def _rewritten_gradient(self) -> Tensor | None:
         if self._rewritten and (grad := self._rewritten[0].grad) is self._rewritten[1]():
@@ -104,10 +104,11 @@ class CallOrderCheck:
 def warn_of_memory(report: Report) -> None:
     adamw_bytes = 8 * report.trainable_weights
     if report.memory_bytes > max(HARMLESS_BYTES, MAX_MEMORY_OVER_ADAMW * adamw_bytes):
-        warn(
+        warnings.warn(
             f"K-FAC will take {report.memory_bytes / 1e9:.2f} GB of memory, where AdamW takes "
             f"{adamw_bytes / 1e9:.2f} GB. Thin matrices, such as LoRA's, have factors much larger "
-            "than their weights. Lower max_factor_dim, or use KFACOptimizer."
+            "than their weights. Lower max_factor_dim, or use KFACOptimizer.",
+            stacklevel=2,
         )
 
 
@@ -121,7 +122,8 @@ def warn_of_coverage(report: Report) -> None:
         parts = "; ".join(
             f"{r.name or 'the model'} ({r.weights:,}: {r.treatment})" for r in largest
         )
-        warn(
+        warnings.warn(
             f"K-FAC covers only {report.covered_share:.0%} of the trainable weights. The largest "
-            f"parts left to the optimizer are {parts}. KFACOptimizer covers every matrix."
+            f"parts left to the optimizer are {parts}. KFACOptimizer covers every matrix.",
+            stacklevel=2,
         )

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kfac_train.curvature.batching import sent_to
 from kfac_train.curvature.diagnostics import PhaseTimer, measure_layer
 from kfac_train.curvature.layers.layer import Layer
 from kfac_train.curvature.stacks import gather, scatter
@@ -175,7 +176,7 @@ class GradientRewriter:
         if not any(isinstance(rate, Tensor) for rate in rates):
             return stack.vector(rates)
         on_device = {
-            id(rate): torch.as_tensor(rate, dtype=stack.dtype).to(stack.device, non_blocking=True)
+            id(rate): sent_to(torch.as_tensor(rate, dtype=stack.dtype), stack.device)
             for rate in {id(rate): rate for rate in rates}.values()
         }
         return torch.stack([on_device[id(rate)].view(()) for rate in rates])

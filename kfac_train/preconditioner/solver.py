@@ -62,7 +62,8 @@ def decompose(factor: Tensor, shift: Tensor, method: Method) -> list[Tensor]:
     """Decompose a stack's A or G. A matrix that cannot be decomposed gives `nan`."""
     shift = shift[:, None, None]
     try:
-        return _invert(factor, shift) if method == "inverse" else _eigen(factor, shift)
+        with batching.true_float32():
+            return _invert(factor, shift) if method == "inverse" else _eigen(factor, shift)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from kfac_train.curvature.batching import norms_of, read_together, to_device
+from kfac_train.curvature.batching import norms_of, read_together, sent_to, to_device
 from kfac_train.curvature.layers.layer import Layer
 from kfac_train.curvature.observer import Observer
 from kfac_train.preconditioner.exchange import WorkerExchange
@@ -86,7 +86,7 @@ class CurvatureUpdate:
         status = to_device(known, ranks.device, self._observer.layers[0].dtype)
         status[0].copy_(~norms.isfinite().all())
         if isinstance(terms, Tensor):
-            status[1].copy_(terms.view(()), non_blocking=not status.is_cpu)
+            status[1].copy_(sent_to(terms.view(()), status.device))
         return ranks.sum_numbers(status), norms[: len(with_grad)] > 0
 
     def _stacks_with(self, holds: Callable[[Layer, LayerStatus], bool]) -> list[FactorStack]:

@@ -46,6 +46,8 @@ def choose_device(name: str) -> torch.device:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cuda":
         name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+    if name.partition(":")[0] == "mps":
+        raise UsageError("Apple's MPS is not supported, as it has no float64; use --device cpu")
     try:
         device = torch.device(name)
         torch.zeros(1, device=device).item()

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 from kfac_train.criteria import CriterionConfig, CriterionsFactory, LossTerm
+from kfac_train.curvature.batching import sent_to
 from kfac_train.curvature.wrappers import unwrap
 from kfac_train.data.examples import derive_seed
 from kfac_train.runtime import distributed
@@ -90,7 +91,7 @@ class Learner:
     def _to_device(self, tensor: Tensor) -> Tensor:
         if self.device.type == "cuda" and tensor.is_cpu and not tensor.is_sparse:
             tensor = tensor.pin_memory()  # Or else the copy waits for the card.
-        return tensor.to(self.device, non_blocking=True)
+        return sent_to(tensor, self.device)
 
     def score(self, batch: Any) -> LossTerm:
         batch = tree_map_only(Tensor, self._to_device, batch)

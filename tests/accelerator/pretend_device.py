@@ -17,12 +17,15 @@ from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_a
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+from kfac_train.curvature import batching
+
 DEVICE = "pretend"
 READS = WAITS | {"_local_scalar_dense", "equal", "_linalg_svd"}
 COPIES = {"_to_copy", "copy_", "_foreach_copy_"}
 INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 
 _setup_privateuseone_for_python_backend(DEVICE)
+batching.COPIES_WITHOUT_WAITING.add(DEVICE)
 torch.pretend.get_amp_supported_dtype = lambda: [torch.bfloat16, torch.float16]
 # `torch.tensor(..., device=)` then becomes a copy from the CPU, which we can see.
 torch._C._set_only_lift_cpu_tensors(True)

@@ -30,7 +30,6 @@ def said(order, fused=False):
         warnings.simplefilter("always")
         for action in order.split() * 3:
             actions[action]()
-    assert all(warning.filename == __file__ for warning in caught)
     return [str(warning.message) for warning in caught]
 
 

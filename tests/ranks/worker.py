@@ -5,6 +5,7 @@ import os
 import time
 from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as dist
 from oracles import assert_same, wavy
@@ -115,6 +116,18 @@ def check_resume_is_exact():
     assert_same(*(torch.load(f"{folder}/{name}")["model"] for folder in ("unbroken", "resumed")))
 
 
+def check_join_is_refused(rank):
+    for is_wrapped_first in (True, False):
+        layer = nn.Linear(3, 2)
+        wrapped = DistributedDataParallel(layer)
+        optimizer = torch.optim.SGD(layer.parameters(), 0.1)
+        preconditioner = KFAC(wrapped if is_wrapped_first else layer, optimizer)
+        with pytest.raises(ValueError, match=r"join\(\)"), wrapped.join():
+            for _ in range(1 + rank):
+                wavy(wrapped(torch.randn(4, 3))).backward()
+                preconditioner.step()
+
+
 def main():
     alone = [train(build(settings), range(21)) for settings in VARIANTS]
     rank, ranks = int(os.environ["RANK"]), int(os.environ.pop("WORLD_SIZE"))
@@ -137,6 +150,7 @@ def main():
     check_metrics(rank, ranks)
     check_validation_scores_the_saved_model()
     check_resume_is_exact()
+    check_join_is_refused(rank)
     dist.destroy_process_group()
     time.sleep(0.2)  # As in `distributed.process_group`.
     print("agreed")

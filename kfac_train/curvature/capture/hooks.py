@@ -19,6 +19,7 @@ class Capture:
         # If it is set, it gets the readings of the model's output while all layers are wanted.
         self.on_output: Callable[[Reading], None] | None = None
         self._hooks = hooks = hooks_of(model, coverage)
+        self.parallel_wrappers = hooks.parallel_wrappers
         # For the first layer of each site: the site, and the list that it joins when it is wanted.
         self._sites: dict[Layer, list[tuple[TapSite, list[TapSite]]]] = {}
         self._joined: list[tuple[list, object]] = []

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._C._dynamo.eval_frame import set_eval_frame
+from torch.nn.parallel import DistributedDataParallel
 
 from kfac_train.curvature.capture.hidden_hooks import HiddenHooks
 from kfac_train.curvature.capture.output_taps import OutputTaps, is_layer
@@ -92,6 +93,8 @@ class ModelHooks:
         self.recorders: list[Recorder] = []
         # Whether anyone wants all of its layers. Compiled code gathers only then.
         self.gathers_all = False
+        # The DDP wrappers that have run the model, which may have been wrapped after we came.
+        self.parallel_wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.outputs = OutputTaps(model)
         self.uses = WeightUseMode(self._is_in_hooked_module, self.outputs.after_use)
         self._running = _ModuleStack()
@@ -170,6 +173,8 @@ class ModelHooks:
                 return
             if getattr(module, "_is_replica", False):  # A framework may wrap the model later.
                 raise ValueError(NO_DATA_PARALLEL)
+            if (wrapper := DistributedDataParallel._active_ddp_module) is not None:
+                self.parallel_wrappers.add(wrapper)
             self.outputs.begin_pass()
             self.uses.__enter__()
         running.append(module)

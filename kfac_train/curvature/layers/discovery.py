@@ -2,12 +2,12 @@
 
 import itertools
 import re
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
-from kfac_train.curvature.caller import warn
 from kfac_train.curvature.layers import kinds
 from kfac_train.curvature.layers.attention import PROJECTIONS, InProjection, has_stock_forward
 from kfac_train.curvature.layers.fused import piece_sizes
@@ -169,7 +169,7 @@ def _skipped(modules: dict[nn.Module, str], patterns: Iterable[str]) -> dict[nn.
             raise ValueError(message) from None
         matches = [m for m, name in modules.items() if search(name) or search(type(m).__name__)]
         if not matches:
-            warn(f"The skip_layers pattern {pattern!r} matches no layer.")
+            warnings.warn(f"The skip_layers pattern {pattern!r} matches no layer.", stacklevel=2)
         for match in matches:
             reasons.update(dict.fromkeys(match.modules(), f"matches skip_layers {pattern!r}"))
     return reasons
