@@ -1,14 +1,13 @@
 """The optimizers that ours is measured against."""
 
-import math
-from collections import defaultdict
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
 
-from kfac_train.arms.newton_schulz import orthogonalise
+from kfac_train.arms.muon import muon_matrices
+from kfac_train.arms.muon_optimizer import Cut, Muon
 
 # Stored runs are keyed by these. Raise one when its arm's results change by more than rounding.
 VERSIONS = {"adamw": 1, "muon": 1, "default_adamw": 1, "prodigy": 1, "schedule_free": 1}
@@ -63,44 +62,6 @@ def schedule_free(model: nn.Module, steps: int) -> Optimizer:
     return AdamWScheduleFree(_trainable(model), warmup_steps=round(WARMUP_SHARE * steps))
 
 
-class NorMuon(AdamW):
-    """Muon with NorMuon's second moment for each neuron (arXiv 2510.05491), and AdamW's scale.
-
-    `matrices` gives the weights that it steps, each with the number of pieces that it is fused
-    from. AdamW steps the rest.
-    """
-
-    def __init__(
-        self, groups: list[dict[str, Any]], matrices: dict[Tensor, int], **settings: Any
-    ) -> None:
-        super().__init__(groups, fused=True, **settings)
-        self._stacks: dict[Any, list[Tensor]] = defaultdict(list)
-        for weight, pieces in matrices.items():
-            self._stacks[pieces, *weight.shape].append(weight)
-        self._moments: dict[Any, list[Tensor]] = {}
-        self.register_step_pre_hook(lambda *_: self._step_matrices())
-
-    @torch.no_grad()
-    def _step_matrices(self) -> None:
-        group = self.param_groups[0]
-        rate, beta = group["lr"], group["betas"][0]
-        for key, weights in self._stacks.items():
-            grads: list[Any] = [weight.grad for weight in weights]
-            gradient = torch.stack(grads).reshape(len(weights) * key[0], key[1] // key[0], -1)
-            if key not in self._moments:
-                self._moments[key] = [torch.zeros_like(x) for x in (gradient, gradient[..., :1])]
-            momentum, neurons = self._moments[key]
-            look_ahead = gradient.lerp_(momentum.lerp_(gradient, 1 - beta), beta)
-            update = orthogonalise(look_ahead).contiguous().float()
-            neurons.lerp_(update.norm(dim=2, keepdim=True).square(), 0.05)
-            update /= neurons.sqrt() + 1e-10
-            norms = update.norm(dim=(1, 2), keepdim=True).clamp_min(1e-20)
-            update *= 0.2 * rate * math.sqrt(update[0].numel()) / norms
-            for weight, step in zip(weights, update.reshape(len(weights), *key[1:])):
-                weight.mul_(1 - rate * group["weight_decay"]).sub_(step)
-                weight.grad = None
-
-
 def muon(
     model: nn.Module,
     steps: int,
@@ -110,22 +71,29 @@ def muon(
     hold: float = 0.0,
     companion: float = 1.0,
     hidden_only: bool = False,
+    embedding: float = 1.0,
 ) -> Optimizer:
-    """`companion` multiplies the rate of what AdamW steps. `hidden_only` gives it both ends too."""
-    tables = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
+    """`companion` multiplies the rate of what AdamW steps, and `embedding` that of tables again.
+
+    `hidden_only` gives AdamW the first and the last matrix too.
+    """
     fused = {"in_proj_weight": 3, "query_key_value.weight": 3, "_l0": 4}
-    matrices: dict[Tensor, int] = {
-        weight: next((n for ending, n in fused.items() if name.endswith(ending)), 1)
+    cuts = {
+        weight: Cut((len(weight) // pieces,) * pieces)
         for name, weight in model.named_parameters()
-        if weight.requires_grad and weight.ndim > 1 and weight not in tables
-        if name != "positions"
+        for ending, pieces in fused.items()
+        if name.endswith(ending)
     }
-    if hidden_only:
-        ordered = list(matrices)
-        matrices = {weight: matrices[weight] for weight in ordered[0 if tables else 1 : -1]}
-    rest = [weight for weight in _trainable(model) if weight not in matrices]
+    matrices = muon_matrices(model, hidden_only)
+    scaled = {m.weight for m in model.modules() if isinstance(m, nn.Embedding) and embedding != 1}
+    rest = [weight for weight in _trainable(model) if weight not in set(matrices)]
     groups: list[dict[str, Any]] = [
-        {"params": list(matrices), "weight_decay": weight_decay},
-        {"params": rest, "weight_decay": 0.0, "lr": lr * companion},
+        {"params": matrices, "weight_decay": weight_decay, "muon": True},
+        {"params": [w for w in rest if w not in scaled], "lr": lr * companion},
+        {"params": [w for w in rest if w in scaled], "lr": lr * companion * embedding},
     ]
-    return scheduled(NorMuon(groups, matrices, lr=lr, betas=(momentum, 0.99)), steps, hold)
+    betas = momentum, 0.99
+    optimizer = Muon(
+        groups, lr=lr, momentum=momentum, nesterov=True, betas=betas, match_adamw=True, cuts=cuts
+    )
+    return scheduled(optimizer, steps, hold)

@@ -16,9 +16,9 @@ from kfac_train.curvature.wrappers import class_names
 
 
 def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
-    hidden = _hidden_matrices(model)
-    if not options.muon_input_layers:
-        hidden -= _other_input_weights(model)
+    hidden = set(muon_matrices(model))
+    if options.muon_input_layers:
+        hidden = {p for p in model.parameters() if p.ndim > 1} - _outer_weights(model)
     companion_rate = options.muon_companion_lr * options.rate_scale
     rest: dict[Tensor, float] = {p: companion_rate for p in model.parameters() if p not in hidden}
     groups = parameter_groups(model, options, apart=rest)
@@ -40,45 +40,71 @@ def muon_for(
     lr: float = 0.02,
     adamw_lr: float = 3e-3,
     *,
+    embedding_lr: float | None = None,
     momentum: float = 0.95,
     weight_decay: float = 0.0,
+    hidden_only: bool | None = None,
+    match_adamw: bool = False,
 ) -> Muon:
-    """Muon on the model's hidden matrices, and AdamW on the rest. Vectors are not decayed."""
-    hidden = _hidden_matrices(model) - _other_input_weights(model)
-    trained = [p for p in model.parameters() if p.requires_grad]
-    rest = [p for p in trained if p not in hidden]
-    groups: list[dict[str, Any]] = [
-        {"params": [p for p in trained if p in hidden], "weight_decay": weight_decay, "muon": True},
-        {"params": [p for p in rest if p.ndim > 1], "weight_decay": weight_decay, "lr": adamw_lr},
-        {"params": [p for p in rest if p.ndim <= 1], "lr": adamw_lr},
-    ]
+    """Muon on the model's matrices, and AdamW on the rest. Vectors are not decayed.
+
+    Args:
+        embedding_lr: AdamW's rate for embeddings, in place of `adamw_lr`. It leaves the share that
+            they lose to decay as it is.
+        hidden_only: Whether AdamW takes the first and the last matrix. By default it takes a first
+            convolution and the last linear layer, as Muon's authors advise.
+        match_adamw: Make a step as long as AdamW's at the same `lr`, and not as torch's Muon's.
+    """
+    matrices = set(muon_matrices(model, hidden_only))
+    tables = _tables(model) if embedding_lr else set()
+    groups: dict[str, dict[str, Any]] = {
+        "muon": {"weight_decay": weight_decay, "muon": True},
+        "matrices": {"weight_decay": weight_decay, "lr": adamw_lr},
+        "vectors": {"lr": adamw_lr},
+    }
+    if embedding_lr:
+        decay = weight_decay * adamw_lr / embedding_lr
+        groups["tables"] = {"weight_decay": decay, "lr": embedding_lr}
+    for p in (p for p in model.parameters() if p.requires_grad):
+        kind = "muon" if p in matrices else "tables" if p in tables else "matrices"
+        groups[kind if p.ndim > 1 else "vectors"].setdefault("params", []).append(p)
     return Muon(
-        [group for group in groups if group["params"]],
+        [group for group in groups.values() if "params" in group],
         lr=lr,
         momentum=momentum,
         nesterov=momentum > 0,
-        betas=(0.9, 0.99),
+        betas=(float(momentum), 0.99),
+        match_adamw=match_adamw,
         cuts=_cuts(model),
     )
 
 
-def _hidden_matrices(model: nn.Module) -> set[Tensor]:
-    """Muon's authors use it for every matrix except embeddings and the output layer."""
+def muon_matrices(model: nn.Module, hidden_only: bool | None = None) -> list[Tensor]:
+    """The weights that Muon steps. `muon_for` describes `hidden_only`."""
+    others = _tables(model)
+    if hidden_only is None:
+        first = first_convolution(model)
+        others |= _outer_weights(model) | set(first.parameters(recurse=False) if first else ())
+    matrices = [p for p in model.parameters() if p.requires_grad and p.ndim > 1 and p not in others]
+    has_embedding = any(isinstance(module, nn.Embedding) for module in model.modules())
+    return matrices[0 if has_embedding else 1 : -1] if hidden_only else matrices
+
+
+def _outer_weights(model: nn.Module) -> set[Tensor]:
+    """Those of embedding layers and of the output layer."""
     modules = list(model.modules())
     outer: list[nn.Module] = [m for m in modules if isinstance(m, nn.Linear)][-1:]  # type: ignore[assignment]
     outer += [m for m in modules if isinstance(m, nn.Embedding | nn.AdaptiveLogSoftmaxWithLoss)]
-    excluded = {parameter for module in outer for parameter in module.parameters()}
-    return {p for p in model.parameters() if p.ndim > 1 and p not in excluded}
+    return {parameter for module in outer for parameter in module.parameters()}
 
 
-def _other_input_weights(model: nn.Module) -> set[Tensor]:
-    """The first convolution, and embeddings that are bare parameters, as a ViT's positions are."""
-    first = first_convolution(model)
+def _tables(model: nn.Module) -> set[Tensor]:
+    """Embeddings, with those that are bare parameters, as a ViT's positions are."""
     return {
         weight
         for module in model.modules()
-        for name, weight in module.named_parameters(recurse=False)
-        if re.search("embed|token|^pos", name) or module is first
+        for name, weight in module.named_parameters(recurse=isinstance(module, nn.Embedding))
+        if isinstance(module, nn.Embedding) or re.search("embed|token|^pos", name)
     }
 
 
@@ -152,9 +178,10 @@ ARM = Arm(
         },
         "lm": {
             "lr": (0.006, 0.15),
-            "momentum": (0.5, 0.97),
-            "weight_decay": (0.002, 0.3),
+            "momentum": (0.3, 0.97),
+            "input_lr_scale": (0.3, 100),
             "muon_companion_lr": (0.002, 0.06),
+            "weight_decay": (0.002, 0.3),
         },
         "text-fine-tuning": {
             "lr": (1e-5, 0.03),

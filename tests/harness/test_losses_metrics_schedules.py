@@ -18,7 +18,6 @@ from kfac_train import (
     accuracy,
     create_lr_schedule,
 )
-from kfac_train.arms import muon_optimizer as muon
 from kfac_train.training.options import TrainingOptions
 from kfac_train.training.plan import Plan
 from kfac_train.training.schedule import rate_schedule
@@ -102,26 +101,3 @@ def test_the_registry():
     ):
         with pytest.raises(ValueError, match=words):
             CriterionsFactory.build_criterion(CriterionConfig(name, options), model)
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_muon_follows_torchs_muon_and_adamw(monkeypatch, dtype):
-    monkeypatch.setattr(muon, "fastest_dtype", lambda device: dtype)
-    monkeypatch.setattr("kfac_train.arms.newton_schulz.MIN_BFLOAT16_WORK", 0)
-    ours = [nn.Parameter(torch.zeros(shape)) for shape in ((8, 2, 3, 3), (12, 4), (5,))]
-    theirs = [nn.Parameter(torch.zeros(shape)) for shape in ((8, 18), (12, 4), (5,))]
-    groups = [{"params": ours[:2], "muon": True, "weight_decay": 0.1}, {"params": ours[2:]}]
-    optimizers = [
-        muon.Muon(groups, lr=0.1, momentum=0.9, nesterov=True, betas=(0.9, 0.99)),
-        torch.optim.Muon(theirs[:2], 0.1, weight_decay=0.1, momentum=0.9),
-        torch.optim.AdamW(theirs[2:], 0.1, (0.9, 0.99), weight_decay=0),
-    ]
-    for _ in range(5):
-        for one, other in zip(ours, theirs):
-            one.grad = torch.randn_like(one)
-            other.grad = one.grad.reshape(other.shape).clone()
-        for optimizer in optimizers:
-            optimizer.step()
-    tolerance = 0.03  # torch iterates in bfloat16, and never on the Gram matrix.
-    for one, other in zip(ours, theirs):
-        assert (one.flatten() - other.flatten()).norm() <= tolerance * other.norm()

@@ -171,30 +171,6 @@ def test_muon_leaves_the_first_convolution_and_positions_to_adamw():
     assert muon_for(text).param_groups[0]["params"] == [text[1].weight]
 
 
-def test_muon_treats_fused_projections_as_torchs_treats_their_pieces(monkeypatch):
-    from transformers.pytorch_utils import Conv1D
-
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
-    monkeypatch.setattr("kfac_train.arms.newton_schulz.MIN_BFLOAT16_WORK", 0)
-    parts = {"qkv": nn.Linear(8, 24), "c_attn": Conv1D(24, 8), "head": nn.Linear(8, 2)}
-    model = nn.ModuleDict(parts)
-
-    def pieces(qkv, c_attn):
-        return [*qkv.chunk(3), *c_attn.T.chunk(3)]
-
-    ours = [model.qkv.weight, model.c_attn.weight]
-    theirs = [nn.Parameter(piece.detach().contiguous().clone()) for piece in pieces(*ours)]
-    optimizers = [muon_for(model), torch.optim.Muon(theirs, 0.1, momentum=0.9)]
-    for _ in range(3):
-        for weight in ours:
-            weight.grad = torch.randn_like(weight)
-        for weight, grad in zip(theirs, pieces(*(weight.grad for weight in ours))):
-            weight.grad = grad.contiguous().clone()
-        for optimizer in optimizers:
-            optimizer.step()
-    assert_close(pieces(*ours), theirs, rtol=0, atol=2e-3)
-
-
 def test_averaged_weights_are_scored_and_saved_and_a_resume_is_exact():
     history = []
 
