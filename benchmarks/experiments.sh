@@ -3,9 +3,8 @@
 #
 #     benchmarks/experiments.sh NAME [more flags for compare]
 #
-# Each keeps its runs in benchmarks/results/NAME. A stored run is reused only if its settings, its
-# data and the code are unchanged, and the output says so. Add --redraw to print the stored report
-# without training, or --retime to repeat the timing pass when the machine is idle.
+# Each keeps its runs in benchmarks/results/NAME. Add --resume to reuse them, --redraw to print the
+# stored report without training, or --retime to repeat the timing pass when the machine is idle.
 set -euo pipefail
 name=${1:?give the name of an experiment}
 shift

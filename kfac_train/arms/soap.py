@@ -13,7 +13,6 @@ from kfac_train.preconditioner.settings import rising_period
 from kfac_train.runtime.errors import UsageError
 
 AUTHORS_BETAS = {"momentum": 0.95, "beta2": 0.95}
-# A search starts at the centre of these ranges, which is the authors' betas.
 BETA_RANGES = {"momentum": (0.5, 0.995), "beta2": (0.75, 0.99)}
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from kfac_train.comparison.ledger import open_ledger
 from kfac_train.comparison.options import CompareOptions
 from kfac_train.comparison.outcome import Outcome
 from kfac_train.comparison.recipe_study import RecipeStudy
@@ -23,10 +24,17 @@ def make_parser() -> command_line.Parser:
         __doc__,
         usage="%(prog)s RECIPE [flags] [the recipe's flags]",
         epilog="Any other flag goes to the recipe, for all arms. --log-dir is the comparison's "
-        "folder: the same command with the same folder runs only what is missing.",
+        "folder. What an earlier comparison left there is moved to a subfolder.",
     )
     parser.add_argument("recipe", choices=RECIPES)
     command_line.add_options(parser, CompareOptions)
+    parser.add_argument(
+        "--resume",
+        nargs="?",
+        const=True,
+        metavar="FILE",
+        help="reuse the finished runs in --log-dir; with a FILE, it is the recipe's flag",
+    )
     return parser
 
 
@@ -39,8 +47,9 @@ def compare(arguments: Sequence[str]) -> None:
     own, rest = make_parser().parse_known_args(arguments)
     values: dict[str, Any] = command_line.as_values(own)
     recipe = importlib.import_module(f"kfac_train.recipes.{values.pop('recipe')}").RECIPE
+    resume = values.pop("resume", None)
     options = CompareOptions(**values)
-    shared = recipe.read_flags(rest)
+    shared = recipe.read_flags([*rest, "--resume", resume] if isinstance(resume, str) else rest)
     distributed.join_slurm_tasks()
     if distributed.planned_world_size() > 1:
         raise UsageError("compare runs in one process: start it with python, not torchrun")
@@ -52,6 +61,9 @@ def compare(arguments: Sequence[str]) -> None:
         return
     name = f"compare-{recipe.name}"
     folder = Path(log_dir or default_folder(name, shared | values))
-    outcome = RecipeStudy(recipe, shared, options, folder).run(arguments)
-    outcome.write(folder)
-    _publish(outcome, folder)
+    with console.each_warning_once():
+        study = RecipeStudy(recipe, shared, options)
+        with open_ledger(folder, resume is True or options.retime) as ledger:
+            outcome = study.run(ledger, arguments)
+            outcome.write(folder)
+            _publish(outcome, folder)

@@ -1,91 +1,118 @@
-"""The ledger of results, results.jsonl, which lets a comparison skip the runs that it has done."""
+"""A comparison's folder, and results.jsonl in it, from which a comparison can be resumed."""
 
+import contextlib
 import dataclasses
+import functools
 import hashlib
+import importlib.metadata
+import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from kfac_train.comparison.conditions import Conditions
+import kfac_train
 from kfac_train.comparison.outcome import RunResult
 from kfac_train.runtime import console
 from kfac_train.runtime.files import read_json_lines, to_json, write_json_lines
-from kfac_train.training.checkpoints.run_folder import holding_lock, writing_to
+from kfac_train.training import fingerprints
+from kfac_train.training.checkpoints.run_folder import LOCK_WAIT_SECONDS, holding_lock, writing_to
 
 FILE_NAME = "results.jsonl"
+IN_PROGRESS = "in-progress"
+PLOTS = [f"{plot}.{kind}" for plot in ("curves", "budgets") for kind in ("png", "pdf")]
+REPORT_FILES = ["comparison.json", "report.md", "results.csv", *PLOTS]
+# The libraries that supply models and optimizers.
+LIBRARIES = "torch torchvision transformers timm peft pytorch_optimizer kfac_pytorch"
+
+# What a result depends on besides its settings, as far as that can be checked.
+Conditions = Mapping[str, Any]
 
 
 def key_of(*settings: Any) -> str:
     return hashlib.sha256(to_json(settings).encode()).hexdigest()[:16]
 
 
-class ResultLedger:
-    """A result is reused only if its key and its conditions are both the same as today's.
+@functools.cache
+def library_code() -> dict[str, str]:
+    """It is read once, because a later edit does not reach the code that this process runs."""
+    root, digest = Path(kfac_train.__file__).parent, hashlib.sha256()
+    for path in sorted(root.rglob("*.py")):
+        digest.update(path.relative_to(root).as_posix().encode() + path.read_bytes())
+    found = {"the code of kfac_train": digest.hexdigest()[:12]}
+    for name in LIBRARIES.split():
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[f"the version of {name}"] = importlib.metadata.version(name).partition("+")[0]
+    return found
 
-    With no folder, nothing is stored. Several processes may share a folder, if they work on
-    different arms. `planned_steps` serves only to estimate the time that is left.
+
+def _set_aside(folder: Path, names: list[str]) -> None:
+    if found := [folder / name for name in names if (folder / name).exists()]:
+        candidates = (folder / f"earlier-{number}" for number in itertools.count(1))
+        aside = next(path for path in candidates if not path.exists())
+        aside.mkdir()
+        for path in found:
+            path.rename(aside / path.name)
+        console.say(f"What an earlier comparison wrote is now in {aside}")
+
+
+@contextlib.contextmanager
+def open_ledger(folder: Path | None, resume: bool) -> Iterator["Ledger"]:
+    """Claim the folder, and move aside whatever this comparison would write over.
+
+    Nothing can tell all that a user's code reads, so stored runs are reused only on request. A new
+    start moves them aside too, or else resuming it later would mix them with its own.
     """
-
-    def __init__(self, folder: Path | None, planned_steps: int) -> None:
-        self.folder = folder
-        self._steps_left = planned_steps
-        self._steps_run, self._seconds_run = 0, 0.0
-        self._results: dict[str, RunResult] = {}
-        self._reused = 0
-        self._changes_said: set[str] = set()
+    with contextlib.ExitStack() as cleanup:
+        cleanup.enter_context(console.each_warning_once())
         if folder:
             with writing_to(folder):
                 folder.mkdir(parents=True, exist_ok=True)
-                (folder / FILE_NAME).touch()
-            if any("code" not in record for record in self._records()):
-                console.warn(
-                    f"{folder} has results from an earlier version of kfac_train. They stay in "
-                    f"{FILE_NAME}, but are not reused"
-                )
+                cleanup.enter_context(holding_lock(folder, LOCK_WAIT_SECONDS))
+                _set_aside(folder, REPORT_FILES + ([] if resume else [FILE_NAME, IN_PROGRESS]))
+        yield Ledger(folder)
 
-    def _records(self) -> list[dict[str, Any]]:
-        return read_json_lines(self.folder / FILE_NAME) if self.folder else []
 
-    def say_changes(self, changes: list[str]) -> None:
-        if new := [change for change in changes if change not in self._changes_said]:
+class Ledger:
+    """With no folder, nothing is stored. `steps_left` serves only to estimate the time left."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self.folder = folder
+        self.steps_left = 0.0
+        self._records = read_json_lines(folder / FILE_NAME) if folder else []
+        self._steps_run, self._seconds_run = 0, 0.0
+        self._results: dict[str, RunResult] = {}
+        self._reused = 0
+        if any("conditions" not in record for record in self._records):
             console.warn(
-                f"since results were stored in {self.folder}, {console.some(new, 4)}. "
-                "Those runs are done again"
+                f"{folder} has results from an earlier version of kfac_train. They stay in "
+                f"{FILE_NAME}, but are not reused"
             )
-        self._changes_said.update(changes)
 
     def recall(self, key: str, conditions: Conditions) -> Any:
-        """The value that was stored under this key and these conditions, or `None`."""
-        changes: list[str] = []
-        for record in reversed(self._records()):
-            if record.get("key") == key:
-                if not (found := conditions.changes_since(record)):
+        """The newest value that was stored under this key and these conditions, or `None`."""
+        changes: dict[str, str] = {}
+        for record in reversed(self._records):
+            if record.get("key") == key and "conditions" in record:
+                found = fingerprints.changes(record["conditions"], {**library_code(), **conditions})
+                if not found:
                     return record["value"]
                 changes = changes or found
-        self.say_changes(changes)
+        if changes:
+            console.warn(
+                f"since results were stored in {self.folder}, {' and '.join(changes)} changed. "
+                "Those runs are done again"
+            )
         return None
 
     def remember(self, key: str, conditions: Conditions, value: Any, label: str) -> None:
-        """Results under other conditions are kept, in case those conditions come back."""
-        if not self.folder:
-            return
-        record = {"key": key, "label": label, "value": value, **conditions.record()}
-        with writing_to(self.folder), holding_lock(self.folder):
-            kept = [
-                r for r in self._records() if r.get("key") != key or conditions.changes_since(r)
-            ]
-            write_json_lines(self.folder / FILE_NAME, [*kept, record])
-
-    def propose(
-        self, key: str, conditions: Conditions, make: Callable[[], dict[str, float]]
-    ) -> dict[str, float]:
-        """A search's proposals are stored too, since another machine might round to others."""
-        if (settings := self.recall(key, conditions)) is None:
-            self.remember(key, conditions, settings := make(), "a search's proposal")
-        return dict(settings)
+        if self.folder:
+            record = {"key": key, "label": label, "value": value}
+            self._records.append(record | {"conditions": {**library_code(), **conditions}})
+            with writing_to(self.folder):
+                write_json_lines(self.folder / FILE_NAME, self._records)
 
     def run(
         self,
@@ -96,7 +123,7 @@ class ResultLedger:
         train: Callable[[], RunResult],
     ) -> RunResult:
         """Call `train` unless its result is stored, and say which of the two happened."""
-        self._steps_left -= steps
+        self.steps_left -= steps
         if key in self._results:
             result, remark = self._results[key], "the same as an earlier run above"
         elif stored := self.recall(key, conditions):
@@ -105,11 +132,10 @@ class ResultLedger:
         else:
             started = time.monotonic()
             result = train()
-            conditions.note_run()
             self.remember(key, conditions, dataclasses.asdict(result), label)
             self._steps_run += steps
             self._seconds_run += time.monotonic() - started
-            left = max(0, self._steps_left) * self._seconds_run / self._steps_run
+            left = max(0, self.steps_left) * self._seconds_run / self._steps_run
             remark = f"about {tqdm.format_interval(left)} left"
         self._results[key] = result
         score = "diverged" if result.score is None else f"{result.score:.5g}"
@@ -118,8 +144,5 @@ class ResultLedger:
 
     def notes(self) -> list[str]:
         """What the report must say about reuse."""
-        reuse = (
-            f"{self._reused} of the {len(self._results)} runs were reused from {FILE_NAME}, where "
-            "they were stored with the same settings and code."
-        )
+        reuse = f"{self._reused} of the {len(self._results)} runs were reused from {FILE_NAME}."
         return [reuse] if self._reused else []

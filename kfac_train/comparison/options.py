@@ -30,7 +30,9 @@ class CompareOptions:
         (1.0,), "run lengths to try for each target, as shares of the recipe's length", POSITIVE
     )
     trials: int = option(
-        0, "trials in which to tune each arm but kfac-optimizer; 0 compares defaults", NON_NEGATIVE
+        0,
+        "trials in which to tune each arm but kfac-optimizer; with 0 there is no verdict",
+        NON_NEGATIVE,
     )
     search_flags: str = option("", 'recipe flags for the search alone, as "--max-steps 200"')
     search_holdout: float = option(
@@ -46,7 +48,7 @@ class CompareOptions:
     timing_steps: int = option(
         50, "steps of each arm in the timing pass; 0 uses each run's own clock", NON_NEGATIVE
     )
-    retime: bool = option(False, "repeat the timing pass, for when the machine is idle")
+    retime: bool = option(False, "resume, and repeat the timing pass, for when the machine is idle")
     confirm: bool = option(
         False, "run the first arm and the baseline to the target again, each by its own clock"
     )

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from kfac_train.runtime.errors import UsageError, first_line
 from kfac_train.runtime.files import to_json, write_text
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FILE_NAME = "comparison.json"
 
 
@@ -33,7 +33,7 @@ class RunResult:
 class Trial:
     """One run of a search."""
 
-    settings: dict[str, float]
+    settings: dict[str, Any]
     score: float | None
     stage: str = "search"
 
@@ -43,6 +43,7 @@ class ArmResult:
     """One optimizer's search and scored runs.
 
     Attributes:
+        ranges: What was searched, in comparisons of formats 1 and 2.
         at_edge: The settings whose best value is the highest or lowest that was searched.
         seconds_per_step: The cost of a step in the timing pass, if there was one.
         confirmation: The run to the target that `--confirm` adds.
@@ -82,7 +83,7 @@ class ArmResult:
 
 @dataclass
 class Outcome:
-    """`notes` are sentences for the report, such as the one that says which scores were reused."""
+    """`notes` are sentences for the report. `mistake` is one that takes the verdicts' place."""
 
     title: str
     command: str
@@ -94,6 +95,7 @@ class Outcome:
     scored_on: str = "validation"
     made_by: Literal["compare", "race"] = "compare"
     notes: list[str] = field(default_factory=list)
+    mistake: str = ""
 
     def arm(self, name: str) -> ArmResult:
         return next(arm for arm in self.arms if arm.name == name)

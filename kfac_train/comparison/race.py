@@ -1,6 +1,5 @@
 """`race`: the comparison of optimizers, for a training loop of the user's own."""
 
-import contextlib
 import dataclasses
 import functools
 import numbers
@@ -10,24 +9,19 @@ from pathlib import Path
 
 import torch
 
-from kfac_train.comparison import report, search, targets
-from kfac_train.comparison.conditions import Conditions
-from kfac_train.comparison.ledger import ResultLedger, key_of
-from kfac_train.comparison.opened_files import OpenedFiles
+from kfac_train.comparison import report, targets
+from kfac_train.comparison.ledger import key_of, open_ledger
 from kfac_train.comparison.outcome import ArmResult, Outcome, RunResult
 from kfac_train.comparison.race_arms import DEFAULT_ARMS, Factory, RaceArm, choose_arms
+from kfac_train.comparison.search import Settings
+from kfac_train.comparison.study import Study
 from kfac_train.comparison.timing import describe_machine
 from kfac_train.comparison.user_loop import Train, UserLoop
 from kfac_train.runtime import console, distributed
 from kfac_train.runtime.errors import UsageError
 
-SEARCH_SEED = 0
 # No run is longer than `steps`, since the user's data may not last longer.
 BUDGETS = (0.15, 0.25, 0.4, 0.55, 0.7, 0.85, 1.0)
-# The first trials scale the guessed rates by these factors, which reach down to fine-tuning's.
-SWEEP = (1, 0.1, 10, 0.01)
-RATE_FACTOR = 3.0
-MAX_RETREATS = 3
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -50,10 +44,13 @@ def race(
     steps: int,
     *,
     arms: Iterable[str | Factory] | Mapping[str, str | Factory] = DEFAULT_ARMS,
-    trials: int = 16,
+    trials: int = 24,
     seeds: int = 3,
     higher_is_better: bool = False,
+    baselines: Iterable[str] = (),
+    budgets: Iterable[float] = BUDGETS,
     log_dir: str | os.PathLike[str] | None = None,
+    resume: bool = False,
 ) -> RaceResult:
     """Race `KFACOptimizer`, with no tuning, against tuned rivals on your own training loop.
 
@@ -62,157 +59,76 @@ def race(
             optimizer from `make_optimizer(model)`, takes `steps` optimizer steps, and returns a
             held-out score. The optimizer's schedule advances by itself.
         steps: The length of a full run.
-        arms: Any of "kfac-optimizer", "adamw", "muon" and "sgd", and functions
-            `factory(model, lr, weight_decay)` that return an optimizer. A dict names them.
+        arms: Any of "kfac-optimizer", "adamw", "muon" and "sgd", and functions that return an
+            optimizer: `factory(model, lr, weight_decay)` is searched and scheduled, and
+            `factory(model, total_steps)` is run as it is. A dict names them.
         trials: The search's runs for each rival. More are added while its best rate is the
-            highest or lowest that was tried. With 0, the rivals are not tuned.
-        seeds: The scored runs of each arm at each length, on seeds that the search did not use.
+            highest or lowest that was tried. With 0, no rival is tuned and there is no verdict.
+        seeds: The scored runs of each arm at each length, on seeds from 1 up. The search uses 0.
         higher_is_better: Whether the score is like an accuracy rather than a loss.
-        log_dir: A folder for the report, a plot and the finished runs. The same call with the
-            same folder then runs only what is missing.
+        baselines: The arms whose final scores are targets. By default AdamW, or the last rival.
+        budgets: The lengths of run that may bracket a target, as shares of `steps`.
+        log_dir: A folder for the report, a plot and the finished runs. What an earlier race left
+            there is moved to a subfolder.
+        resume: Reuse the finished runs in `log_dir`. You vouch that `train` and its data are the
+            same as they were.
     """
     if not callable(train):
         raise UsageError("train must be a function train(make_optimizer, steps, seed)")
     for name, count, least in (("steps", steps, 1), ("trials", trials, 0), ("seeds", seeds, 1)):
         if not isinstance(count, numbers.Integral) or count < least:
             raise UsageError(f"{name} is a count, and must be {least} or more, not {count!r}")
+    shares = list(budgets) if isinstance(budgets, Iterable) else [budgets]
+    if not all(isinstance(share, numbers.Real) and 0 < share < torch.inf for share in shares):
+        raise UsageError(f"budgets are shares of steps, and must be positive, not {budgets!r}")
+    if resume and log_dir is None:
+        raise UsageError("resume=True needs the log_dir of an earlier race")
     if distributed.world_size() > 1:
         raise UsageError("race runs in one process: start it with python, not torchrun")
+    chosen, loop, steps = choose_arms(arms), UserLoop(train), int(steps)
     folder = None if log_dir is None else Path(log_dir)
-    counts = int(steps), int(trials), int(seeds)
-    outcome = _Race(train, choose_arms(arms), *counts, higher_is_better, folder).run()
-    if folder:
-        outcome.write(folder)
-        report.write_files(outcome, folder)
+    # Seconds come from each run's own clock, so a run from another machine is of no use.
+    machine = describe_machine(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    outcome = Outcome(
+        title=f"A race of {steps} steps",
+        command=f"race(train, {steps}, arms={list(chosen)}, trials={trials}, seeds={seeds}, "
+        f"higher_is_better={higher_is_better})",
+        machine=machine,
+        metric="score",
+        higher_is_better=higher_is_better,
+        baselines=_choose_baselines(baselines, chosen),
+        arms=[ArmResult(n, a.uses_kfac, steps, optimizer=a.optimizer) for n, a in chosen.items()],
+        scored_on="held-out",
+        made_by="race",
+    )
+
+    def run(arm: ArmResult, settings: Settings, length: int, seed: int, label: str) -> RunResult:
+        make = functools.partial(chosen[arm.name].make, settings=settings, steps=length)
+        key = key_of(arm.name, chosen[arm.name].python, settings, length, seed)
+        call = functools.partial(loop.run, make, length, seed, label)
+        return ledger.run(key, {"the machine": machine}, label, length, call)
+
+    spaces = {name: arm.space for name, arm in chosen.items()}
+    study = Study(outcome, spaces, run, int(trials), int(seeds), shares)
+    with open_ledger(folder, resume) as ledger:
+        console.say(f"Racing {', '.join(chosen)} for {steps} steps")
+        ledger.steps_left = steps * sum(study.planned_runs())
+        study.tune()
+        study.score()
+        for arm in outcome.arms:
+            arm.python = chosen[arm.name].python.format(total_steps=steps, **arm.settings)
+        outcome.machine = outcome.arms[0].runs[0].machine
+        outcome.notes += ledger.notes()
+        if folder:
+            outcome.write(folder)
+            report.write_files(outcome, folder)
     return RaceResult(outcome)
 
 
-class _Race:
-    def __init__(
-        self,
-        train: Train,
-        arms: dict[str, RaceArm],
-        steps: int,
-        trials: int,
-        seeds: int,
-        higher_is_better: bool,
-        folder: Path | None,
-    ) -> None:
-        self.loop = UserLoop(train)
-        self.arms, self.steps, self.trials, self.seeds = arms, steps, trials, seeds
-        rivals = [name for name, arm in arms.items() if arm.rates]
-        # How many shorter runs an arm needs depends on its scores, so this is a guess.
-        planned = steps * (len(rivals) * trials + len(arms) * seeds * 2.2)
-        self.ledger = ResultLedger(folder, round(planned))
-        # Seconds come from each run's own clock, so a run from another machine is of no use.
-        machine = describe_machine(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-        self.files = OpenedFiles()
-        self.conditions = {
-            name: Conditions(
-                {"the machine": machine},
-                {"train": train} | ({name: arm.factory} if arm.factory else {}) if folder else {},
-                self.files,
-            )
-            for name, arm in arms.items()
-        }
-        adamw = [name for name, arm in arms.items() if arm.optimizer == "AdamW"]
-        self.outcome = Outcome(
-            title=f"A race of {steps} steps",
-            command=f"race(train, {steps}, arms={list(arms)}, trials={trials}, seeds={seeds}, "
-            f"higher_is_better={higher_is_better})",
-            machine=machine,
-            metric="score",
-            higher_is_better=higher_is_better,
-            baselines=(adamw or rivals[-1:] or list(arms))[:1],
-            arms=[ArmResult(n, a.uses_kfac, steps, optimizer=a.optimizer) for n, a in arms.items()],
-            scored_on="held-out",
-            made_by="race",
-        )
-
-    def run(self) -> Outcome:
-        outcome = self.outcome
-        console.say(f"Racing {', '.join(self.arms)} for {self.steps} steps")
-        for arm in outcome.arms:
-            self._tune(arm)
-        # The arms take turns, so that a change in the machine's load reaches all their clocks.
-        for seed in range(1, self.seeds + 1):
-            for arm in outcome.arms:
-                arm.runs.append(self._scored_run(arm, self.steps, seed))
-        for arm in outcome.arms:
-            self._retreat_from_divergence(arm)
-            arm.python = self.arms[arm.name].python.format(total_steps=self.steps, **arm.settings)
-        for arm in outcome.arms:
-            targets.run_budgets(outcome, arm, BUDGETS, self._score)
-        outcome.machine = outcome.arms[0].runs[0].machine
-        outcome.notes += self.ledger.notes()
-        return outcome
-
-    def _run(
-        self, arm: ArmResult, settings: search.Settings, steps: int, seed: int, label: str
-    ) -> RunResult:
-        make = functools.partial(self.arms[arm.name].make, settings=settings, steps=steps)
-
-        def train() -> RunResult:
-            with self.files.watching() if self.ledger.folder else contextlib.nullcontext():
-                result = self.loop.run(make, steps, seed, label)
-            for conditions in self.conditions.values():
-                conditions.note_run()
-            return result
-
-        key = key_of(arm.name, self.arms[arm.name].python, sorted(settings.items()), steps, seed)
-        return self.ledger.run(key, self.conditions[arm.name], label, steps, train)
-
-    def _tune(self, arm: ArmResult) -> None:
-        """Find the rates' order of magnitude first, and then search all settings around them."""
-        spec = self.arms[arm.name]
-        rates = list(spec.rates)
-        arm.settings = start = spec.rates | search.centre(spec.ranges)
-        if not (rates and self.trials):
-            return
-
-        def score(settings: search.Settings, label: str) -> float | None:
-            tried = ", ".join(f"{name} {value:g}" for name, value in settings.items())
-            label += f" ({tried})"
-            return self._run(arm, settings, self.steps, SEARCH_SEED, label).score
-
-        found = search.Search(arm, self.outcome.higher_is_better, score)
-        for factor in SWEEP[: self.trials]:
-            found.attempt(search.scaled(start, rates, factor))
-        found.extend(rates, 10 if self.trials >= len(SWEEP) else RATE_FACTOR)
-        if all(trial.score is None for trial in found.trials):
-            return
-        for name in rates:
-            if len(found.trials) + 2 <= self.trials:
-                found.try_both_sides(name, RATE_FACTOR)
-        near = {n: (arm.settings[n] / RATE_FACTOR, arm.settings[n] * RATE_FACTOR) for n in rates}
-        arm.ranges = near | dict(spec.ranges)
-        while len(found.trials) < self.trials:
-            history = [dataclasses.astuple(trial) for trial in found.trials]
-            key = key_of(arm.name, arm.ranges, history, self.outcome.higher_is_better)
-            found.attempt(self.ledger.propose(key, self.conditions[arm.name], found.propose))
-        arm.at_edge = [name for name in rates if not found.extend([name], RATE_FACTOR)]
-        arm.at_edge += search.at_edge(arm.settings, spec.ranges)
-
-    def _retreat_from_divergence(self, arm: ArmResult) -> None:
-        """The best rate on one seed can be too high on another, and anyone would then lower it."""
-        if all(trial.score is None for trial in arm.trials):
-            return
-        for _ in range(MAX_RETREATS):
-            if targets.mean_score(arm.runs) is not None:
-                return
-            self.outcome.notes.append(
-                f"{arm.name} diverged on a new seed at lr {arm.settings['lr']:g}, so it was scored "
-                "again at half that rate."
-            )
-            arm.settings = search.scaled(arm.settings, list(self.arms[arm.name].rates), 0.5)
-            arm.runs.clear()
-            self._score(arm, 1.0)
-
-    def _scored_run(self, arm: ArmResult, steps: int, seed: int) -> RunResult:
-        return self._run(arm, arm.settings, steps, seed, f"{arm.name}, {steps} steps, seed {seed}")
-
-    def _score(self, arm: ArmResult, share: float) -> list[float | None]:
-        steps = max(1, round(share * self.steps))
-        if not arm.runs_of(steps):
-            arm.runs += [self._scored_run(arm, steps, seed) for seed in range(1, self.seeds + 1)]
-        return [run.score for run in arm.runs_of(steps)]
+def _choose_baselines(given: Iterable[str], arms: Mapping[str, RaceArm]) -> list[str]:
+    names = [given] if isinstance(given, str) else list(given)
+    for name in set(names) - set(arms):
+        raise UsageError(f"the baseline {name!r} is not one of the arms: {', '.join(arms)}")
+    adamw = [name for name, arm in arms.items() if arm.optimizer == "AdamW"]
+    rivals = [name for name, arm in arms.items() if arm.space.start]
+    return names or (adamw or rivals[-1:] or list(arms)[-1:])[:1]

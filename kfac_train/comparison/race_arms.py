@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,49 +12,42 @@ from torch.optim import Optimizer
 
 from kfac_train.arms.groups import suits_fused_kernels
 from kfac_train.arms.muon import muon_for
-from kfac_train.comparison.search import Ranges, Settings
+from kfac_train.comparison.search import Settings, Space
 from kfac_train.optimizer import KFACOptimizer
 from kfac_train.optimizer.schedule import planned_shape
 from kfac_train.runtime.errors import UsageError
 
 Factory = Callable[..., Optimizer]
 DEFAULT_ARMS = ("kfac-optimizer", "adamw", "muon")
-# Their centres, where a search starts, are a decay of 0.03 and a momentum of 0.9.
-DECAYS = (0.001, 1.0)
-MOMENTA = (0.33, 0.985)
+DECAYS = (0.001, 3.0)
+MOMENTA = (0.3, 0.99)
 # It is AdamW's customary warm-up. Our own shorter one could hold a rival to a lower rate.
 RIVALS_WARMUP_SHARE = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
 class RaceArm:
-    """An arm with no `rates` is not searched. It is given `total_steps`, and schedules itself.
+    """An arm with an empty space is not searched. It is given `total_steps`, and schedules itself.
 
     Attributes:
         build: Makes the optimizer from a model and settings.
         python: The same as a line of Python, with a field for each setting.
-        rates: The first guess at each learning rate.
-        ranges: The ranges of the other settings.
-        factory: The user's function, if the arm is theirs.
     """
 
     optimizer: str
     build: Factory
     python: str
-    rates: Settings = field(default_factory=dict)
-    ranges: Ranges = field(default_factory=dict)
+    space: Space = Space()
     uses_kfac: bool = False
-    factory: Factory | None = None
 
     def make(self, model: nn.Module, settings: Settings, steps: int) -> Optimizer:
-        if not self.rates:
-            return self.build(model, total_steps=steps)
-        optimizer = self.build(model, **settings)
+        optimizer = self.build(model, **(settings or {"total_steps": steps}))
         if not isinstance(optimizer, Optimizer):
             raise UsageError(
                 f"{self.optimizer} returned {type(optimizer).__name__}, not a torch optimizer"
             )
-        _follow_schedule(optimizer, steps)
+        if settings:
+            _follow_schedule(optimizer, steps)
         return optimizer
 
 
@@ -76,17 +69,38 @@ def _follow_schedule(optimizer: Optimizer, steps: int) -> None:
     optimizer.register_step_post_hook(advance)
 
 
+def _space(lr: float, decays: tuple[float, float] = DECAYS, **others: Any) -> Space:
+    """Nothing is known of the model, so the sweep reaches down to the rates of fine-tuning."""
+    ranges = {"lr": (lr / 100, lr * 10), "weight_decay": decays}
+    ranges |= {"momentum": MOMENTA, "beta2": (0.8, 0.9995)}
+    return Space({"lr": lr, **others}, ranges, {"hidden_only": (False, None, True)})
+
+
+def _groups(model: nn.Module) -> list[dict[str, Any]]:
+    """Every arm decays matrices, and leaves biases and gains alone."""
+    return [
+        {"params": [p for p in model.parameters() if p.ndim > 1]},
+        {"params": [p for p in model.parameters() if p.ndim < 2], "weight_decay": 0},
+    ]
+
+
+_GROUPS_IN_PYTHON = (
+    '[{{"params": [p for p in model.parameters() if p.ndim > 1]}}, '
+    '{{"params": [p for p in model.parameters() if p.ndim < 2], "weight_decay": 0}}]'
+)
+
+
 def _adamw(
     model: nn.Module, lr: float, weight_decay: float, momentum: float, beta2: float
 ) -> Optimizer:
     fused = all(map(suits_fused_kernels, model.parameters()))
     return torch.optim.AdamW(
-        model.parameters(), lr, (momentum, beta2), weight_decay=weight_decay, fused=fused or None
+        _groups(model), lr, (momentum, beta2), weight_decay=weight_decay, fused=fused or None
     )
 
 
 def _sgd(model: nn.Module, **settings: Any) -> Optimizer:
-    return torch.optim.SGD(model.parameters(), nesterov=True, **settings)
+    return torch.optim.SGD(_groups(model), nesterov=True, **settings)
 
 
 BUILT_IN = {
@@ -99,26 +113,31 @@ BUILT_IN = {
     "adamw": RaceArm(
         optimizer="AdamW",
         build=_adamw,
-        python="torch.optim.AdamW(model.parameters(), lr={lr}, betas=({momentum}, {beta2}), "
-        "weight_decay={weight_decay})",
-        rates={"lr": 3e-3},
-        ranges={"weight_decay": DECAYS, "momentum": MOMENTA, "beta2": (0.9, 0.999)},
+        python=f"torch.optim.AdamW({_GROUPS_IN_PYTHON}, "
+        "lr={lr}, betas=({momentum}, {beta2}), weight_decay={weight_decay})",
+        space=_space(3e-3, momentum=0.9, weight_decay=0.03, beta2=0.99),
     ),
     "muon": RaceArm(
         optimizer="Muon",
-        build=muon_for,
-        python="kfac_train.muon_for(model, lr={lr}, adamw_lr={adamw_lr}, momentum={momentum}, "
-        "weight_decay={weight_decay})",
-        rates={"lr": 0.02, "adamw_lr": 5e-3},
-        ranges={"weight_decay": (0.001, 0.3), "momentum": MOMENTA},
+        build=functools.partial(muon_for, match_adamw=True),
+        python="kfac_train.muon_for(model, lr={lr}, adamw_lr={adamw_lr}, "
+        "embedding_lr={embedding_lr}, momentum={momentum}, weight_decay={weight_decay}, "
+        "hidden_only={hidden_only}, match_adamw=True)",
+        space=_space(
+            6e-3,
+            momentum=0.9,
+            embedding_lr=0.019,
+            hidden_only=False,
+            adamw_lr=6e-3,
+            weight_decay=0.03,
+        ),
     ),
     "sgd": RaceArm(
         optimizer="SGD",
         build=_sgd,
-        python="torch.optim.SGD(model.parameters(), lr={lr}, momentum={momentum}, "
-        "weight_decay={weight_decay}, nesterov=True)",
-        rates={"lr": 0.1},
-        ranges={"weight_decay": (1e-6, 1e-2), "momentum": MOMENTA},
+        python=f"torch.optim.SGD({_GROUPS_IN_PYTHON}, "
+        "lr={lr}, momentum={momentum}, weight_decay={weight_decay}, nesterov=True)",
+        space=_space(0.1, (1e-6, 0.03), momentum=0.9, weight_decay=1e-4),
     ),
 }
 
@@ -130,21 +149,22 @@ def _name_of(factory: Factory) -> str:
 
 def _users_arm(factory: Factory) -> RaceArm:
     name, signature = _name_of(factory), inspect.signature(factory)
+    is_searched = "total_steps" not in signature.parameters or "lr" in signature.parameters
+    keywords = ["lr", "weight_decay"] if is_searched else ["total_steps"]
     try:
-        signature.bind(None, lr=1.0, weight_decay=0.0)
+        signature.bind(None, **dict.fromkeys(keywords))
         if next(iter(signature.parameters)) == "params":
             raise TypeError("it takes parameters, so wrap it in a function that takes the model")
     except TypeError as error:
+        call = ", ".join(f"{keyword}=..." for keyword in keywords)
         raise UsageError(
-            f"the arm {name} is called as factory(model, lr=..., weight_decay=...), but {error}"
+            f"the arm {name} is called as factory(model, {call}), but {error}"
         ) from None
     return RaceArm(
         optimizer=name,
         build=factory,
-        python=name + "(model, lr={lr}, weight_decay={weight_decay})",
-        rates={"lr": 3e-3},
-        ranges={"weight_decay": DECAYS},
-        factory=factory,
+        python=f"{name}(model, " + ", ".join(f"{k}={{{k}}}" for k in keywords) + ")",
+        space=_space(3e-3, weight_decay=0.03) if is_searched else Space(),
     )
 
 

@@ -4,17 +4,18 @@ import math
 import shlex
 import statistics
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from kfac_train.arms.factory import is_factory
 from kfac_train.arms.kfac_options import asks_for_curvature, flags_of_the_preconditioner_alone
 from kfac_train.arms.registry import ARMS, select_arm
-from kfac_train.comparison import search, targets
-from kfac_train.comparison.ledger import key_of
+from kfac_train.comparison import targets
+from kfac_train.comparison.ledger import Ledger, key_of
 from kfac_train.comparison.options import CompareOptions
-from kfac_train.comparison.outcome import ArmResult, Outcome
+from kfac_train.comparison.outcome import ArmResult, Outcome, RunResult
 from kfac_train.comparison.recipe_runs import RecipeRunner, job_key
+from kfac_train.comparison.search import Search, Settings, Space
+from kfac_train.comparison.study import SEARCH_SEED, Study
 from kfac_train.comparison.timing import describe_machine, time_jobs
 from kfac_train.criteria import CriterionsFactory
 from kfac_train.data.examples import Examples, hold_out
@@ -26,8 +27,11 @@ from kfac_train.training.plan import Plan
 
 Values = dict[str, Any]
 RATES = {"lr", "base_lr"}
-# `--refine` tries each of these settings this many times higher and lower.
-REFINEMENTS = {"lr": 2.0, "weight_decay": 3.0}
+REFINED, REFINING_TRIALS = ("lr", "weight_decay"), 7
+
+
+def _centre(low: float, high: float) -> float:
+    return float(f"{math.sqrt(low * high):.2g}")
 
 
 def _shared_flags_for(own: Values, shared: Values) -> Values:
@@ -41,9 +45,7 @@ def _shared_flags_for(own: Values, shared: Values) -> Values:
 
 
 class RecipeStudy:
-    def __init__(
-        self, recipe: Recipe[Any], shared: Values, options: CompareOptions, folder: Path
-    ) -> None:
+    def __init__(self, recipe: Recipe[Any], shared: Values, options: CompareOptions) -> None:
         self.recipe = recipe
         self.options = options
         self.shared = shared
@@ -63,8 +65,8 @@ class RecipeStudy:
         self.device = distributed.choose_device(job.options.device)
         self.task = recipe.build_task(job.options, self.device)
         self.full_steps = self._steps(self.flags[self.baselines[0]])
-        self.runner = RecipeRunner(recipe, folder, self._planned_steps())
-        self.ledger = self.runner.ledger
+        self.searching = self._tuning_flags(options.search_flags, "--search-flags")
+        self.refining = self._tuning_flags(options.refine_flags, "--refine-flags")
 
     def _read(self, text: str, source: str) -> Values:
         try:
@@ -105,25 +107,20 @@ class RecipeStudy:
         data = hold_out(data, options.holdout, options.split)[0] if options.holdout else data
         return Plan(options, len(data)).total_steps
 
-    def _tuning_flags(self, name: str, text: str, source: str) -> Values:
-        extra = self._read(text, source)
-        values = {**self.flags[name], "holdout": self.options.search_holdout}
-        if "epochs" in extra:
-            values.pop("max_steps", None)
-        values |= extra
-        return values | {"max_steps": self._steps(values)}
+    def _tuning_flags(self, text: str, source: str) -> dict[str, Values]:
+        """For each arm, the flags of runs that are scored on a part of the training data."""
+        extra, found = self._read(text, source), {}
+        for name, flags in self.flags.items():
+            values = {**flags, "holdout": self.options.search_holdout}
+            if "epochs" in extra:
+                values.pop("max_steps", None)
+            values |= extra
+            is_tuned = self.options.trials or self.options.refine
+            found[name] = values | {"max_steps": self._steps(values) if is_tuned else 0}
+        return found
 
-    def _planned_steps(self) -> int:
-        """This is a guess, since how many budgets an arm needs depends on its scores."""
-        options, name = self.options, self.baselines[0]
-        searching = self._tuning_flags(name, options.search_flags, "--search-flags")["max_steps"]
-        refining = self._tuning_flags(name, options.refine_flags, "--refine-flags")["max_steps"]
-        scored = self.full_steps * options.seeds * (1 if len(options.budgets) == 1 else 1.3)
-        searched = sum(bool(self._ranges(name)) for name in self.flags)
-        tuning = options.trials * searching + options.refine * 5 * refining
-        return round(tuning * searched + scored * len(self.flags))
-
-    def run(self, arguments: Sequence[str]) -> Outcome:
+    def run(self, ledger: Ledger, arguments: Sequence[str]) -> Outcome:
+        self.runner, options = RecipeRunner(self.recipe, ledger), self.options
         console.say(f"Comparing {', '.join(self.flags)}: {self.task.description}")
         held_out = self.jobs[self.baselines[0]].options.holdout
         outcome = Outcome(
@@ -144,103 +141,85 @@ class RecipeStudy:
             ],
             scored_on="validation" if held_out else self.task.scored_on,
         )
-        for arm in outcome.arms:
-            self._tune(arm)
-        for name in self.baselines:
-            self._score(outcome.arm(name), 1.0)
-        for arm in outcome.arms:
-            targets.run_budgets(outcome, arm, self.options.budgets, self._score)
-        if self.options.timing_steps:
+        spaces = {name: self._space(name) for name in self.flags}
+        study = Study(outcome, spaces, self._train, options.trials, options.seeds, options.budgets)
+        trials, scored = study.planned_runs()
+        refined = [arm for arm in outcome.arms if options.refine and spaces[arm.name].start]
+        ledger.steps_left = (
+            trials * self.searching[self.baselines[0]]["max_steps"]
+            + sum(REFINING_TRIALS * self.refining[arm.name]["max_steps"] for arm in refined)
+            + scored * self.full_steps
+        )
+        study.tune()
+        for arm in refined:
+            self._refine(arm, spaces[arm.name])
+        study.score()
+        if options.timing_steps:
             self._time(outcome)
-        if self.options.confirm:
+        if options.confirm:
             self._confirm(outcome)
-        outcome.notes += self.ledger.notes()
+        outcome.notes += ledger.notes()
         return outcome
 
-    def _ranges(self, name: str) -> dict[str, tuple[float, float]]:
+    def _space(self, name: str) -> Space:
         """The settings that its flags leave open. An arm that sizes its own steps has none."""
         options, flags = self.jobs[name].options, self.flags[name]
         if options.lr is None:
-            return {}
+            return Space()
         fixed = flags.keys() | (RATES if flags.keys() & RATES else set())
-        ranges = self.recipe.search_ranges(options)
-        return {setting: bounds for setting, bounds in ranges.items() if setting not in fixed}
+        ranges = {n: r for n, r in self.recipe.search_ranges(options).items() if n not in fixed}
+        start = {n: getattr(options, n) for n in ranges}
+        if self.options.trials or self.options.refine:  # No move could leave a decay of zero.
+            start = {n: value or _centre(*ranges[n]) for n, value in start.items()}
+        return Space(start, ranges)
 
-    def _tune(self, arm: ArmResult) -> None:
-        ranges = self._ranges(arm.name)
-        arm.settings = {name: getattr(self.jobs[arm.name].options, name) for name in ranges}
-        if ranges and self.options.trials:
-            arm.ranges = ranges
-            self._search(arm)
-        if ranges and self.options.refine:
-            self._refine(arm)
+    def _train(
+        self, arm: ArmResult, settings: Settings, steps: int, seed: int, label: str
+    ) -> RunResult:
+        if seed == SEARCH_SEED:
+            return self.runner.run(self.searching[arm.name] | settings, label)
+        values = self._scored_flags(arm, steps, seed) | (settings if arm.trials else {})
+        return self.runner.run(values, label, curve_points=self.options.curve_points)
 
-    def _start_search(self, arm: ArmResult, base: Values, stage: str) -> search.Search:
-        def score(settings: search.Settings, label: str) -> float | None:
-            return self.runner.run(base | settings, label).score
+    def _refine(self, arm: ArmResult, space: Space) -> None:
+        """Search the rate and the weight decay again, at full size."""
+        base, others = self.refining[arm.name], dict(arm.settings)
+        start = {name: others.pop(name) for name in REFINED if name in others}
+        ranges = {name: space.ranges[name] for name in start if name != "lr"}
 
-        return search.Search(arm, self.criterion.higher_is_better, score, stage)
+        def score(settings: Settings, label: str) -> float | None:
+            return self.runner.run(base | others | settings, label).score
 
-    def _search(self, arm: ArmResult) -> None:
-        base = self._tuning_flags(arm.name, self.options.search_flags, "--search-flags")
-        job = self.recipe.resolve(base | search.centre(arm.ranges))
-        found = self._start_search(arm, base, "search")
-        for number in range(self.options.trials):
-            key = key_of(job_key(job), arm.ranges, number)
-            found.attempt(self.ledger.propose(key, self.runner.conditions(job), found.propose))
-        rates = filter(search.is_rate, search.at_edge(arm.settings, arm.ranges))
-        extended = [name for name in rates if found.extend([name], REFINEMENTS["lr"])]
-        arm.at_edge = [n for n in search.at_edge(arm.settings, arm.ranges) if n not in extended]
+        higher = self.criterion.higher_is_better
+        Search(arm, Space(start, ranges), higher, score, "check").run(REFINING_TRIALS)
+        for holder in (arm, *arm.trials):
+            holder.settings = others | holder.settings
 
-    def _refine(self, arm: ArmResult) -> None:
-        """Try the rate and the weight decay higher and lower, and keep the best."""
-        base = self._tuning_flags(arm.name, self.options.refine_flags, "--refine-flags")
-        found = self._start_search(arm, base, "check")
-        found.attempt(start := arm.settings)
-        for name, factor in REFINEMENTS.items():
-            if name in start:
-                found.try_both_sides(name, factor)
-        moved = [name for name in start if start[name] != arm.settings[name]]
-        arm.at_edge = sorted({*arm.at_edge, *moved})
-
-    def _scored_flags(self, arm: ArmResult, share: float) -> Values:
-        """The flags for this share of the full length, with the whole schedule fitted into it."""
-        options = self.jobs[arm.name].options
+    def _scored_flags(self, arm: ArmResult, steps: int, seed: int) -> Values:
+        """The flags for a run of this length, with the whole schedule fitted into it."""
+        options, share = self.jobs[arm.name].options, steps / arm.full_steps
         values = self.flags[arm.name] | (arm.settings if arm.trials else {})
-        values["max_steps"] = max(1, round(share * arm.full_steps))
+        values |= {"max_steps": steps, "seed": options.seed + seed}
         values["lr_decay"] = tuple(share * epoch for epoch in options.lr_decay)
         if options.warmup_epochs:
             values["warmup_epochs"] = share * options.warmup_epochs
         return values
 
-    def _score(self, arm: ArmResult, share: float) -> list[float | None]:
-        values = self._scored_flags(arm, share)
-        steps = values["max_steps"]
-        if not arm.runs_of(steps):
-            for number in range(1, self.options.seeds + 1):
-                seed = self.jobs[arm.name].options.seed + number
-                label = f"{arm.name}, {steps} steps, seed {seed}"
-                points = self.options.curve_points
-                arm.runs.append(
-                    self.runner.run(values | {"seed": seed}, label, curve_points=points)
-                )
-        return [run.score for run in arm.runs_of(steps)]
-
     def _time(self, outcome: Outcome) -> None:
         steps = min(self.options.timing_steps, self.full_steps)
         jobs = {
             arm.name: self.recipe.resolve(
-                self._scored_flags(arm, 1.0) | {"max_steps": self.full_steps + 1}
+                self._scored_flags(arm, arm.full_steps, 0) | {"max_steps": self.full_steps + 1}
             )
             for arm in outcome.arms
         }
         key = key_of("timing", steps, outcome.machine, {n: job_key(j) for n, j in jobs.items()})
-        conditions = self.runner.conditions(jobs[self.baselines[0]], *jobs.values())
-        seconds: Mapping[str, float] | None = self.ledger.recall(key, conditions)
+        conditions = self.runner.conditions(jobs[self.baselines[0]])
+        seconds: Mapping[str, float] | None = self.runner.ledger.recall(key, conditions)
         if seconds is None or self.options.retime:
             console.say(f"Timing {steps} steps of each arm, interleaved")
             seconds = time_jobs(self.recipe, jobs, steps)
-            self.ledger.remember(key, conditions, seconds, "seconds per step")
+            self.runner.ledger.remember(key, conditions, seconds, "seconds per step")
         else:
             outcome.notes.append("The timing pass was reused. --retime repeats it.")
         for arm in outcome.arms:
@@ -257,7 +236,6 @@ class RecipeStudy:
             if not arrival.reached:
                 return
             steps = math.ceil(statistics.fmean(arrival.steps))
-            values = self._scored_flags(arm, steps / arm.full_steps)
-            values["seed"] = self.jobs[arm.name].options.seed + self.options.seeds + 1
+            values = self._scored_flags(arm, steps, self.options.seeds + 1)
             label = f"{arm.name}, end to end"
             arm.confirmation = self.runner.run(values, label, tag=f"-{key_of(outcome.machine)}")

@@ -68,8 +68,24 @@ def _scores(outcome: Outcome) -> str:
     return table(["arm", "steps", "seconds", cost, f"{outcome.scored_on} {outcome.metric}"], rows)
 
 
+def _no_verdict(outcome: Outcome) -> str:
+    """Why no arm is called better than another, if that is so."""
+    if outcome.mistake:
+        return f"There is no verdict: {outcome.mistake}"
+    if any(arm.trials for arm in outcome.arms):
+        return ""
+    advice = "--trials 16" if outcome.made_by == "compare" else "trials=24"
+    return (
+        "There is no verdict, because no arm was tuned. A rival's default rate can be far from "
+        "its best, above all in fine-tuning, and that flatters an optimizer that sizes its own "
+        f"steps. For a fair comparison, give {advice}."
+    )
+
+
 def _pairs(outcome: Outcome) -> list[tuple[ArmResult, ArmResult]]:
     """The first K-FAC arm against each other arm, and `KFACOptimizer` against the rest too."""
+    if _no_verdict(outcome):
+        return []
     ours = next((arm for arm in outcome.arms if arm.uses_kfac), outcome.arms[0])
     others = [arm for arm in outcome.arms if arm is not ours]
     second = [arm for arm in others if arm.name == "kfac-optimizer"]
@@ -104,7 +120,7 @@ def _time_to_target(outcome: Outcome, baseline: str) -> str:
             table(["arm", "steps", "seconds", f"seconds, relative to {baseline}"], rows),
             "\n".join(f"- {sentence}" for sentence in sentences),
         ]
-    )
+    ).rstrip()
 
 
 def _has_budgets(outcome: Outcome) -> bool:
@@ -122,7 +138,7 @@ def findings(outcome: Outcome) -> str:
     parts = [_arms(outcome), _scores(outcome), _noise(outcome)]
     if outcome.made_by == "race" or not _has_budgets(outcome):
         parts.append("\n".join(f"- {verdicts.on_score(outcome, *p)}" for p in _pairs(outcome)))
-    if outcome.made_by == "race" or _has_budgets(outcome):
+    if (outcome.made_by == "race" or _has_budgets(outcome)) and not outcome.mistake:
         parts += [_time_to_target(outcome, baseline) for baseline in outcome.baselines]
     timed = [
         f"{arm.name} took {run.train_seconds:.1f} s for {run.steps} steps, "
@@ -144,21 +160,14 @@ def findings(outcome: Outcome) -> str:
     if others := outcome.other_machines():
         clock = outcome.machine if outcome.arms[0].seconds_per_step else "those runs' own clocks"
         parts.append(f"Scores include runs from {' and '.join(others)}. Seconds are from {clock}.")
-    if not any(arm.trials for arm in outcome.arms):
-        advice = "--trials 12" if outcome.made_by == "compare" else "trials=16"
-        parts.append(
-            "No arm was tuned, so this compares only defaults. A rival's default rate can be far "
-            "from its best, above all in fine-tuning, and that flatters an optimizer that sizes "
-            f"its own steps. For a fair comparison, give {advice}."
-        )
-    return "\n\n".join(filter(None, [*parts, *outcome.notes]))
+    return "\n\n".join(filter(None, [*parts, _no_verdict(outcome), *outcome.notes]))
 
 
 def _python(outcome: Outcome) -> str:
     """The lines that make a race's optimizers."""
     lines = [f"    optimizer = {arm.python}  # {arm.name}" for arm in outcome.arms if arm.python]
     schedule = (
-        f"Each rival's rate rose linearly over the first {RIVALS_WARMUP_SHARE:.0%} of the steps, "
+        f"Each searched rate rose linearly over the first {RIVALS_WARMUP_SHARE:.0%} of the steps, "
         f"held until {HOLD_SHARE:.0%}, and then fell linearly to zero. "
         "Seconds are each run's own clock, so other load on the machine counts too."
     )
@@ -249,6 +258,7 @@ def _rewritten(outcome: Outcome, rewrite: Callable[[str], str]) -> Outcome:
             dataclasses.replace(arm, name=rewrite(arm.name), optimizer=rewrite(arm.optimizer))
             for arm in outcome.arms
         ],
+        mistake=rewrite(outcome.mistake),
         notes=[rewrite(note) for note in outcome.notes],
     )
 

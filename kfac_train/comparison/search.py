@@ -1,100 +1,62 @@
-"""The search that every arm gets, over ranges on a logarithmic scale."""
+"""The search that every arm gets: one setting at a time, for as long as the score improves."""
 
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-
-import optuna
-from scipy.stats import qmc
+from dataclasses import dataclass, field
+from typing import Any
 
 from kfac_train.comparison.outcome import ArmResult, Trial
 
-Settings = dict[str, float]
+Settings = dict[str, Any]
 Ranges = Mapping[str, tuple[float, float]]
-# What matters in a momentum is its distance from 1.
+# What matters in a momentum is its distance from 1, so that is what a move multiplies.
 MOMENTA = ("momentum", "beta2")
-SPREAD_TRIALS = 4
-EDGE_SHARE = 0.05
-MAX_EXTENSIONS = 8
+# The factor of a setting's first moves, which must be long enough to show above a run's noise.
+# Each later pass takes the square root of the last one's.
+FACTORS = {"lr": 2.0, "momentum": 3.0, "beta2": 4.0, "weight_decay": 8.0}
+OTHER_FACTOR = 10**0.5
+PASSES = 3
+# A far-off rate gives no slope to follow, so these multiples come first, if the range has them.
+SWEEP = (0.1, 10, 0.01, 100)
+MAX_MOVES = 8
+# Values that are closer than this factor count as the same, since moves are rounded.
+SAME = 1.12
 
 
-def is_rate(name: str) -> bool:
-    return name.endswith(("lr", "_step_size"))
+@dataclass(frozen=True)
+class Space:
+    """What to search, in order of importance. `choices` has the settings that are not numbers.
 
-
-def scaled(settings: Settings, names: Sequence[str], factor: float) -> Settings:
-    return settings | {name: float(f"{settings[name] * factor:.2g}") for name in names}
-
-
-def _to_share(name: str, value: float, bounds: tuple[float, float]) -> float:
-    low, high, at = (math.log(1 - v if name in MOMENTA else v) for v in (*bounds, value))
-    return (at - low) / (high - low)
-
-
-def _from_share(name: str, share: float, bounds: tuple[float, float]) -> float:
-    low, high = (1 - bound if name in MOMENTA else bound for bound in bounds)
-    value = float(f"{low * (high / low) ** share:.2g}")
-    return round(1 - value, 6) if name in MOMENTA else value
-
-
-def _at(ranges: Ranges, shares: Sequence[float]) -> Settings:
-    return {name: _from_share(name, s, bounds) for (name, bounds), s in zip(ranges.items(), shares)}
-
-
-def centre(ranges: Ranges) -> Settings:
-    return _at(ranges, [0.5] * len(ranges))
-
-
-def _spread(ranges: Ranges) -> list[Settings]:
-    """A Latin hypercube, which puts one trial in each quarter of every setting's range.
-
-    The lowest and the highest of the first setting, the rate, come first, in case few are run.
+    A rate may leave its range, which says only how far to sweep. Other settings stay in theirs.
     """
-    design = qmc.LatinHypercube(len(ranges), scramble=False, optimization="random-cd", seed=0)
-    points = design.random(SPREAD_TRIALS).tolist()
-    return [_at(ranges, p) for p in sorted(points, key=lambda p: (-abs(p[0] - 0.5), p[0]))]
+
+    start: Settings = field(default_factory=dict)
+    ranges: Ranges = field(default_factory=dict)
+    choices: Mapping[str, Sequence[Any]] = field(default_factory=dict)
 
 
-def propose(ranges: Ranges, earlier: Sequence[Trial], higher_is_better: bool) -> Settings:
-    """The centre first, then points that fill the space, then a Gaussian process's best guess."""
-    tried = [trial.settings for trial in earlier]
-    for settings in (centre(ranges), *_spread(ranges)):
-        if settings not in tried:
-            return settings
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    space = dict.fromkeys(ranges, optuna.distributions.FloatDistribution(0, 1))
-    sign = 1 if higher_is_better else -1
-    scores = sorted(sign * trial.score for trial in earlier if trial.score is not None) or [0.0]
-    # A disaster would flatten the differences among the good trials, so it counts as merely poor.
-    poor = scores[len(scores) // 4]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        sampler = optuna.samplers.GPSampler(seed=len(earlier), n_startup_trials=1)
-        study = optuna.create_study(direction="maximize", sampler=sampler)
-        for trial in earlier:
-            shares = {n: _to_share(n, trial.settings[n], bounds) for n, bounds in ranges.items()}
-            if all(abs(share - 0.5) <= 0.5 + EDGE_SHARE for share in shares.values()):
-                shares = {name: min(1.0, max(0.0, share)) for name, share in shares.items()}
-                value = scores[0] if trial.score is None else max(poor, sign * trial.score)
-                study.add_trial(
-                    optuna.trial.create_trial(params=shares, distributions=space, value=value)
-                )
-        shares = study.ask(space).params
-    return _at(ranges, [shares[name] for name in ranges])
+def rates_in(settings: Settings) -> list[str]:
+    """The learning rates, which move together unless one of them is being searched."""
+    return [name for name in settings if name.endswith("lr")]
 
 
-def best(trials: Sequence[Trial], higher_is_better: bool) -> Trial:
-    """Of trials that tie, the first is the best."""
-    sign = 1 if higher_is_better else -1
-    return max(trials, key=lambda trial: -math.inf if trial.score is None else sign * trial.score)
+def _size(name: str, value: float) -> float:
+    return 1 - value if name in MOMENTA else value
 
 
-def at_edge(settings: Mapping[str, float], ranges: Ranges) -> list[str]:
-    return [
-        name
-        for name, bounds in ranges.items()
-        if abs(_to_share(name, settings[name], bounds) - 0.5) >= 0.5 - EDGE_SHARE
-    ]
+def moved(settings: Settings, names: Sequence[str], factor: float) -> Settings:
+    result = dict(settings)
+    for name in names:
+        size = float(f"{_size(name, settings[name]) * factor:.2g}")
+        result[name] = round(1 - size, 6) if name in MOMENTA else size
+    return result
+
+
+def _alike(name: str, one: Any, other: Any) -> bool:
+    if not (isinstance(one, float) and isinstance(other, float)):
+        return bool(one == other)
+    low, high = sorted((_size(name, one), _size(name, other)))
+    return high <= low * SAME
 
 
 class Search:
@@ -106,47 +68,107 @@ class Search:
     def __init__(
         self,
         arm: ArmResult,
+        space: Space,
         higher_is_better: bool,
         score: Callable[[Settings, str], float | None],
         stage: str = "search",
     ) -> None:
-        self.arm = arm
-        self.trials: list[Trial] = []
-        self._higher_is_better = higher_is_better
-        self._score = score
-        self._stage = stage
+        self._arm, self._space, self._score, self._stage = arm, space, score, stage
+        self._sign = 1 if higher_is_better else -1
+        self._rates = rates_in(space.start)
+        self._trials: list[Trial] = []
 
-    def attempt(self, settings: Settings) -> None:
-        label = f"{self.arm.name}, {self._stage} trial {len(self.trials) + 1}"
+    @property
+    def _best(self) -> Trial:
+        """Of trials that tie, the first."""
+        return max(
+            self._trials, key=lambda t: -math.inf if t.score is None else self._sign * t.score
+        )
+
+    def run(self, trials: int) -> None:
+        """More trials than these are run only while the best rate is the highest or lowest."""
+        self._arm.at_edge = [name for name in self._arm.at_edge if name not in self._space.start]
+        self._attempt(self._space.start)
+        if self._rates:
+            self._find_rate(trials)
+            if self._best.score is None:
+                return
+        others = [name for name in self._space.start if name not in self._rates[:1]]
+        for power in (0.5**number for number in range(PASSES)):
+            for name in others:
+                # Two trials are kept back, since the best rate moves with the other settings.
+                if name not in self._space.choices:
+                    self._climb([name], FACTORS.get(name, OTHER_FACTOR) ** power, trials - 2)
+                for choice in self._space.choices.get(name, ()):
+                    if len(self._trials) < trials - 2:
+                        self._attempt(self._best.settings | {name: choice})
+            if self._rates:
+                self._climb(self._rates, FACTORS["lr"] ** power, trials)
+        self._arm.at_edge += [
+            name
+            for name, first in self._space.start.items()
+            if self._best.settings[name] != first and name not in self._space.choices
+            if self._is_extreme(name, True) or self._is_extreme(name, False)
+        ]
+
+    def _find_rate(self, trials: int) -> None:
+        start, name = self._space.start, self._rates[0]
+        low, high = self._space.ranges.get(name, (0, 0))
+        sweep = [factor for factor in SWEEP if low / SAME <= start[name] * factor <= high * SAME]
+        for factor in sweep[: trials - 1]:
+            self._attempt(moved(start, self._rates, factor))
+        for _ in range(MAX_MOVES):
+            if self._best.score is None:
+                lowest = min((trial.settings for trial in self._trials), key=lambda s: s[name])
+                self._attempt(moved(lowest, self._rates, 0.1))
+        if self._best.score is not None:
+            is_wide = len(sweep) > 2
+            for factor in (10, OTHER_FACTOR) if is_wide else (FACTORS["lr"],):
+                self._climb(self._rates, factor, trials)
+
+    def _climb(self, names: Sequence[str], factor: float, trials: int) -> None:
+        """Move these settings up, or else down, until the score stops improving."""
+        origin, is_main_rate = self._best, names is self._rates
+        for step in (factor, 1 / factor):
+            for _ in range(MAX_MOVES):
+                best = self._best
+                must_go_on = is_main_rate and self._is_extreme(names[0], upwards=step > 1)
+                if len(self._trials) >= trials and not must_go_on:
+                    break
+                trial = self._attempt(self._neighbour(best.settings, names, step))
+                if trial is not best and trial.score == best.score and not is_main_rate:
+                    return  # The setting does nothing in this model.
+                if self._best is best:
+                    break
+            if self._best is not origin:
+                return
+
+    def _is_extreme(self, name: str, upwards: bool) -> bool:
+        """A rate counts as bracketed only by trials that share the best one's other settings."""
+        best = self._best.settings
+        shared = [n for n in best if n not in self._rates] if name in self._rates else []
+        tried = (trial.settings for trial in self._trials)
+        values = [
+            settings[name] for settings in tried if all(settings[n] == best[n] for n in shared)
+        ]
+        return bool(best[name] == (max(values) if upwards else min(values)))
+
+    def _neighbour(self, settings: Settings, names: Sequence[str], factor: float) -> Settings:
+        name = names[0]
+        result = moved(settings, names, factor)
+        if name in self._space.ranges and not name.endswith(("lr", "_step_size")):
+            low, high = self._space.ranges[name]
+            result[name] = min(max(result[name], low), high)
+        return result
+
+    def _attempt(self, settings: Settings) -> Trial:
+        for trial in self._trials:
+            if all(_alike(name, value, settings[name]) for name, value in trial.settings.items()):
+                return trial
+        tried = ", ".join(f"{name} {value}" for name, value in settings.items())
+        label = f"{self._arm.name}, {self._stage} trial {len(self._trials) + 1} ({tried})"
         trial = Trial(settings, self._score(settings, label), self._stage)
-        self.trials.append(trial)
-        self.arm.trials.append(trial)
-        self.arm.settings = best(self.trials, self._higher_is_better).settings
-
-    def propose(self) -> Settings:
-        return propose(self.arm.ranges, self.trials, self._higher_is_better)
-
-    def try_both_sides(self, name: str, factor: float) -> None:
-        middle = self.arm.settings
-        for scale in (factor, 1 / factor):
-            self.attempt(scaled(middle, [name], scale))
-
-    def extend(self, names: Sequence[str], factor: float) -> bool:
-        """Scale these settings together until their best value has a trial on each side of it.
-
-        Returns whether that came about. While every trial has diverged, the values go down.
-        """
-        for extensions in range(MAX_EXTENSIONS + 1):
-            by_value = sorted(self.trials, key=lambda trial: trial.settings[names[0]])
-            lowest, highest = by_value[0].settings, by_value[-1].settings
-            value = self.arm.settings[names[0]]
-            if all(trial.score is None for trial in self.trials):
-                further = scaled(lowest, names, 1 / factor**2)
-            elif value in (lowest[names[0]], highest[names[0]]):
-                downwards = value == lowest[names[0]]
-                further = scaled(self.arm.settings, names, 1 / factor if downwards else factor)
-            else:
-                return True
-            if extensions < MAX_EXTENSIONS:
-                self.attempt(further)
-        return False
+        self._trials.append(trial)
+        self._arm.trials.append(trial)
+        self._arm.settings = self._best.settings
+        return trial

@@ -1,7 +1,9 @@
 """`race`, on loops that are small enough to run hundreds of times."""
 
+import copy
+import itertools
 import math
-import runpy
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -104,6 +106,8 @@ def raise_(error):
         lambda: math.exp(1e4),
         lambda: int(math.nan),
         lambda: raise_(RuntimeError("the gradient is non-finite")),
+        lambda: torch.multinomial(torch.tensor([math.nan]), 1),
+        lambda: raise_(ValueError("the loss is NaN/Inf.")),
     ],
 )
 def test_a_diverged_trial_counts_and_the_race_goes_on(fail):
@@ -140,6 +144,9 @@ def test_a_rate_that_diverges_on_a_new_seed_is_lowered():
         (lambda make, steps, seed: regression(make, 9, seed), {}, "but took 9"),
         (lambda make, steps, seed: make(nn.Linear(1, 1).parameters()), {}, "takes the model"),
         (regression, {"seeds": [1, 2]}, "seeds is a count"),
+        (regression, {"resume": True}, "needs the log_dir"),
+        (regression, {"budgets": [0]}, "must be positive"),
+        (regression, {"baselines": "sgd"}, "not one of the arms"),
         (regression, {"arms": ["lion"]}, "choose from"),
         (regression, {"arms": [torch.optim.AdamW]}, "takes parameters"),
     ],
@@ -149,40 +156,171 @@ def test_mistakes(train, keywords, words):
         race(train, 4, **keywords)
 
 
-def test_a_bug_in_the_loop_is_not_taken_for_divergence():
-    with pytest.raises(RuntimeError, match="shapes"):
-        race(scored_by(lambda *_: torch.ones(2, 3) @ torch.ones(2, 3)), 4)
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("mat1 and mat2 shapes cannot be multiplied"),
+        FileNotFoundError(2, "No such file", "runs/inf/score.txt"),
+        OSError("cannot open inf"),
+        ImportError("No module named nan"),
+        RuntimeError("failed reading data/inf/model.pt"),
+        ValueError("nan.csv has no column 'inf' or inf_time"),
+        torch.OutOfMemoryError("tried to allocate inf GiB"),
+    ],
+)
+def test_a_bug_in_the_loop_is_not_taken_for_divergence(error):
+    with pytest.raises(type(error)):
+        race(scored_by(lambda *_: raise_(error)), 4, arms="adamw")
 
 
-def test_runs_are_reused_until_a_variable_of_the_loop_changes(capsys):
-    calls, data = [], torch.ones(3)
-    train = scored_by(lambda rates, seed: calls.append(seed) or float(data.sum()))
-
-    def again():
-        return race(train, 2, arms=["adamw"], trials=0, seeds=1, log_dir="out")
-
-    assert "reused" not in str(again())
-    assert "2 of the 2 runs were reused" in str(again()) and len(calls) == 2
-    assert "(reused from out)" in capsys.readouterr().out
-    data[0] = 5
-    assert again().scores == {"adamw": 7}
-    assert "data changed" in capsys.readouterr().err
+def test_nothing_diverges_before_its_first_step():
+    with pytest.raises(ValueError):
+        race(lambda *_: raise_(ValueError("Input contains NaN.")), 4)
 
 
-def test_a_file_that_the_loop_reads_is_checked_and_one_that_it_writes_is_not():
-    def score(rates, seed):
-        Path("log.txt").write_text(str(seed))
-        return int(Path("log.txt").read_text()) * int(Path("data.txt").read_text())
+def small_race(train, **keywords):
+    return race(train, 1, **{"arms": "adamw", "trials": 0, "seeds": 2, "log_dir": "out"} | keywords)
 
-    def again():
-        return race(scored_by(score), 1, arms=["adamw"], trials=0, seeds=1, log_dir="out")
 
-    Path("data.txt").write_text("1")
-    again()
-    Path("log.txt").unlink()
-    assert "reused" in str(again())
-    Path("data.txt").write_text("10")
-    assert again().scores == {"adamw": 10}
+def test_runs_are_reused_only_on_request_and_none_is_lost(monkeypatch):
+    train = scored_by(lambda *_: float(os.environ["SCORE"]))
+    for score in (1, 2, 3):
+        monkeypatch.setenv("SCORE", str(score))
+        result = small_race(train)
+        assert result.scores == {"adamw": score} and "reused" not in str(result)
+    kept = [Outcome.read(Path(f"out/earlier-{n}")).arms[0].runs[0].score for n in (1, 2)]
+    assert kept == [1, 2]
+    monkeypatch.delenv("SCORE")
+    result = small_race(train, resume=True)
+    assert result.scores == {"adamw": 3} and "2 of the 2 runs were reused" in str(result)
+    assert small_race(train, resume=True, log_dir="out/earlier-1").scores == {"adamw": 1}
+
+
+def test_a_resumed_race_takes_nothing_from_the_race_before_it():
+    small_race(scored_by(lambda *_: 1.0))
+    with pytest.raises(KeyboardInterrupt):
+        small_race(scored_by(lambda _, seed: 2.0 if seed == 1 else raise_(KeyboardInterrupt)))
+    result = small_race(scored_by(lambda *_: 4.0), resume=True)
+    assert [run.score for run in result.outcome.arms[0].runs] == [2, 4]
+
+
+def classifier(score):
+    def train(make_optimizer, steps, seed):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))
+        optimizer, inputs = make_optimizer(model), torch.randn(steps + 8, 32, 4)
+        labels = inputs[..., :3].argmax(-1)
+        for step in range(steps):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(inputs[step]), labels[step]).backward()
+            optimizer.step()
+        with torch.no_grad():
+            return score(model(inputs[steps:]).flatten(0, 1), labels[steps:].flatten())
+
+    return train
+
+
+def accuracy(logits, labels):
+    return (logits.argmax(-1) == labels).float().mean()
+
+
+@pytest.mark.parametrize("score", [accuracy, nn.functional.cross_entropy])
+@pytest.mark.parametrize("higher_is_better", [False, True])
+def test_a_score_that_is_read_the_wrong_way_round_gives_no_verdict(score, higher_is_better):
+    settings = {"arms": ["sgd", "adamw"], "trials": 6, "budgets": [1]}
+    text = str(race(classifier(score), 12, higher_is_better=higher_is_better, **settings))
+    is_wrong = higher_is_better != (score is accuracy)
+    assert (f"higher_is_better={not higher_is_better}" in text) == is_wrong
+    assert ("At full length sgd is" in text) != is_wrong
+
+
+def test_a_small_gain_is_no_mistake_if_new_seeds_show_it():
+    def fine_tuned(rates, seed):
+        return 2 + seed - min(max(rates), 3e-5) * 1000 + 5 * (max(rates) > 2e-4)
+
+    assert not race(scored_by(fine_tuned), 1, arms="adamw", trials=6).outcome.mistake
+
+
+def test_untuned_rivals_give_no_verdict():
+    text = str(race(regression, 4, arms=["sgd", "adamw"], trials=0, seeds=1))
+    assert "no verdict" in text and "At full length" not in text and "sgd takes" not in text
+
+
+def on(make_model):
+    def train(make_optimizer, steps, seed):
+        optimizer = make_optimizer(model := make_model())
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+        return 1.0
+
+    return train
+
+
+def test_a_model_that_an_earlier_run_trained_is_refused_and_one_that_is_reset_is_not():
+    shared, first = nn.Linear(2, 2), nn.Linear(2, 2).state_dict()
+    for make_model in (lambda: shared, lambda: nn.Sequential(shared, nn.Linear(2, 1))):
+        with pytest.raises(UsageError, match="same model in every call"):
+            small_race(on(make_model), log_dir=None)
+    frozen = copy.deepcopy(shared).requires_grad_(False)
+    for make_model in (
+        lambda: shared.load_state_dict(first) and shared,
+        lambda: copy.deepcopy(shared),
+        lambda: nn.Sequential(frozen, nn.Linear(2, 1)),
+    ):
+        assert small_race(on(make_model), log_dir=None).scores == {"adamw": 1}
+
+
+def test_data_that_an_earlier_run_used_up_is_refused():
+    batches = iter(range(1))
+
+    def train(make_optimizer, steps, seed):
+        optimizer = make_optimizer(nn.Linear(1, 1))
+        for _ in itertools.islice(batches, steps):
+            optimizer.step()
+        return 1.0
+
+    with pytest.raises(UsageError, match="but took 0"):
+        small_race(train)
+
+
+@pytest.mark.parametrize("name", ["adamw", "muon", "sgd"])
+def test_every_rival_decays_matrices_and_nothing_else(name):
+    def train(make_optimizer, steps, seed):
+        model = nn.Sequential(nn.Embedding(3, 2), nn.Linear(2, 2), nn.LayerNorm(2), nn.Linear(2, 2))
+        before, optimizer = copy.deepcopy(model), make_optimizer(model)
+        for weight in model.parameters():
+            weight.grad = torch.zeros_like(weight)
+        optimizer.step()
+        for weight, was in zip(model.parameters(), before.parameters()):
+            assert torch.equal(weight, was) == (weight.ndim == 1)
+        return 1.0
+
+    assert small_race(train, arms=name, log_dir=None).scores == {name: 1}
+
+
+def test_muons_search_reaches_a_high_rate_for_embeddings_and_a_strong_decay():
+    def train(make_optimizer, steps, seed):
+        optimizer = make_optimizer(
+            nn.Sequential(nn.Embedding(3, 2), nn.Linear(2, 2), nn.Linear(2, 2))
+        )
+        own, tables = optimizer.param_groups[0], optimizer.param_groups[-1]
+        ratios = own["lr"] / 0.02, tables["lr"] / own["lr"] / 30, own["weight_decay"] / 0.7
+        optimizer.step()
+        return sum(abs(math.log(ratio)) for ratio in ratios)
+
+    best = race(train, 1, arms="muon", seeds=1).outcome.arms[0].settings
+    assert best["embedding_lr"] / best["lr"] == pytest.approx(30, rel=0.2)
+    assert 0.7 / 3 < best["weight_decay"] < 0.7 * 3
+
+
+def test_several_targets_longer_runs_and_an_arm_that_needs_no_search():
+    def slow(model, total_steps):
+        return torch.optim.SGD(model.parameters(), 0.01 / total_steps)
+
+    settings = {"baselines": ["adamw", "sgd"], "budgets": [2], "trials": 1, "seeds": 1}
+    result = race(regression, 8, arms=[slow, "adamw", "sgd"], **settings)
+    assert result.outcome.arm("slow").budgets() == [8, 16] and not result.outcome.arms[0].trials
+    assert "To reach sgd's" in str(result) and "slow(model, total_steps=8)" in str(result)
 
 
 def test_a_race_in_which_everything_diverges_still_reports():
@@ -193,39 +331,9 @@ def test_a_race_in_which_everything_diverges_still_reports():
 IMPORTS_LITTLE = """
 import sys
 from kfac_train import KFACOptimizer
-assert not {"optuna", "matplotlib", "kfac_train.comparison"} & set(sys.modules)
-"""
-SCRIPT = """
-import sys, torch, kfac_train
-loader = torch.utils.data.DataLoader(torch.arange(8.0)[:, None], shuffle=True)
-
-class Net(torch.nn.Linear):
-    kinds = {"a", "b", "c"}
-
-    def forward(self, x):
-        return super().forward(x) * SCALE
-
-@torch.enable_grad()
-def train(make_optimizer, steps, seed):
-    model = Net(1, 1)
-    optimizer = make_optimizer(model)
-    for _, batch in zip(range(steps), loader):
-        model(batch).sum().backward()
-        optimizer.step()
-    return 1.0
-
-for SCALE in sys.argv[1:]:
-    SCALE = float(SCALE)
-    print(SCALE, "reused" in str(kfac_train.race(train, 1, arms="adamw", trials=0, log_dir="out")))
+assert not {"matplotlib", "kfac_train.comparison"} & set(sys.modules)
 """
 
 
-def test_a_scripts_runs_are_reused_by_another_process(monkeypatch, capsys):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    monkeypatch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))
-    Path("script.py").write_text(SCRIPT)
-    subprocess.run([sys.executable, "-c", IMPORTS_LITTLE + SCRIPT, "1"], check=True)
-    monkeypatch.setattr(sys, "argv", ["script.py", "1", "2"])
-    runpy.run_path("script.py", run_name="__main__")
-    said = capsys.readouterr()
-    assert "1.0 True" in said.out and "2.0 False" in said.out and "SCALE changed" in said.err
+def test_the_optimizer_alone_imports_none_of_it():
+    subprocess.run([sys.executable, "-c", IMPORTS_LITTLE], check=True, cwd=ROOT)

@@ -1,28 +1,55 @@
+import math
 import time
 
-import pytest
 import torch
 
-from kfac_train.comparison import search, timing
-from kfac_train.comparison.outcome import Trial
+from kfac_train.comparison import timing
+from kfac_train.comparison.outcome import ArmResult
+from kfac_train.comparison.search import Search, Space
 
 
-def first_trials(ranges, count):
-    trials = []
-    for _ in range(count):
-        trials.append(Trial(search.propose(ranges, trials, higher_is_better=False), 1.0))
-    return [trial.settings for trial in trials]
+def searched(loss, start, ranges, trials, **choices):
+    arm = ArmResult("", False, 1)
+    Search(arm, Space(start, ranges, choices), False, lambda settings, _: loss(**settings)).run(
+        trials
+    )
+    return arm
 
 
-@pytest.mark.parametrize("dimensions", [1, 3, 4])
-def test_the_first_trials_fill_every_range(dimensions):
-    ranges = {f"setting {number}": (1, 1e4) for number in range(dimensions)}
-    trials = first_trials(ranges, 5)
-    for name in ranges:
-        values = [trial[name] for trial in trials]
-        assert sorted(values) == [3.2, 32, 100, 320, 3200]
-        assert min(values[:4]) < 100 < max(values[:4])
-    assert [trial["setting 0"] for trial in trials[:3]] == [100, 3.2, 3200]
+def test_the_search_finds_an_optimum_past_diverged_trials_and_flags_an_edge():
+    def loss(lr, momentum):
+        return None if lr > 0.5 else abs(math.log(lr / 0.03)) + momentum
+
+    arm = searched(loss, {"lr": 1.0, "momentum": 0.9}, {"momentum": (0.5, 0.99)}, 12)
+    assert 0.02 < arm.settings["lr"] < 0.045 and arm.settings["momentum"] == 0.5
+    assert arm.at_edge == ["momentum"] and len(arm.trials) <= 12
+
+
+def test_the_rate_is_bracketed_at_the_final_values_of_the_other_settings():
+    def loss(lr, weight_decay):
+        return abs(math.log(lr * weight_decay**0.5 / 1e-3)) + abs(math.log(weight_decay / 0.3))
+
+    arm = searched(loss, {"lr": 0.01, "weight_decay": 0.01}, {}, 12)
+    alike = [t.settings for t in arm.trials if t.settings["weight_decay"] > 0.2]
+    assert min(s["lr"] for s in alike) < arm.settings["lr"] < max(s["lr"] for s in alike)
+    assert loss(**arm.settings) < 0.5
+
+
+def test_a_rate_is_found_beyond_a_noisy_plateau():
+    def loss(lr):
+        return abs(math.log(lr / 3e-5)) if lr < 2e-4 else 7 + abs(math.log(lr / 3e-3)) / 100
+
+    assert searched(loss, {"lr": 3e-3}, {"lr": (3e-5, 3e-2)}, 8).settings == {"lr": 3e-5}
+
+
+def test_a_setting_that_does_nothing_costs_one_trial_a_pass_and_none_is_repeated():
+    start = {"lr": 0.01, "idle": 1.0, "switch": False}
+    arm = searched(
+        lambda lr, idle, switch: abs(lr - 0.01) - switch, start, {}, 100, switch=[False, True]
+    )
+    assert arm.settings == start | {"switch": True} and not arm.at_edge
+    assert sum(trial.settings["idle"] != 1 for trial in arm.trials) == 3
+    assert len({str(trial.settings) for trial in arm.trials}) == len(arm.trials)
 
 
 def test_a_card_is_waited_for_only_between_runs_of_steps(monkeypatch):

@@ -15,10 +15,11 @@ from processes import DIGITS, ROOT, start, wait_for
 
 from kfac_train import cifar
 from kfac_train.compare import compare
-from kfac_train.comparison import recipe_runs, recipe_study, report, search, targets
+from kfac_train.comparison import recipe_runs, recipe_study, report, targets
 from kfac_train.comparison.outcome import ArmResult, Outcome, RunResult, Trial
 from kfac_train.data import digits
 from kfac_train.recipes import recipe
+from kfac_train.runtime import console
 from kfac_train.runtime.errors import UsageError
 from kfac_train.runtime.files import read_json_lines
 
@@ -70,12 +71,20 @@ def test_one_seed_is_level_within_the_noise_of_timing(pace, side):
     assert f"kfac is {side}, with" in findings(runs(scores, 1), runs(scores, 1), pace)
 
 
-def findings(ours, theirs, pace=1):
+TUNED = [Trial({"lr": 0.1}, 0.8)]
+
+
+def findings(ours, theirs, pace=1, trials=TUNED):
     arms = [
         ArmResult("kfac", True, 200, runs=ours, seconds_per_step=pace),
-        ArmResult("sgd", False, 200, runs=theirs, seconds_per_step=1),
+        ArmResult("sgd", False, 200, trials=trials, runs=theirs, seconds_per_step=1),
     ]
     return report.findings(Outcome("", "", "", "accuracy", True, ["sgd"], arms))
+
+
+def test_without_a_search_there_is_no_verdict():
+    said = findings(runs({100: 0.8, 200: 0.9}), runs({100: 0.6, 200: 0.8}), trials=[])
+    assert "no verdict" in said and "--trials" in said and "- kfac is" not in said
 
 
 def test_missing_the_target_on_every_seed_is_a_loss():
@@ -90,6 +99,7 @@ def test_the_runs_own_clocks_give_no_verdict():
     ]
     loaded = [dataclasses.replace(run, train_seconds=2 * run.steps) for run in idle]
     arms = [ArmResult("kfac", True, 200, runs=idle), ArmResult("sgd", False, 200, runs=loaded)]
+    arms[1].trials = TUNED
     said = report.findings(Outcome("", "", "", "accuracy", True, ["sgd"], arms))
     assert "Undecided: kfac takes 0.50 of sgd's seconds by the runs' own clocks" in said
 
@@ -99,18 +109,6 @@ def test_a_baseline_that_levels_off_is_credited_like_any_arm():
     assert "kfac takes 1.00 of sgd's seconds, a gap that is inside the noise" in findings(
         same, same
     )
-
-
-def test_the_search_finds_an_optimum_past_diverged_trials_and_flags_an_edge():
-    ranges, trials = {"lr": (1e-3, 10), "momentum": (0.5, 0.99)}, []
-    for _ in range(12):
-        settings = search.propose(ranges, trials, higher_is_better=False)
-        rate, momentum = settings.values()
-        loss = max(rate / 0.03, 0.03 / rate) ** 0.3 + momentum
-        trials.append(Trial(settings, None if rate > 0.5 else loss))
-    best = search.best(trials, higher_is_better=False).settings
-    assert 0.015 < best["lr"] < 0.06
-    assert search.at_edge(best, ranges) == ["momentum"]
 
 
 def test_the_quick_comparison_its_files_and_redrawing(monkeypatch, capsys):
@@ -123,7 +121,9 @@ def test_the_quick_comparison_its_files_and_redrawing(monkeypatch, capsys):
     outcome = Outcome.read(Path("out"))
     assert [arm.name for arm in outcome.arms if arm.uses_kfac] == ["kfac", "kfac-optimizer"]
     said = capsys.readouterr().out
-    assert "wild diverged" in said and "test accuracy" in said and "covers 100.0% in kfac" in said
+    assert (
+        "diverged on 1 of 1" in said and "test accuracy" in said and "covers 100.0% in kfac" in said
+    )
     assert "kfac is SGD with the KFAC preconditioner" in said
     assert "kfac-optimizer is KFACOptimizer, run with no search" in said
     with open("out/results.csv") as file:
@@ -144,7 +144,8 @@ def test_the_quick_comparison_its_files_and_redrawing(monkeypatch, capsys):
 
 def test_a_killed_search_resumes_and_never_sees_the_test_set(monkeypatch):
     flags = arguments(
-        "--arms kfac sgd --max-steps 16 --trials 3 --search-flags '--max-steps 8' --refine "
+        "--arms kfac sgd --max-steps 16 --trials 3 --search-flags '--max-steps 4' --refine "
+        "--refine-flags '--max-steps 6' "
         "--budgets 0.25 0.5 --seeds 2 --curve-points 2 --confirm"
     )
     process = start("-m", "kfac_train.compare", *flags)
@@ -160,26 +161,26 @@ def test_a_killed_search_resumes_and_never_sees_the_test_set(monkeypatch):
         return train(self, job, callbacks)
 
     monkeypatch.setattr(recipe.Recipe, "train", watched)
-    compare(flags)
+    compare([*flags, "--resume"])
     assert not {r["key"] for r in done} & {Path(options.log_dir).name for options in trained}
     assert all((options.holdout > 0) == (options.seed == 0) for options in trained)
     outcome = Outcome.read(Path("out"))
-    assert [len(arm.trials) for arm in outcome.arms] == [3 + 5, 3 + 5]
+    assert all({t.stage for t in arm.trials} == {"search", "check"} for arm in outcome.arms)
     assert {run.seed for arm in outcome.arms for run in arm.runs} == {1, 2}
     assert Path("out/budgets.pdf").exists() and not Path("out/in-progress").exists()
 
 
 def test_an_arm_that_sizes_its_own_steps_is_not_searched(capsys):
-    flags = "--arms kfac-optimizer adamw --max-steps 4 --curve-points 1 --trials 2 --refine"
+    flags = "--arms kfac-optimizer adamw --max-steps 4 --curve-points 1 --trials 2"
     compare(arguments(f"{flags} --timing-steps 2"))
-    assert [len(arm.trials) for arm in Outcome.read(Path("out")).arms] == [0, 2 + 5]
+    ours, rival = (len(arm.trials) for arm in Outcome.read(Path("out")).arms)
+    assert not ours and rival >= 3
     said = capsys.readouterr().out
-    assert "KFACOptimizer, run with no search" in said and "AdamW, tuned in 7 trials" in said
+    assert "KFACOptimizer, run with no search" in said and f"AdamW, tuned in {rival} tr" in said
 
 
 def test_a_rate_at_the_edge_of_its_range_is_searched_further(monkeypatch):
     monkeypatch.setattr(recipe.Recipe, "search_ranges", lambda *_: {"lr": (1e-3, 0.1)})
-    monkeypatch.setattr(search, "propose", lambda *_: {"lr": 0.1})
 
     def best_at_one_half(self, job, label):
         return RunResult(4, job.options.seed, -abs(job.options.lr - 0.5), 1.0, [])
@@ -187,14 +188,20 @@ def test_a_rate_at_the_edge_of_its_range_is_searched_further(monkeypatch):
     monkeypatch.setattr(recipe_runs.RecipeRunner, "_train", best_at_one_half)
     compare(arguments("--arms adamw --max-steps 4 --trials 1 --timing-steps 0"))
     arm = Outcome.read(Path("out")).arm("adamw")
-    assert arm.settings == {"lr": 0.4} and not arm.at_edge
+    assert 0.35 < arm.settings["lr"] < 0.7 and not arm.at_edge
 
 
-def test_an_arm_under_kl_has_its_clip_searched():
-    flags = "--arms --arm 'classic: --kfac-step-control kl' --max-steps 4 --trials 2"
+def test_an_arm_under_kl_has_its_clip_searched_and_a_warning_comes_once(monkeypatch, capsys):
+    def best_at_a_low_clip(self, job, label):
+        console.warn("the data has a flaw")
+        return RunResult(4, job.options.seed, -job.options.kfac_kl_clip, 1.0, [])
+
+    monkeypatch.setattr(recipe_runs.RecipeRunner, "_train", best_at_a_low_clip)
+    flags = "--arms --arm 'classic: --kfac-step-control kl' --max-steps 4 --trials 20"
     compare(arguments(f"{flags} --timing-steps 0"))
     trials = Outcome.read(Path("out")).arm("classic").trials
-    assert len({trial.settings["kfac_kl_clip"] for trial in trials}) == 2
+    assert len({trial.settings["kfac_kl_clip"] for trial in trials}) > 2
+    assert capsys.readouterr().err.count("the data has a flaw") == 1
 
 
 def test_another_machine_keeps_the_scores_and_takes_its_own_times(monkeypatch):
@@ -202,7 +209,7 @@ def test_another_machine_keeps_the_scores_and_takes_its_own_times(monkeypatch):
     for machine in ("the first box", "the second box"):
         for module in (recipe_runs, recipe_study):
             monkeypatch.setattr(module, "describe_machine", lambda device, name=machine: name)
-        compare(arguments("--arms sgd --max-steps 8 --curve-points 1 --confirm"))
+        compare(arguments("--arms sgd --max-steps 8 --curve-points 1 --confirm --resume"))
         outcomes.append(Outcome.read(Path("out")).arm("sgd"))
         assert outcomes[-1].confirmation.machine == machine
     assert outcomes[0].runs == outcomes[1].runs
@@ -213,7 +220,7 @@ def test_another_machine_keeps_the_scores_and_takes_its_own_times(monkeypatch):
 
 def test_changed_data_or_weights_are_named_and_scored_afresh(monkeypatch, capsys):
     def losses():
-        compare(arguments("--arms sgd --max-steps 4 --curve-points 1 --timing-steps 0"))
+        compare(arguments("--arms sgd --max-steps 4 --curve-points 1 --timing-steps 0 --resume"))
         return Outcome.read(Path("out")).arm("sgd").runs[0].curve
 
     first, (train, test) = losses(), digits.load_digits()
@@ -234,7 +241,8 @@ def test_a_searched_rate_is_not_multiplied_by_accumulation_and_a_factory_is_an_a
     train, rates = recipe.Recipe.train, {}
 
     def watched(self, job, callbacks):
-        rates[job.options.optimizer] = job.options.lr
+        if job.options.seed:
+            rates.setdefault(job.options.optimizer, job.options.lr)
         return train(self, job, callbacks)
 
     monkeypatch.setattr(recipe.Recipe, "train", watched)
