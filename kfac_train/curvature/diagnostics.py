@@ -9,6 +9,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+_UNTIMED = contextlib.nullcontext()
+
 
 class PhaseTimer:
     """Times the phases of a step. While it is disabled, it never synchronises with a GPU."""
@@ -26,11 +28,11 @@ class PhaseTimer:
     def measures_layers(self) -> bool:
         return self.enabled and self.with_layers
 
+    def phase(self, name: str) -> contextlib.AbstractContextManager[None]:
+        return self._timed(name) if self.enabled else _UNTIMED
+
     @contextlib.contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        if not self.enabled:
-            yield
-            return
+    def _timed(self, name: str) -> Iterator[None]:
         start = self._now()
         yield
         self.seconds[name] += self._now() - start

@@ -68,9 +68,11 @@ class Side:
         if self.block_size == 1:
             sums.flatten(1).add_(rows.square().sum(1), alpha=weight)
             return
-        if self.padded_dim != self.dim:
-            rows = F.pad(rows, (0, self.padded_dim - self.dim))
-        blocks = rows.unflatten(2, (-1, self.block_size)).transpose(1, 2).flatten(0, 1)
+        blocks = rows
+        if self.block_size != self.dim:
+            if self.padded_dim != self.dim:
+                rows = F.pad(rows, (0, self.padded_dim - self.dim))
+            blocks = rows.unflatten(2, (-1, self.block_size)).transpose(1, 2).flatten(0, 1)
         if 1 not in blocks.stride()[1:]:
             blocks = blocks.contiguous()
         sums.flatten(0, 1).baddbmm_(blocks.mT, blocks, alpha=weight)
@@ -105,8 +107,9 @@ class SketchedSide(Side):
     ) -> None:
         if probe is None:
             probe = cosine_basis(self.dim, self.block_size, rows).expand(len(rows), -1, -1)
-        sums[:, 0, :-1].baddbmm_(rows.bmm(probe.to(rows)).mT, rows, alpha=weight)
-        sums[:, 0, -1].add_(rows.square().sum(1), alpha=weight)
+        products, diagonal = sums.flatten(1, 2).split_with_sizes([self.block_size, 1], 1)
+        products.baddbmm_(rows.bmm(probe.to(rows)).mT, rows, alpha=weight)
+        diagonal.add_(rows.square().sum(1, keepdim=True), alpha=weight)
 
     def add_to_diagonal(self, sums: Tensor, counts: Tensor, probe: Tensor | None = None) -> None:
         probe = cosine_basis(self.dim, self.block_size, counts) if probe is None else probe[0]

@@ -48,11 +48,14 @@ def _direct_part(total: Tensor, sent: list[Tensor]) -> Tensor | None:
 class _Marked:
     """What is known of a node that lies before a last call."""
 
-    def __init__(self) -> None:
+    __slots__ = ("edges", "found", "sent", "unknown")
+
+    def __init__(self, edges: Sequence[tuple[Any, int]]) -> None:
+        self.edges = edges  # Its `next_functions`, which are slow to read.
         # The gradients that marked nodes have sent to each of its outputs.
         self.sent: dict[int, list[Tensor]] = {}
         # The outputs whose senders had started before they could be watched.
-        self.unknown: set[int] = set()
+        self.unknown: tuple[int, ...] = ()
         # Direct parts on their way to the nearest call. The first to take one empties its list.
         self.found: list[list[Tensor]] = []
 
@@ -89,10 +92,10 @@ class DirectGradients:
         self._counted.add(node)
         if (marked := self._marked.pop(node, None)) is None:
             self._mark_before(node)
-            self._send(node, [gradient], [])
+            self._send(node.next_functions, [gradient], [])
             return None
         self._find(marked, [gradient])
-        self._send(node, [gradient], [])
+        self._send(marked.edges, [gradient], [])
         return [found.pop() for found in marked.found if found]
 
     def reach_inside(self, node: Any, size: int, take: Any) -> bool:
@@ -108,17 +111,18 @@ class DirectGradients:
             self._mark_before(node)
             for before, output in node.next_functions:
                 if before in self._marked:
-                    self._marked[before].unknown.add(output)
+                    self._marked[before].unknown += (output,)
         return True
 
     def _mark_before(self, node: Any) -> None:
-        nodes, marked = [node], self._marked
-        while nodes:
-            for before, _ in nodes.pop().next_functions:
-                if before is not None and before not in marked and before.next_functions:
-                    marked[before] = _Marked()
-                    nodes.append(before)
-                    self._handles.append(before.register_hook(partial(self._after, before)))
+        waiting, marked = [node.next_functions], self._marked
+        while waiting:
+            for before, _ in waiting.pop():
+                if before is None or before in marked or not (edges := before.next_functions):
+                    continue
+                marked[before] = _Marked(edges)
+                waiting.append(edges)
+                self._handles.append(before.register_hook(partial(self._after, before)))
 
     def _after(self, node: Any, results: Sequence[Any], gradients: Sequence[Any]) -> None:
         if torch._C._current_graph_task_id() != self._task:
@@ -134,7 +138,7 @@ class DirectGradients:
             take([found.pop() for found in marked.found if found])
         else:
             self._find(marked, gradients)
-        self._send(node, results, marked.found)
+        self._send(marked.edges, results, marked.found)
 
     def _find(self, marked: _Marked, gradients: Sequence[Tensor | None]) -> None:
         for output, total in enumerate(gradients):
@@ -144,8 +148,10 @@ class DirectGradients:
             if (direct := _direct_part(total, sent)) is not None:
                 marked.found.append([direct])
 
-    def _send(self, node: Any, results: Sequence[Tensor | None], found: list[list[Tensor]]) -> None:
-        for (before, output), result in zip(node.next_functions, results):
+    def _send(
+        self, edges: Any, results: Sequence[Tensor | None], found: list[list[Tensor]]
+    ) -> None:
+        for (before, output), result in zip(edges, results):
             if result is not None and (marked := self._marked.get(before)):
                 marked.sent.setdefault(output, []).append(result)
                 if found:

@@ -48,10 +48,10 @@ def is_layer(module: nn.Module) -> bool:
 
 def _sample(output: Tensor) -> Tensor:
     """A few whole vectors of the output, as (vectors, values). A single value gives one vector."""
-    output = output.detach()
-    flat = output.reshape(-1, output.shape[-1]) if output.shape[-1] > 1 else output.reshape(1, -1)
+    width = output.shape[-1]
+    flat = output.detach().reshape((-1, width) if width > 1 else (1, -1))
     stride = max(1, flat.numel() // SAMPLED_VALUES) | 1
-    return flat[: stride * SAMPLED_VECTORS : stride].clone()
+    return torch.slice_copy(flat, 0, 0, stride * SAMPLED_VECTORS, stride)
 
 
 class _Call:

@@ -1,13 +1,13 @@
 """Deciding which backward passes count, and keeping each layer's statistics."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from kfac_train.curvature.capture.statistics import Place, Sampler, Statistics
 from kfac_train.curvature.diagnostics import PhaseTimer
-from kfac_train.curvature.layers.kinds import Convolution
+from kfac_train.curvature.layers.kinds import Convolution, LayerKind, TransposedLinear
 from kfac_train.curvature.layers.layer import Layer
 
 # Sources of samples, best first. A tied embedding's lookups count only if its head is never called.
@@ -125,24 +125,34 @@ class Recorder:
         if not (targets := [statistics for statistics in begun if statistics]):
             return
         with self.timer.phase("statistics"):
-            index, inputs = self.sampler.pick(total, grad.device), inputs.to(grad.device)
+            inputs = inputs.to(grad.device)
             if first.is_embedding:
+                index = self.sampler.pick(total, grad.device)
                 gradients = self.unscaled(grad.reshape(total, -1))
                 padding_idx = first.kind.module.padding_idx
                 targets[0].add_lookup(inputs.flatten(), gradients, index, padding_idx, False)
-            else:
-                self._add_picked(targets, inputs, grad, index, total / len(index))
+                return
+            in_sequence = grad.ndim > 2 and not isinstance(first.kind, Convolution)
+            for picked, gradients, share in self._samples(layers, inputs, grad, total):
+                for statistics in targets:
+                    piece = statistics.layer.piece
+                    own = self.unscaled(gradients if piece is None else gradients[:, :, piece])
+                    statistics.add_samples(picked, own, share, in_sequence, Place())
 
-    def _add_picked(
-        self, targets: list[Statistics], inputs: Tensor, grad: Tensor, index: Tensor, weight: float
-    ) -> None:
-        first = targets[0].layer
-        kind, widest = first.kind, first.groups * max(first.inputs, first.outputs * len(targets))
-        in_sequence = grad.ndim > 2 and not isinstance(kind, Convolution)
-        for chunk in index.split(max(1, CHUNK_ELEMENTS // widest)):
+    def _samples(
+        self, layers: Sequence[Layer], inputs: Tensor, grad: Tensor, total: int
+    ) -> Iterator[tuple[Tensor, Tensor, float]]:
+        """Inputs and gradients as (groups, samples, features), and how many each stands for."""
+        first = layers[0]
+        kind, widest = first.kind, first.groups * max(first.inputs, first.outputs * len(layers))
+        at_once = max(1, CHUNK_ELEMENTS // widest)
+        is_linear = type(kind) in (LayerKind, TransposedLinear) and inputs.layout == torch.strided
+        if is_linear and total <= at_once and self.sampler.takes_all(total):
+            yield inputs.reshape(1, total, -1), grad.reshape(1, total, -1), 1.0
+            return
+        index = self.sampler.pick(total, grad.device)
+        for chunk in index.split(at_once) if len(index) > at_once else [index]:
             shape = len(chunk), first.groups, -1
             picked = kind.input_rows(inputs, grad, chunk).reshape(shape).transpose(0, 1)
             gradients = kind.output_rows(inputs, grad, chunk).reshape(shape).transpose(0, 1)
-            for statistics in targets:
-                own = self.unscaled(gradients[:, :, statistics.layer.piece or slice(None)])
-                statistics.add_samples(picked, own, weight, in_sequence, Place())
+            yield picked, gradients, total / len(index)

@@ -11,6 +11,7 @@ from kfac_train.curvature.layers.layer import Layer
 # A gradient this many roundings below its neighbours' is zero but for rounding.
 ROUNDINGS = 100
 MIN_GROUP_SAMPLES = 128
+_ALL = slice(None)
 
 
 class Sampler:
@@ -25,9 +26,12 @@ class Sampler:
         self._seed = step * 65_537 + rank
         self._generators.clear()
 
+    def takes_all(self, total: int) -> bool:
+        return self.max_rows is None or total <= self.max_rows
+
     def pick(self, total: int, device: torch.device) -> Tensor:
         """Pick one sample from each of `max_rows` equal stretches, to cover all the examples."""
-        if self.max_rows is None or total <= self.max_rows:
+        if self.max_rows is None or self.takes_all(total):
             return torch.arange(total, device=device)
         if device not in self._generators and device.type != "meta":
             self._generators[device] = torch.Generator(device).manual_seed(self._seed)
@@ -54,7 +58,7 @@ class Sampler:
 class Place(NamedTuple):
     """Where in a layer one call's matrix lies."""
 
-    groups: slice = slice(None)
+    groups: slice = _ALL
     # The call multiplies by the transpose, so its inputs belong to the layer's output side.
     transposed: bool = False
 
@@ -110,16 +114,19 @@ class Statistics:
 
     def _sums(self, device: torch.device) -> list[Tensor]:
         layer = self.layer
-        shapes = [layer.input_side.shape, layer.output_side.shape, (layer.groups,)]
-        parts = self.packed_or_zeros(device).split(packed_sizes(layer))
-        return [part.view(shape) for part, shape in zip(parts, shapes)]
+        inputs, outputs, count = self.packed_or_zeros(device).split_with_sizes(packed_sizes(layer))
+        return [inputs.view(layer.input_side.shape), outputs.view(layer.output_side.shape), count]
 
     def add_samples(
         self, inputs: Tensor, gradients: Tensor, weight: float, in_sequence: bool, place: Place
     ) -> None:
         """Add tensors shaped (groups, samples, features). Each sample counts `weight` times."""
         layer = self.layer
-        *sums, count = (part[place.groups] for part in self._sums(gradients.device))
+        parts, probes = self._sums(gradients.device), self.probes
+        if place.groups != _ALL:
+            parts = [part[place.groups] for part in parts]
+            probes = [None if probe is None else probe[place.groups] for probe in probes]
+        *sums, count = parts
         inputs, gradients = inputs.to(layer.dtype), gradients.to(layer.dtype)
         if layer.bias is not None and not place.transposed:
             inputs = F.pad(inputs, (0, 1), value=1.0)
@@ -132,9 +139,8 @@ class Statistics:
         else:
             count.add_(weight * inputs.shape[1])
         samples = (gradients, inputs) if place.transposed else (inputs, gradients)
-        for side, side_sums, vectors, probe in zip(layer.sides, sums, samples, self.probes):
-            own = None if probe is None else probe[place.groups]
-            side.add_outer_products(side_sums, vectors, weight, own)
+        for side, side_sums, vectors, probe in zip(layer.sides, sums, samples, probes):
+            side.add_outer_products(side_sums, vectors, weight, probe)
 
     def add_lookup(
         self,

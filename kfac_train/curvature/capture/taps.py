@@ -43,6 +43,9 @@ def _report(callback: Callable[..., None], *arguments: Tensor | None) -> None:
     if torch._C._functorch.is_legacy_batchedtensor(grad):
         return
     device = "cpu" if grad.is_meta else grad.device.type
+    if not (torch.is_grad_enabled() or torch.is_autocast_enabled(device)):
+        callback(*arguments)  # Entering the two contexts costs more than many a callback.
+        return
     with torch.no_grad(), torch.autocast(device, enabled=False):
         callback(*arguments)
 

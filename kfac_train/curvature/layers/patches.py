@@ -10,6 +10,8 @@ from torch import Tensor
 
 # This offset marks a kernel position in the zero padding. Any sum that includes it is negative.
 _OUTSIDE = -(1 << 56)
+# Up to this size, the sources of all patches are worked out once and kept.
+MAX_TABLE_ELEMENTS = 1 << 15
 
 
 class _Axis(NamedTuple):
@@ -34,9 +36,8 @@ def gather_positions(images: Tensor, index: Tensor) -> Tensor:
 
 def gather_patches(conv: Any, inputs: Tensor, output_size: Sequence[int], index: Tensor) -> Tensor:
     """The patches at flat (batch, *output space) positions, as (samples, kernel, channels)."""
-    sources = (index // math.prod(output_size) * inputs.shape[2:].numel())[:, None]
-    for axis, output_length in enumerate(output_size):
-        geometry = _Axis(
+    axes = tuple(
+        _Axis(
             inputs.shape[2 + axis],
             output_length,
             conv.kernel_size[axis],
@@ -46,11 +47,33 @@ def gather_patches(conv: Any, inputs: Tensor, output_size: Sequence[int], index:
             conv.padding_mode,
             conv.transposed,
         )
-        table = _offsets(geometry, inputs.shape[3 + axis :].numel(), index.device)
-        along = index // math.prod(output_size[axis + 1 :]) % output_length
-        sources = (sources[:, :, None] + table.index_select(0, along)[:, None]).flatten(1)
+        for axis, output_length in enumerate(output_size)
+    )
+    positions = math.prod(output_size)
+    if positions * math.prod(conv.kernel_size) <= MAX_TABLE_ELEMENTS:
+        sources = _all_sources(axes, index.device).index_select(0, index % positions)
+    else:
+        sources = _sources(axes, index)
+    sources.add_((index // positions)[:, None], alpha=inputs.shape[2:].numel())
     patches = gather_positions(inputs, sources.clamp_min(0).flatten()).unflatten(0, sources.shape)
     return patches.mul_((sources >= 0)[:, :, None].to(patches.dtype))
+
+
+def _sources(axes: tuple[_Axis, ...], index: Tensor) -> Tensor:
+    """For these output positions, the flat positions in one input that the kernel reads."""
+    sources = index.new_zeros(len(index), 1)
+    for number, axis in enumerate(axes):
+        later = axes[number + 1 :]
+        table = _offsets(axis, math.prod(other.length for other in later), index.device)
+        along = index // math.prod(other.output_length for other in later) % axis.output_length
+        sources = (sources[:, :, None] + table.index_select(0, along)[:, None]).flatten(1)
+    return sources
+
+
+@functools.lru_cache(maxsize=32)
+def _all_sources(axes: tuple[_Axis, ...], device: torch.device) -> Tensor:
+    positions = math.prod(axis.output_length for axis in axes)
+    return _sources(axes, torch.arange(positions, device=device))
 
 
 @functools.lru_cache(maxsize=256)
