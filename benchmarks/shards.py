@@ -14,6 +14,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from kfac_train.optimizer.stacks import build_stacks
 from torch.distributed._tools.mem_tracker import MemTracker
 from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM, LlamaConfig
@@ -25,12 +26,11 @@ from kfac_train.optimizer import binding
 from kfac_train.optimizer.distributor import ReplicaDistributor, owners_in_rounds
 from kfac_train.optimizer.ladder import PERIODS, flops_of
 from kfac_train.optimizer.matrices import FACTORS, MOMENTS
-from kfac_train.optimizer.stacks import build_stacks
 from kfac_train.optimizer.tensors import local
 from kfac_train.runtime import console, distributed
 from kfac_train.runtime.allocator import keep_freed_memory
 
-PERIOD = PERIODS[-1][1]
+PERIOD = PERIODS[0][1]
 SMALL = LlamaConfig(
     vocab_size=256,
     hidden_size=128,

@@ -14,7 +14,7 @@ from kfac_train.models.resnet import CifarResNet
 from kfac_train.optimizer.ladder import PERIODS
 
 # The steps between refreshes: KFACOptimizer's at the start of a run, and the recipes' for KFAC.
-PERIOD, KFAC_PERIOD = PERIODS[-1][1], 10
+PERIOD, KFAC_PERIOD = PERIODS[0][1], 10
 # Past the frequent refreshes of the first steps.
 WARM_UP_STEPS = 10
 # "lora" is distilgpt2 with adapters. All have the shapes of the public models, and random weights.

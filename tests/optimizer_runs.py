@@ -71,6 +71,15 @@ def saved_and_loaded(value):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
+def held_bytes(optimizer):
+    """Of this rank's state and roots, apart from the few numbers that guard the whole step."""
+    states = [own.items() for own in optimizer.state.values()]
+    values = [v for own in states for k, v in own if k not in ("skips", "usual_gradient_norm")]
+    rounds = [own for own in optimizer._bind()._plan.rounds if own.shares]
+    values += [root.matrix for own in rounds for b in own.own.buckets for root in b.roots]
+    return sum(getattr(v, "_local_tensor", v).nbytes for v in values if torch.is_tensor(v))
+
+
 def use_a_low_rung(monkeypatch):
     """A batch then chooses the second cheapest rung, so the first step reshapes the state."""
     monkeypatch.setattr(ladder, "FLOPS_ALWAYS_ALLOWED", 0)

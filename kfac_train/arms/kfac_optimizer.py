@@ -35,7 +35,6 @@ def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
             max_rows=options.kfac_max_rows or None,
             max_factor_dim=options.kfac_max_factor_dim,
             skip_layers=options.kfac_skip_layers,
-            compile=options.compile,
         )
     except ValueError as error:
         raise UsageError(in_flag_terms(str(error))) from None

@@ -23,10 +23,10 @@ def check_counts(**values: Any) -> None:
 
 
 def check_group(group: dict[str, Any]) -> None:
-    for option in ("maximize", "amsgrad"):
+    for option in ("maximize", "amsgrad", "differentiable"):
         if group.get(option):
-            raise ValueError(f"KFACOptimizer has no {option} option")
-    for name in ("lr", "weight_decay", "eps"):
+            raise ValueError(f"KFACOptimizer has no {option} option, so it must be False")
+    for name in ("lr", "weight_decay", "eps", "step_scale"):
         value = group[name]
         if isinstance(value, Tensor) or (value is None and name == "weight_decay"):
             continue

@@ -13,10 +13,10 @@ from kfac_train.curvature.capture.recorder import Recorder
 from kfac_train.curvature.layers.layer import Layer
 from kfac_train.curvature.observer import Observer
 from kfac_train.curvature.ranks import group_of
-from kfac_train.optimizer.distributor import refuse_other_parallelism
 from kfac_train.optimizer.guard import BufferGuard
 from kfac_train.optimizer.modules import as_one_module, find_models
 from kfac_train.optimizer.outputs import OutputMeter
+from kfac_train.optimizer.ranks import refuse_other_parallelism
 
 Groups = Sequence[dict[str, Any]]
 
@@ -31,7 +31,7 @@ class OptimizerSettings(NamedTuple):
     max_rows: int | None
     max_factor_dim: int
     skip_layers: list[str]
-    compile: bool
+    cuda_graph: bool
 
 
 class WatchedList(list[Tensor]):
@@ -84,6 +84,9 @@ class Attachment:
         self.process_group = next(filter(None, map(group_of, self.models)), None)
         held = {parameter for found in self.models for parameter in found.parameters()}
         self.bare = {parameter: name for parameter, name in names.items() if parameter not in held}
+        self.has_only_flat_parameters = bool(names) and all(
+            p in self.bare and p.ndim == 1 for p in names
+        )
         whole = as_one_module(self.models, self.bare)
         self.observer = Observer(whole, settings.skip_layers, settings.max_rows, split_fused=True)
         self.model, self.statistics = self.observer.model, self.observer.recorder.statistics

@@ -1,5 +1,6 @@
-"""Keeping the layout, the state and the hooks in line with the parameters as they now are."""
+"""Keeping the plan, the state and the hooks in line with the parameters as they now are."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,14 +8,21 @@ from torch import Tensor, nn
 
 from kfac_train.curvature.batching import to_device
 from kfac_train.curvature.ranks import Ranks
-from kfac_train.optimizer import state
+from kfac_train.optimizer import replay, state
 from kfac_train.optimizer.attachment import Attachment, Groups, OptimizerSettings
-from kfac_train.optimizer.distributor import compare_ranks, ranks_of, refuse_other_parallelism
+from kfac_train.optimizer.buffers import Buffers
+from kfac_train.optimizer.diagnostics import Diagnosis
+from kfac_train.optimizer.guard import SKIPS
 from kfac_train.optimizer.ladder import is_refresh_due
 from kfac_train.optimizer.layout import Layout, placement_of
 from kfac_train.optimizer.matrices import FACTORS
-from kfac_train.optimizer.refresh import hand_out_probes
-from kfac_train.optimizer.state import StateKeeper, States
+from kfac_train.optimizer.plan import Plan
+from kfac_train.optimizer.ranks import Relation, ranks_of, refuse_other_parallelism, relation_of
+from kfac_train.optimizer.refresh import Refresh, hand_out_probes, make_roots
+from kfac_train.optimizer.sizes import Sizes, WholeModel, modes_of, table_of
+from kfac_train.optimizer.state import States
+from kfac_train.optimizer.step import Inputs, Watcher, take_step
+from kfac_train.optimizer.tensors import plain
 
 
 class Binding:
@@ -25,51 +33,90 @@ class Binding:
     ) -> None:
         self._settings = settings
         self.attachment = Attachment(model, groups, settings)
-        self._last_met: tuple[list[Any], Ranks | None, Ranks | None] | None = None
+        self._last_met: tuple[list[Any], Ranks | None, WholeModel | None] | None = None
+        self.diagnostics: dict[str, float] = {}
         self._lay_out(groups)
 
     def _lay_out(self, groups: Groups) -> None:
         self.layout = Layout(self.attachment, groups, self._settings)
-        self.keeper = StateKeeper(self.layout, self.attachment)
+        self.sizes = Sizes(self.layout, self._settings)
         # The ranks that train one model together, if there are several.
         self.ranks: Ranks | None = None
         self.knows_ranks = False
+        self._plan: Plan | None = None
+        self._buffers: Buffers | None = None
+        self._unplanned: list[Tensor] = list(self.layout.layers_of)
+        self._has_roots, self._replay = False, replay.Replay()
 
     def follow(self, groups: Groups, states: States) -> None:
-        """Catch up with moves, casts, freezing, and the rungs that the state names."""
+        """Catch up with moves, casts, freezing, and changes to the state. It sends nothing."""
         if self.layout.placement != placement_of(groups):
             if self.knows_ranks:
-                self._last_met = self.layout.placement, self.ranks, self.layout.replicas
+                self._last_met = self.layout.placement, self.ranks, self.sizes.whole_model
             self._lay_out(groups)
             # One rank may move or freeze the model just to save it. It must not then meet alone.
             if self._last_met and self._last_met[0] == self.layout.placement:
-                self.ranks, self.knows_ranks = self._last_met[1], True
-                self.layout.share_among(self._last_met[2])
-        self.layout.set_rungs(state.rungs_in(self.layout, states))
+                _, self.ranks, self.sizes.whole_model = self._last_met
+                self.knows_ranks = True
+        if self._buffers is None or not self._buffers.are_in_place(states):
+            self._buffers, self._replay = None, replay.Replay()
+            if self.layout.set_rungs(state.rungs_in(self.layout, states)):
+                self._plan = None
+            weights = self.layout.layers_of
+            self._unplanned = [w for w in weights if not state.chosen_rung(states.get(w, {}))]
 
-    def meet_ranks(self, process_group: object, gradient_squares: Tensor) -> None:
+    def take_over(self, states: States) -> tuple[Plan, Buffers]:
+        """Return the plan, with all of the state in its buffers."""
+        if self._plan is None:
+            self._plan, self._buffers = Plan(self.layout, self.ranks), None
+        if self._buffers is None:
+            with torch.inference_mode(False), torch.no_grad():
+                self._buffers = Buffers(self._plan, self.attachment, states)
+            self._has_roots, self.sizes.written_for = False, None
+        return self._plan, self._buffers
+
+    def meet_ranks(self, process_group: object, states: States) -> None:
         """It waits until the first step, since a framework may wrap the model after we are made."""
         attachment, layout = self.attachment, self.layout
         refuse_other_parallelism(attachment.model)
         ranks = ranks_of(list(layout.group_of), process_group or attachment.process_group)
-        are_one_job: bool | None = ranks.world_size > 1
-        if are_one_job and not layout.is_sharded:
-            description = str([(attachment.names[p], tuple(p.shape)) for p in layout.group_of])
-            are_one_job = compare_ranks(ranks, description, gradient_squares)
-            layout.share_among(ranks if are_one_job else None)
-        self.ranks = None if are_one_job is False else ranks
-        self.knows_ranks = are_one_job is not None
+        relation: Relation | None = Relation.STRANGERS
+        of_model = {p: name for name, p in attachment.model.named_parameters() if p.requires_grad}
+        if ranks.world_size > 1 and layout.is_sharded:
+            relation = Relation.REPLICAS
+        elif ranks.world_size > 1:
+            relation = relation_of(
+                ranks, {p: attachment.names[p] for p in layout.group_of}, of_model
+            )
+        if relation is Relation.PARTS:
+            is_own = to_device(
+                [p in layout.group_of for p in of_model], ranks.device, torch.float32
+            )
+            stepped = [
+                p for p, owners in zip(of_model, ranks.sum_numbers(is_own).tolist()) if owners
+            ]
+            whole = Layout(attachment, [{"params": stepped}], self._settings)
+            self.sizes.whole_model = WholeModel(ranks, whole, layout)
+            self.take_over(states)
+            self._share_scales(states)
+        together = ranks if relation in (Relation.REPLICAS, None) else None
+        if together or self.ranks:
+            self._plan = None
+        self.ranks, self.knows_ranks = together, relation is not None
 
-    def choose_rungs(self, states: States, number: int) -> bool:
-        """Give new weights their rung, and all parameters their state.
+    def _share_scales(self, states: States) -> None:
+        if self.sizes.whole_model:
+            self.sizes.whole_model.share(table_of(self.layout, states))
+            self.sizes.written_for = None
 
-        Returns whether the batch's statistics can refresh the factors.
-        """
-        attachment, layout = self.attachment, self.layout
-        new = [weight for weight in layout.layers_of if not state.is_planned(states, weight)]
+    def _choose_rungs(self, states: States, number: int) -> bool:
+        """Give new weights their rung. Returns whether the batch can refresh the factors."""
+        attachment, layout, new = self.attachment, self.layout, self._unplanned
         is_refresh = attachment.is_measuring and attachment.measured_layers >= set(layout.layers)
         # The hooks were armed for another step if a state has been assigned since.
-        is_refresh &= bool(new) or is_refresh_due(number, self._settings.update_freq)
+        is_refresh = is_refresh and (
+            bool(new) or is_refresh_due(number, self._settings.update_freq)
+        )
         is_planned = len(layout.ladder.choices) == 1
         if new and is_refresh and not is_planned:
             counts = [attachment.statistics[layer].samples_offered for layer in layout.layers]
@@ -79,29 +126,85 @@ class Binding:
             # An optimizer that was made after the first forward pass has not seen that batch.
             if any(counts) or number:
                 chosen = layout.rungs_of(layout.ladder.choose(dict(zip(layout.layers, counts))))
-                rungs = state.rungs_in(layout, states) | {weight: chosen[weight] for weight in new}
-                is_planned, is_refresh = True, not layout.set_rungs(rungs)
-        self.keeper.conform(states)
-        for weight in new:
-            states[weight]["is_planned"] = is_planned
+                is_planned = True
+                if layout.set_rungs({weight: chosen[weight] for weight in new}):
+                    self._plan, is_refresh = None, False
+        if new and is_planned:
+            self.take_over(states)
+            for weight in new:
+                states[weight]["is_planned"] = True
+            self._unplanned = []
         return is_refresh
+
+    def step(self, groups: Groups, states: States, number: int, *scaler: Tensor | None) -> Tensor:
+        """Take step `number`, and return the counts of skipped steps.
+
+        `scaler` is a `GradScaler`'s scale and its `found_inf`.
+        """
+        attachment, timer = self.attachment, self.attachment.observer.timer
+        is_refresh = self._choose_rungs(states, number)
+        plan, buffers = self.take_over(states)
+        flats, modes = buffers.flats(states), modes_of(groups)
+        if not self._has_roots:
+            self._has_roots = True
+            for round, own in zip(plan.rounds, flats):
+                if FACTORS in own:
+                    make_roots(round, round.whole_factors(own[FACTORS], is_new=True))
+        self.sizes.write(plan, groups, modes, states, number)
+        gradients = [parameter.grad for parameter in plan.parameters]
+        stepped = [p for p, gradient in zip(plan.parameters, gradients) if gradient is not None]
+        if not stepped:
+            return flats[plan.first_round][SKIPS]
+        if not plan.is_plain or any([g.is_sparse for g in gradients if g is not None]):  # noqa: C419
+            gradients = [None if gradient is None else plain(gradient) for gradient in gradients]
+        inputs = Inputs(gradients, self.sizes.controls(groups, modes, number), *scaler)
+
+        watchers: list[Watcher] = []
+        if is_refresh:
+            betas, whole = [float(g["betas"][0]) for g in groups], self.sizes.whole_model
+            table, batches = table_of(self.layout, states), whole.ranks.world_size if whole else 1
+            refresh = Refresh(plan, attachment, self.ranks, betas, number, table, batches)
+            watchers.append(refresh)
+        if timer.measures_layers:
+            watchers.append(diagnosis := Diagnosis())
+        run = functools.partial(take_step, plan, flats, modes)
+        if self._settings.cuda_graph and not (watchers or self.ranks) and self._can_replay(plan):
+            addresses = tuple(map(Tensor.data_ptr, plan.parameters))
+            screening = self._replay.run(run, inputs, (buffers, tuple(modes), addresses))
+        else:
+            with timer.phase("step"):
+                screening = run(inputs, watchers)
+        if is_refresh:
+            refresh.store_scales(flats, screening.is_sound)
+            self.sizes.written_for = None
+        if self.sizes.whole_model and is_refresh_due(number, self._settings.update_freq):
+            self._share_scales(states)
+
+        # The step wrote through aliases, which autograd does not know of.
+        torch.autograd.graph.increment_version(stepped)
+        attachment.buffers.repair(screening.is_sound)
+        if timer.enabled:
+            timer.seconds["preconditioning"] = timer.seconds.pop("step", 0.0)
+            timer.seconds["preconditioning"] -= timer.seconds.get("decomposition", 0.0)
+            self.diagnostics = diagnosis.found if timer.measures_layers else {}
+            self.diagnostics |= {f"seconds/{name}": own for name, own in timer.seconds.items()}
+            timer.enabled = False
+        return flats[plan.first_round][SKIPS]
+
+    @staticmethod
+    def _can_replay(plan: Plan) -> bool:
+        devices = {round.device for round in plan.rounds}
+        return len(devices) == 1 and replay.can_capture(*devices) and not plan.layout.is_sharded
 
     def arm_hooks(self, states: States, number: int) -> None:
         """Measure the batch of this step if it is to refresh the factors or to choose a rung."""
         attachment, layout, settings = self.attachment, self.layout, self._settings
-        is_due = is_refresh_due(number, settings.update_freq) or not all(
-            state.is_planned(states, weight) for weight in layout.layers_of
-        )
+        is_due = bool(self._unplanned) or is_refresh_due(number, settings.update_freq)
         if attachment.is_measuring:
             for layer in layout.layers:
                 attachment.statistics[layer].probes = [None, None]
         elif not is_due:
             return
         attachment.measure(layout.layers if is_due else (), number, settings.curvature)
-        if not (is_due and settings.curvature):
-            return
-        for distributor, stacks in layout.stacks():
-            for stack in stacks:
-                if stack.has_probes and all(FACTORS in states.get(w, ()) for w in stack.weights):
-                    factors = distributor.whole_factors(stack, stack.packed(states, FACTORS))
-                    hand_out_probes(stack, factors, attachment.statistics)
+        if is_due and settings.curvature and self._plan and self._buffers:
+            hand_out_probes(self._plan, self._buffers.flats(states), attachment)

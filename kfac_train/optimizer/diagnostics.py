@@ -1,30 +1,51 @@
 """The angles, conditions and lengths of a step, for `KFACOptimizer.diagnostics()`."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from kfac_train.curvature.diagnostics import measure_layer
-from kfac_train.optimizer.factors import DAMPING, Tensors
+from kfac_train.optimizer.factors import DAMPING
 from kfac_train.optimizer.matrices import FACTORS
-from kfac_train.optimizer.stacks import WeightStack
+from kfac_train.optimizer.plan import Bucket, Round
+from kfac_train.optimizer.step import GRADIENT, STEP
+from kfac_train.optimizer.tensors import Tensors
 
 
-def diagnose(
-    stack: WeightStack, tensors: Tensors, directions: Tensor, lengths: Tensor
-) -> dict[str, float]:
-    """For a stack of whole weights. A low-rank factor's condition is that within its basis."""
-    found: dict[str, float] = {}
-    for index, member in enumerate(stack.members):
-        own = slice(index, index + 1)
-        for layer, piece in zip(member.layers, stack.pieces):
-            gradient, direction = piece.read(tensors["gradient"][own]), piece.read(directions[own])
-            factors = []
-            for axis in piece.axes if piece.factors else ():
-                factor = piece.factors[axis].read(tensors[FACTORS][own])["factor"]
-                is_diagonal = factor.shape[1] != factor.shape[2]
-                factors.append(factor.mT[..., None] if is_diagonal else factor[:, None])
+class Diagnosis:
+    """It watches one step and sends nothing, so one rank may ask for it alone."""
+
+    def __init__(self) -> None:
+        self.found: dict[str, float] = {}
+        self._factors: Tensor | None = None
+
+    def before(self, round: Round, state: Tensors, own: Tensors) -> Sequence[str]:
+        self._factors = state.get(FACTORS)
+        return ()
+
+    def saw(self, bucket: Bucket, direction: Tensor, own: Tensors) -> None:
+        pass
+
+    def after(self, round: Round, flats: Tensors, own: Tensors) -> None:
+        shares = [(round.own, own)]
+        if not round.distributor.makes_copies:  # Otherwise only its owner sees a weight whole.
+            flats = flats if self._factors is None else flats | {FACTORS: self._factors}
+            parts = [round.distributor.to_all(round, *pair) for pair in flats.items()]
+            shares = [(share, dict(zip(flats, own))) for share, *own in zip(round.shares, *parts)]
+        for share, tensors in shares:
+            for bucket in share.buckets:
+                self._measure(bucket, tensors)
+
+    def _measure(self, bucket: Bucket, tensors: Tensors) -> None:
+        """A low-rank factor's condition is that within its basis."""
+        columns = [bucket.read(tensors[name]) for name in (GRADIENT, STEP)]
+        for axis in bucket.piece.axes if bucket.rule.factors else ():
+            factor = bucket.slot.views(bucket.slots(tensors[FACTORS]), axis)["factor"]
+            is_diagonal = factor.shape[1] != factor.shape[2]
+            columns.append(factor.mT[..., None] if is_diagonal else factor[:, None])
+        by_layer = zip(*(column.chunk(len(bucket.layers)) for column in columns))
+        for layer, (gradient, step, *factors) in zip(bucket.layers, by_layer):
             shifts = [factor.new_full((len(factor),), DAMPING) for factor in factors]
-            if gradient.isfinite().all():
-                found |= measure_layer(
-                    layer.name, gradient, direction, lengths[index], factors, shifts
-                )
-    return found
+            if gradient.any():
+                length = step.float().square().mean().sqrt()
+                self.found |= measure_layer(layer.name, gradient, step, length, factors, shifts)

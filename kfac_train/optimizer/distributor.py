@@ -1,245 +1,177 @@
-"""Who computes each stack's direction, and how values travel: one process, DDP or FSDP2.
+"""How values travel between the ranks and each matrix's owner: in one process, DDP or FSDP2.
 
-Every rank advances its own momentum and writes its own weights. Between the two, each stack has
-one owner, who sees it whole.
+Every rank advances its own momentum and writes its own weights. Between the two, each matrix has
+one owner, who sees it whole. Values come as flat buffers by name. Those named for an entry of a
+piece's state lie as that entry does, and all others lie as the round's weights do.
 """
 
 import math
-import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from kfac_train.curvature.ranks import Ranks
-from kfac_train.curvature.stacks import MAX_ELEMENTS
-from kfac_train.curvature.wrappers import class_names
-from kfac_train.optimizer.matrices import FACTORS, MOMENTS
-from kfac_train.optimizer.stacks import WeightStack
-from kfac_train.optimizer.tensors import is_sharded
+from kfac_train.optimizer.matrices import PIECE_ENTRIES
+from kfac_train.optimizer.tensors import Packing, Tensors
 
-Tensors = dict[str, Tensor]
-Gather = Callable[[WeightStack], Tensors]
-Compute = Callable[[WeightStack, Tensors], Tensors]
-Results = Iterator[tuple[WeightStack, Tensors]]
+if TYPE_CHECKING:
+    from kfac_train.optimizer.plan import Round, Share
 
-WHAT_WORKS = (
-    "KFACOptimizer works with DistributedDataParallel, and with fully_shard (FSDP2) on a 1-D mesh "
-    "or on one that replicates and shards."
-)
+
+def _size(share: "Share", name: str) -> int:
+    return share.sizes[name] if name in PIECE_ENTRIES else share.packing.size
 
 
 class Distributor:
     """One process, which computes everything."""
 
-    size = 1
+    rank, size = 0, 1
+    # Whether an owner gets copies. Otherwise it gets views, and works on the state itself.
+    makes_copies = False
 
-    def run(
-        self, stacks: Sequence[WeightStack], gather: Gather, compute: Compute, names: Sequence[str]
-    ) -> Results:
-        """Each stack with this rank's part of the named tensors that `compute` gave its owner."""
-        for stack in stacks:
-            yield stack, compute(stack, gather(stack))
+    def to_owner(self, round: "Round", flats: Tensors) -> Tensors:
+        """From this rank's part of a round, the whole of its own share."""
+        return dict(flats)
 
-    def whole_factors(self, stack: WeightStack, factors: Tensor) -> Tensor:
-        """On every rank, from each rank's part."""
-        return factors
+    def from_owner(self, round: "Round", wholes: Tensors, flats: Tensors) -> None:
+        """Write into each of `flats` what the owners have made of it."""
+
+    def to_all(self, round: "Round", name: str, flat: Tensor) -> Sequence[Tensor]:
+        """The whole of every share."""
+        return flat.split([_size(share, name) for share in round.shares])
 
     def summed(self, values: Tensor) -> Tensor:
-        """Over the ranks that share the stacks."""
+        """Over the ranks that share the rounds."""
         return values
 
 
-def owners_in_rounds(stacks: Sequence[WeightStack], ranks: int) -> list[dict[WeightStack, int]]:
-    """Owners for the stacks, in rounds of bounded memory. The dearest go to the idlest ranks."""
-    rounds: list[dict[WeightStack, int]] = []
-    loads, elements = [0.0] * ranks, 0
-    for stack in sorted(stacks, key=lambda stack: stack.flops, reverse=True):
-        if not rounds or (elements >= MAX_ELEMENTS and len(rounds[-1]) % ranks == 0):
-            rounds, elements = [*rounds, {}], 0
-        rounds[-1][stack] = owner = loads.index(min(loads))
-        loads[owner] += stack.flops + 1
-        elements += stack.elements
-    return rounds
-
-
-def _by_dtype(parts: Sequence[tuple[int, Tensor]]) -> dict[torch.dtype, list[tuple[int, Tensor]]]:
-    alike = defaultdict(list)
-    for rank, tensor in parts:
-        alike[tensor.dtype].append((rank, tensor))
-    return alike
-
-
-def _copy_out(buffer: Tensor, targets: list[Tensor]) -> None:
-    if targets:
-        pieces = buffer.split([target.numel() for target in targets])
-        torch._foreach_copy_(targets, [p.view(t.shape) for p, t in zip(pieces, targets)])
-
-
 class ReplicaDistributor(Distributor):
-    """DDP. Owners broadcast directions and the state that changed, so replicas stay bit-equal."""
+    """DDP. Owners broadcast steps and the state that changed, so replicas stay bit-equal."""
 
     def __init__(self, ranks: Ranks) -> None:
-        self._ranks, self.size = ranks, ranks.world_size
+        self._ranks, self.rank, self.size = ranks, ranks.rank, ranks.world_size
 
-    def run(
-        self, stacks: Sequence[WeightStack], gather: Gather, compute: Compute, names: Sequence[str]
-    ) -> Results:
-        for owners in owners_in_rounds(stacks, self.size):
-            results = {
-                stack: compute(stack, gather(stack))
-                if owner == self._ranks.rank
-                else {n: torch.empty_like(stack.whole_like(n), device=stack.device) for n in names}
-                for stack, owner in owners.items()
-            }
-            self._broadcast([(owners[s], results[s][name]) for s in owners for name in names])
-            yield from results.items()
+    def to_owner(self, round: "Round", flats: Tensors) -> Tensors:
+        return {name: self.to_all(round, name, flat)[self.rank] for name, flat in flats.items()}
+
+    def from_owner(self, round: "Round", wholes: Tensors, flats: Tensors) -> None:
+        ranks = self._ranks
+        pending: list[Any] = [
+            dist.broadcast(part, ranks.global_rank(owner), ranks.group, async_op=True)
+            for name, flat in flats.items()
+            for owner, part in enumerate(self.to_all(round, name, flat))
+            if len(part)
+        ]
+        for work in pending:
+            work.wait()
 
     def summed(self, values: Tensor) -> Tensor:
         return self._ranks.sum_numbers(values)
-
-    def _broadcast(self, parts: Sequence[tuple[int, Tensor]]) -> None:
-        ranks = self._ranks
-        pending: list[tuple[Any, Tensor, list[Tensor]]] = []
-        for dtype, alike in _by_dtype(parts).items():
-            for owner in sorted({rank for rank, _ in alike}):
-                tensors = [tensor for rank, tensor in alike if rank == owner]
-                if owner == ranks.rank:
-                    buffer = torch.cat([tensor.flatten().to(ranks.device) for tensor in tensors])
-                else:
-                    count = sum(tensor.numel() for tensor in tensors)
-                    buffer = torch.empty(count, dtype=dtype, device=ranks.device)
-                work = dist.broadcast(buffer, ranks.global_rank(owner), ranks.group, async_op=True)
-                pending.append((work, buffer, [] if owner == ranks.rank else tensors))
-        for work, buffer, targets in pending:
-            work.wait()
-            _copy_out(buffer, targets)
 
 
 class ShardDistributor(Distributor):
     """FSDP2. The state stays sharded. Shards go to the owner, and results back, by all-to-all."""
 
+    makes_copies = True
+
     def __init__(self, mesh: Any) -> None:
         self._group = mesh.get_group(mesh.ndim - 1)
-        self._rank, self.size = dist.get_rank(self._group), dist.get_world_size(self._group)
+        self.rank, self.size = dist.get_rank(self._group), dist.get_world_size(self._group)
+        self._known: dict[tuple[Share, str], tuple[Packing, list[int]]] = {}
+        self._own_sizes: dict[tuple[Round, str], list[int]] = {}
 
-    def _shard(self, stack: WeightStack, name: str, whole: Tensor, rank: int) -> Tensor:
-        """A rank's part, cut as `torch.chunk` cuts it."""
-        axis = 1
-        if name not in (FACTORS, MOMENTS):
-            axis += stack.order.index(stack.weights[0].placements[-1].dim)  # type: ignore[attr-defined]
-        length = whole.shape[axis]
-        chunk = math.ceil(length / self.size)
-        start = min(length, rank * chunk)
-        return whole.narrow(axis, start, min(chunk, length - start))
+    def _wholes(self, share: "Share", name: str) -> tuple[Packing, list[int]]:
+        """How a share's whole tensors lie, and the axis along which each is sharded."""
+        name = name if name in PIECE_ENTRIES else ""
+        if (share, name) not in self._known:
+            shapes = [own[name] for _, piece in share.pieces if name in (own := piece.shapes())]
+            packing, axes = (
+                Packing([torch.empty(s, device="meta") for s in shapes]),
+                [0] * len(shapes),
+            )
+            if not name:
+                weights: list[Any] = [matrix.weight for matrix in share.matrices]
+                packing, axes = share.packing, [weight.placements[-1].dim for weight in weights]
+            self._known[share, name] = packing, axes
+        return self._known[share, name]
 
-    def _shards(self, wholes: dict[WeightStack, Tensors]) -> list[tuple[int, Tensor]]:
-        return [
-            (rank, self._shard(stack, name, whole, rank))
-            for stack, tensors in wholes.items()
-            for name, whole in tensors.items()
-            for rank in range(self.size)
-        ]
+    def _shards(self, share: "Share", name: str, whole: Tensor) -> list[list[Tensor]]:
+        """Each rank's parts of a share's whole tensors, cut as `torch.chunk` cuts them."""
+        packing, axes = self._wholes(share, name)
+        shards: list[list[Tensor]] = [[] for _ in range(self.size)]
+        for tensor, axis in zip(packing.views(whole), axes):
+            length = tensor.shape[axis]
+            chunk = math.ceil(length / self.size)
+            for rank, parts in enumerate(shards):
+                start = min(length, rank * chunk)
+                parts.append(tensor.narrow(axis, start, min(chunk, length - start)))
+        return shards
 
-    def run(
-        self, stacks: Sequence[WeightStack], gather: Gather, compute: Compute, names: Sequence[str]
-    ) -> Results:
-        def empty(stack: WeightStack, like: Tensor) -> Tensor:
-            return torch.empty(like.shape, dtype=like.dtype, device=stack.device)
+    def _by_owner(self, round: "Round", name: str, flat: Tensor) -> list[list[Tensor]]:
+        """This rank's buffer, cut into its part of each share."""
+        if (round, name) not in self._own_sizes:
+            wholes = [torch.empty(_size(s, name), device="meta") for s in round.shares]
+            own = [self._shards(s, name, w)[self.rank] for s, w in zip(round.shares, wholes)]
+            self._own_sizes[round, name] = [sum(map(Tensor.numel, parts)) for parts in own]
+        return [[part] for part in flat.split(self._own_sizes[round, name])]
 
-        for owners in owners_in_rounds(stacks, self.size):
-            parts = {stack: gather(stack) for stack in owners}
-            wholes = {
-                stack: {name: empty(stack, stack.whole_like(name)) for name in parts[stack]}
-                for stack, owner in owners.items()
-                if owner == self._rank
-            }
-            mine = [(owners[s], part) for s in owners for part in parts[s].values()]
-            self._all_to_all(mine, self._shards(wholes), mine)
+    def to_owner(self, round: "Round", flats: Tensors) -> Tensors:
+        wholes = {name: flat.new_empty(_size(round.own, name)) for name, flat in flats.items()}
+        self._all_to_all(
+            flats,
+            {name: self._by_owner(round, name, flat) for name, flat in flats.items()},
+            {name: self._shards(round.own, name, whole) for name, whole in wholes.items()},
+        )
+        return wholes
 
-            computed = {stack: compute(stack, tensors) for stack, tensors in wholes.items()}
-            results = {s: {name: parts[s][name] for name in names} for s in owners}
-            mine = [(owners[s], part) for s in owners for part in results[s].values()]
-            named = {s: {name: own[name] for name in names} for s, own in computed.items()}
-            self._all_to_all(self._shards(named), mine, mine)
-            yield from results.items()
+    def from_owner(self, round: "Round", wholes: Tensors, flats: Tensors) -> None:
+        self._all_to_all(
+            flats,
+            {name: self._shards(round.own, name, wholes[name]) for name in flats},
+            {name: self._by_owner(round, name, flat) for name, flat in flats.items()},
+        )
+
+    def to_all(self, round: "Round", name: str, flat: Tensor) -> Sequence[Tensor]:
+        wholes = [flat.new_empty(_size(share, name)) for share in round.shares]
+        shards = [self._shards(share, name, w) for share, w in zip(round.shares, wholes)]
+        by_rank = [[part for own in shards for part in own[rank]] for rank in range(self.size)]
+        self._all_to_all({name: flat}, {name: [[flat]] * self.size}, {name: by_rank})
+        return wholes
 
     def _all_to_all(
         self,
-        outgoing: Sequence[tuple[int, Tensor]],
-        incoming: Sequence[tuple[int, Tensor]],
-        on_every_rank: Sequence[tuple[int, Tensor]],
+        flats: Tensors,
+        outgoing: dict[str, list[list[Tensor]]],
+        incoming: dict[str, list[list[Tensor]]],
     ) -> None:
-        """Each tensor comes with the rank that it goes to or comes from. One call for each type."""
-        for dtype, [(_, like), *_] in _by_dtype(on_every_rank).items():
+        """Both have, for each name and rank, what goes to it or comes from it. One call a type."""
+        by_dtype = defaultdict(list)
+        for name, flat in flats.items():
+            by_dtype[flat.dtype].append(name)
+        for names in by_dtype.values():
+            like = flats[names[0]]
             sent, received = (
-                [
-                    [t for r, t in parts if r == rank and t.dtype == dtype]
-                    for rank in range(self.size)
-                ]
+                [[t for name in names for t in parts[name][rank]] for rank in range(self.size)]
                 for parts in (outgoing, incoming)
             )
-            coming, going = ([sum(t.numel() for t in own) for own in s] for s in (received, sent))
+            coming, going = ([sum(map(Tensor.numel, own)) for own in s] for s in (received, sent))
             sending = torch.cat([like.new_empty(0), *(t.flatten() for own in sent for t in own)])
             buffer = like.new_empty(sum(coming))
             dist.all_to_all_single(buffer, sending, coming, going, group=self._group)
-            _copy_out(buffer, [tensor for own in received for tensor in own])
-
-    def whole_factors(self, stack: WeightStack, factors: Tensor) -> Tensor:
-        whole = torch.empty_like(stack.whole_like(FACTORS), device=stack.device)
-        to_all = [(rank, factors) for rank in range(self.size)]
-        self._all_to_all(to_all, self._shards({stack: {FACTORS: whole}}), to_all)
-        return whole
+            if targets := [tensor for own in received for tensor in own]:
+                parts = buffer.split([target.numel() for target in targets])
+                torch._foreach_copy_(targets, [p.view(t.shape) for p, t in zip(parts, targets)])
 
     def summed(self, values: Tensor) -> Tensor:
         dist.all_reduce(values, group=self._group)
         return values
 
 
-def refuse_other_parallelism(model: nn.Module) -> None:
-    names = {name for module in model.modules() for name in class_names(module)}
-    if "FullyShardedDataParallel" in names:
-        raise ValueError(f"FSDP1 flattens weights, so it is not supported. {WHAT_WORKS}")
-    parameters: Any = model.named_parameters()
-    for name, parameter in parameters:
-        if not is_sharded(parameter):
-            continue
-        *outer, last = parameter.placements
-        is_plain = type(last).__name__ == "Shard" and all(p.is_replicate() for p in outer)
-        if "FSDPModule" not in names or not is_plain or len(outer) > 1:
-            raise ValueError(f"{name!r} is tensor-parallel, which is not supported. {WHAT_WORKS}")
-        if parameter.device.type == "cpu" and parameter.device_mesh.device_type != "cpu":
-            raise ValueError(
-                f"{name!r} is kept on the host by FSDP's CPU offload, which KFACOptimizer does not "
-                "support. Shard without CPUOffloadPolicy."
-            )
-
-
-def ranks_of(parameters: Sequence[Any], group: Any) -> Ranks:
-    """Unless a group is given, those of the parameters' mesh, or else the whole job."""
-    mesh = next((p.device_mesh for p in parameters if is_sharded(p)), None)
-    if group is None and mesh is not None and mesh.size() < dist.get_world_size():
-        if mesh.ndim > 1:
-            raise ValueError("the model's mesh is only part of the job: give its process_group")
-        group = mesh.get_group()
-    return Ranks(group, parameters[0].device if parameters else torch.device("cpu"))
-
-
-def compare_ranks(ranks: Ranks, description: str, squares: Tensor) -> bool | None:
-    """Whether all ranks have the same parameters and the same gradient, and so are replicas.
-
-    `squares` is the gradient's squared norm. If it is zero or not finite on all ranks, it proves
-    nothing, and the answer is `None`. The host waits for it, so ask only until there is one.
-    """
-    checksum = torch.full((), zlib.crc32(description.encode()) >> 8, device=ranks.device)
-    own = torch.stack([checksum.float(), squares.to(ranks.device).float().nan_to_num(0, 0)])
-    every = [torch.empty_like(own) for _ in range(ranks.world_size)]
-    dist.all_gather(every, own, group=ranks.group)
-    checksums, norms = torch.stack(every).mT.tolist()
-    if len(set(checksums)) > 1:  # As under `ZeroRedundancyOptimizer`.
-        return False
-    # Cards of different kinds may round the norm of one gradient differently.
-    return math.isclose(min(norms), max(norms), rel_tol=1e-6) if any(norms) else None
+def distributor_for(mesh: Any, replicas: Ranks | None) -> Distributor:
+    if mesh is not None:
+        return ShardDistributor(mesh)
+    return ReplicaDistributor(replicas) if replicas else Distributor()

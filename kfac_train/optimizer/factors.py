@@ -2,44 +2,34 @@
 
 A factor is a running average of a layer's input covariance A, or of the covariance G of its output
 gradients. Each batch's is scaled to a mean eigenvalue of 1, so the scale of the loss never reaches
-it. Its root is (factor + DAMPING)^(-1/4), up to a constant. Roots are stored less the
-identity, so that a state of zeros means "nothing is known yet", and whitens nothing.
+it. Its root is (factor + DAMPING)^(-1/4), up to a constant. Roots are no part of the state, as they
+follow from it. A state of zeros means that nothing is known yet, and its root whitens nothing.
 
 Every method works on a batch of B matrices. `axis` is the axis of the matrices that the factor
 belongs to: 1 for their rows, and 2 for their columns.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from kfac_train.curvature.factors import Side, SketchedSide, cosine_basis
-from kfac_train.optimizer.roots import inverse_fourth_root, rounds_for
+from kfac_train.optimizer.roots import rounds_for
+from kfac_train.optimizer.tensors import Tensors, widest_dtype
 
 DAMPING = 0.1
 
-Tensors = dict[str, Tensor]
-Whiten = Callable[[Tensor], Tensor]
 Shapes = dict[str, tuple[int, int]]
 
 
-def started(basis: Tensor) -> Tensor:
-    """The basis, with cosines in place of each matrix of zeros."""
-    is_blank = basis.square().sum((1, 2), keepdim=True) == 0
-    return torch.where(is_blank, cosine_basis(*basis.shape[1:], basis), basis)  # type: ignore[call-arg, misc]
-
-
-def precise(tensor: Tensor) -> Tensor:
-    """Cholesky QR squares the condition number, which float32 and TensorFloat-32 cannot bear."""
-    return tensor if tensor.device.type == "mps" else tensor.double()
-
-
 def orthonormalise(columns: Tensor) -> tuple[Tensor, Tensor]:
-    """Q and a lower triangular P with columns = Q Pᵀ, by Cholesky QR, which needs no host."""
-    lower = torch.linalg.cholesky_ex(columns.mT @ columns).L
+    """Q and a lower triangular P with columns = Q Pᵀ, by Cholesky QR, which needs no host.
+
+    It squares the condition number, so give it float64.
+    """
+    lower = torch.linalg.cholesky_ex(columns.mT.bmm(columns)).L
     return torch.linalg.solve_triangular(lower.mT, columns, upper=True, left=False), lower
 
 
@@ -49,13 +39,6 @@ def _trace(matrices: Tensor) -> Tensor:
 
 def _identity_like(matrices: Tensor) -> Tensor:
     return torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
-
-
-def _add_projection(total: Tensor, x: Tensor, basis: Tensor, scaled: Tensor, axis: int) -> Tensor:
-    """total += x multiplied along an axis by scaled · basisᵀ, which is symmetric."""
-    if axis == 1:
-        return total.baddbmm_(scaled, basis.mT.bmm(x))
-    return total.baddbmm_(x.bmm(basis), scaled.mT)
 
 
 def _averaged(old: Tensor, fresh: Tensor, is_known: Tensor, decay: float) -> Tensor:
@@ -71,6 +54,10 @@ class Factor(ABC):
         """Of the state for one matrix."""
 
     @abstractmethod
+    def root_numbers(self) -> int:
+        """How many numbers one matrix's root holds."""
+
+    @abstractmethod
     def side(self, groups: int) -> Side:
         """How the hooks sum a batch's samples for this factor."""
 
@@ -83,15 +70,19 @@ class Factor(ABC):
 
     @abstractmethod
     def refreshed(
-        self, state: Tensors, sums: Tensor, probe: Tensor | None, decay: float, dtype: torch.dtype
+        self, state: Tensors, sums: Tensor, probe: Tensor | None, decay: float
     ) -> Tensors:
-        """The state with a batch's sums averaged in. Roots may be finished in `dtype`."""
+        """The state with a batch's sums averaged in."""
+
+    def core(self, state: Tensors) -> Tensor | None:
+        """The square matrices whose damped inverse fourth root `root` needs, if any."""
+        return state["factor"]
 
     @abstractmethod
-    def whitener(
-        self, state: Tensors, axis: int, dtype: torch.dtype, twice: bool = False
-    ) -> Whiten:
-        """A function that multiplies x by the root, or by its square. It may overwrite x."""
+    def root(
+        self, state: Tensors, of_core: Tensor, axis: int, is_off: Tensor | None, twice: bool
+    ) -> Tensor:
+        """The root, or with `twice` its square. It whitens nothing where `is_off` is true."""
 
     @abstractmethod
     def multiply(self, state: Tensors, x: Tensor, axis: int) -> Tensor:
@@ -108,7 +99,10 @@ class DenseFactor(Factor):
         return str(self.size)
 
     def shapes(self) -> Shapes:
-        return dict.fromkeys(("factor", "root"), (self.size, self.size))
+        return {"factor": (self.size, self.size)}
+
+    def root_numbers(self) -> int:
+        return self.size**2
 
     def side(self, groups: int) -> Side:
         return Side(groups, self.size, self.size)
@@ -121,20 +115,18 @@ class DenseFactor(Factor):
         return 2 * samples * self.size**2 + 8 * (rounds - 1) * self.size**3
 
     def refreshed(
-        self, state: Tensors, sums: Tensor, probe: Tensor | None, decay: float, dtype: torch.dtype
+        self, state: Tensors, sums: Tensor, probe: Tensor | None, decay: float
     ) -> Tensors:
         fresh, old = sums[:, 0], state["factor"]
-        factor = _averaged(old, fresh * (self.size / _trace(fresh)), _trace(old) > 0, decay)
-        rounds = rounds_for(self.size, DAMPING, factor.dtype)
-        root = inverse_fourth_root(factor, DAMPING, rounds, dtype)
-        return {"factor": factor, "root": root - _identity_like(root)}
+        return {
+            "factor": _averaged(old, fresh * (self.size / _trace(fresh)), _trace(old) > 0, decay)
+        }
 
-    def whitener(
-        self, state: Tensors, axis: int, dtype: torch.dtype, twice: bool = False
-    ) -> Whiten:
-        root = state["root"] + _identity_like(state["root"])
-        root = (root.bmm(root) if twice else root).to(dtype)
-        return root.bmm if axis == 1 else lambda x: x.bmm(root)
+    def root(
+        self, state: Tensors, of_core: Tensor, axis: int, is_off: Tensor | None, twice: bool
+    ) -> Tensor:
+        root = of_core if is_off is None else _identity_like(of_core).where(is_off, of_core)
+        return root.bmm(root) if twice else root
 
     def multiply(self, state: Tensors, x: Tensor, axis: int) -> Tensor:
         factor = state["factor"].to(x.dtype)
@@ -155,8 +147,10 @@ class LowRankFactor(Factor):
         return f"{self.size} at rank {self.rank}"
 
     def shapes(self) -> Shapes:
-        square = self.rank, self.rank
-        return {"basis": (self.size, self.rank), "factor": square, "root": square}
+        return {"basis": (self.size, self.rank), "factor": (self.rank, self.rank)}
+
+    def root_numbers(self) -> int:
+        return self.rank**2
 
     def side(self, groups: int) -> Side:
         return SketchedSide(groups, self.size, self.rank)
@@ -168,45 +162,45 @@ class LowRankFactor(Factor):
         return (4 * samples + 12 * self.rank) * self.size * self.rank + 50 * self.rank**3
 
     def probe(self, state: Tensors) -> Tensor:
-        return started(state["basis"])
+        basis = state["basis"]
+        return basis.where(basis.any((1, 2), True), cosine_basis(self.size, self.rank, basis))
 
     def _rest(self, core: Tensor) -> Tensor:
         """The mean eigenvalue outside the basis, since all of them sum to `size`."""
         return (self.size - _trace(core)).clamp_min(0) / (self.size - self.rank)
 
     def refreshed(
-        self, state: Tensors, sums: Tensor, probe: Tensor | None, decay: float, dtype: torch.dtype
+        self, state: Tensors, sums: Tensor, probe: Tensor | None, decay: float
     ) -> Tensors:
         if probe is None:
             probe = cosine_basis(self.size, self.rank, sums).repeat(len(sums), 1, 1)
         fresh = sums[:, 0, :-1].mT * (self.size / sums[:, 0, -1].sum(1).view(-1, 1, 1))
-        is_known = state["basis"].square().sum((1, 2), keepdim=True) > 0
+        is_known, wide = state["basis"].any((1, 2), True), widest_dtype(sums.device)
         image = _averaged(self.multiply(state, probe, 1), fresh, is_known, decay)
         # The damped factor is the one approximated, as it has full rank however small the batch.
-        image, probe = precise(image.add_(probe, alpha=DAMPING)), precise(probe)
+        image, probe = image.add_(probe, alpha=DAMPING).to(wide), probe.to(wide)
         basis, lower = orthonormalise(image)
         half = torch.linalg.solve_triangular(
-            torch.linalg.cholesky_ex(probe.mT @ image).L, lower, upper=False
+            torch.linalg.cholesky_ex(probe.mT.bmm(image)).L, lower, upper=False
         )
-        core = (half.mT @ half - DAMPING * _identity_like(half)).to(sums.dtype)
-        rounds = rounds_for(self.size, DAMPING, core.dtype)
-        root = inverse_fourth_root(core, DAMPING, rounds, core.dtype)
-        root = root * (self._rest(core) + DAMPING).pow(0.25) - _identity_like(root)
-        return {"basis": basis.to(sums.dtype), "factor": core, "root": root}
+        core = _identity_like(half).baddbmm(half.mT, half, beta=-DAMPING)
+        return {"basis": basis.to(sums.dtype), "factor": core.to(sums.dtype)}
 
-    def whitener(
-        self, state: Tensors, axis: int, dtype: torch.dtype, twice: bool = False
-    ) -> Whiten:
-        root, basis = state["root"], state["basis"].to(dtype)
-        root = root.baddbmm(root, root, beta=2) if twice else root
-        scaled = basis.bmm(root.to(dtype))
-        return lambda x: _add_projection(x, x, basis, scaled, axis)
+    def root(
+        self, state: Tensors, of_core: Tensor, axis: int, is_off: Tensor | None, twice: bool
+    ) -> Tensor:
+        """The root is 1 + basis · change · basisᵀ, and this is the change."""
+        change = of_core * (self._rest(state["factor"]) + DAMPING).pow(0.25)
+        change = change.sub_(_identity_like(change))
+        change = change if is_off is None else change.masked_fill_(is_off, 0)
+        return change.baddbmm(change, change, beta=2) if twice else change
 
     def multiply(self, state: Tensors, x: Tensor, axis: int) -> Tensor:
         core, rest = state["factor"], self._rest(state["factor"])
         basis = state["basis"].to(x.dtype)
         scaled = basis.bmm((core - rest * _identity_like(core)).to(x.dtype))
-        return _add_projection(x * rest.to(x.dtype), x, basis, scaled, axis)
+        pair = (scaled, basis.mT.bmm(x)) if axis == 1 else (x.bmm(basis), scaled.mT)
+        return (x * rest.to(x.dtype)).baddbmm_(*pair)
 
 
 @dataclass(frozen=True)
@@ -219,6 +213,9 @@ class DiagonalFactor(Factor):
     def shapes(self) -> Shapes:
         return {"factor": (1, self.size)}
 
+    def root_numbers(self) -> int:
+        return self.size
+
     def side(self, groups: int) -> Side:
         return Side(groups, self.size, 1)
 
@@ -229,17 +226,21 @@ class DiagonalFactor(Factor):
         return 2 * samples * self.size
 
     def refreshed(
-        self, state: Tensors, sums: Tensor, probe: Tensor | None, decay: float, dtype: torch.dtype
+        self, state: Tensors, sums: Tensor, probe: Tensor | None, decay: float
     ) -> Tensors:
-        fresh, old = sums.view(-1, 1, self.size), state["factor"]
-        is_known = old.sum(2, keepdim=True) > 0
+        fresh, old = sums.reshape(-1, 1, self.size), state["factor"]
+        is_known = old.any(2, True)
         return {"factor": _averaged(old, fresh / fresh.mean(2, keepdim=True), is_known, decay)}
 
-    def whitener(
-        self, state: Tensors, axis: int, dtype: torch.dtype, twice: bool = False
-    ) -> Whiten:
-        root = (state["factor"] + DAMPING).pow(-0.5 if twice else -0.25).to(dtype)
-        return lambda x: x.mul_(root.mT if axis == 1 else root)
+    def core(self, state: Tensors) -> None:
+        return None
+
+    def root(
+        self, state: Tensors, of_core: Tensor, axis: int, is_off: Tensor | None, twice: bool
+    ) -> Tensor:
+        """A head over a vocabulary is whitened too, as this only evens out the tokens' counts."""
+        root = (state["factor"] + DAMPING).pow(-0.5 if twice else -0.25)
+        return root.mT if axis == 1 else root
 
     def multiply(self, state: Tensors, x: Tensor, axis: int) -> Tensor:
         factor = state["factor"].to(x.dtype)

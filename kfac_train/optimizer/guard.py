@@ -1,59 +1,144 @@
-"""What follows from a batch whose gradient is not finite. None of it waits for the device."""
+"""Keeping a bad batch from doing harm. None of it waits for the device."""
 
 import ctypes
+import math
+import warnings
 from collections import defaultdict
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from kfac_train.curvature.caller import warn
+from kfac_train.curvature import batching
+from kfac_train.optimizer.ranks import have_drifted
+from kfac_train.optimizer.tensors import Tensors, widest_dtype
 
-SKIPS = "skips"
+if TYPE_CHECKING:
+    from kfac_train.optimizer.plan import Plan
+
+# The first parameter's state keeps these for the whole optimizer. The first has four counts: all
+# skipped steps, those in a row, a loss scaler's in a row, and steps in which replicas differed.
+SKIPS, USUAL_NORM = "skips", "usual_gradient_norm"
+SKIP_COUNTS = 4
 MAX_SKIPS_IN_A_ROW = 10
 # A loss scaler skips as a matter of course, but after this many its scale has fallen by 2^100.
 MAX_SCALER_SKIPS_IN_A_ROW = 100
+# A gradient is clipped to this many times the usual norm, so that no batch can flood the moments.
+# The usual norm is a running mean that gives this weight to each clipped one.
+MAX_OUTLIER, FRESH_NORM = 10.0, 0.1
+# The limit stays within these bounds, so that the moments' squares fit in float32.
+NORM_LIMITS = 1e-10, 1e15
+# The `stacklevel` of the user's line in `KFACOptimizer.step`, past torch's three wrappers.
+CALLER_OF_STEP = 5
 # Larger buffers are masks and tables, and too costly to copy in every step.
 MAX_BUFFER_ELEMENTS = 1 << 16
 
 
-class SkipCounter:
-    """Counts skipped steps, warns of the first, and raises after many in a row.
+class Screening(NamedTuple):
+    # 1 if the step is to be taken, and 0 if it is to be skipped.
+    is_sound: Tensor
+    # What the gradient is to be multiplied by, or `None` if that is known to be 1.
+    factor: Tensor | None
+    # The gradient's norm after that.
+    norm: Tensor
 
-    The state holds three counts: all skips, those in a row, and a loss scaler's in a row.
-    They reach the host by a copy that nothing waits for, so the host acts on them a little later.
+
+def _norms(plan: "Plan", gradients: Sequence[Tensor | None], dtype: torch.dtype | None) -> Tensor:
+    """One for each parameter that has a gradient."""
+    device, norms = plan.layout.device, []
+    for span in plan.spans_of_one_type:
+        if own := [gradient for gradient in gradients[span] if gradient is not None]:
+            wide = dtype or (torch.float32 if own[0].itemsize == 2 else None)
+            norms.append(torch.stack(torch._foreach_norm(own, 2, dtype=wide)).to(device))
+    return torch.cat(norms) if len(norms) > 1 else norms[0]
+
+
+def screen(
+    plan: "Plan",
+    gradients: Sequence[Tensor | None],
+    state: Tensors,
+    loss_scale: Tensor | None,
+    found_inf: Tensor | None,
+) -> Screening:
+    """Decide whether to skip the step and how far to clip it, and keep count in `state`."""
+    usual, counts, layout = state[USUAL_NORM][0], state[SKIPS], plan.layout
+    # Squares of a finite gradient may overflow in float32. A CPU is slow in float64, but can look.
+    is_on_host, wide = batching.is_on_host(usual), widest_dtype(layout.device)
+    norms = _norms(plan, gradients, None if is_on_host else wide)
+    norm = torch.linalg.vector_norm(norms)
+    if is_on_host and not 1e-15 < norm.item() < math.inf:
+        norm = torch.linalg.vector_norm(norms := _norms(plan, gradients, wide))
+    if plan.shards:  # FSDP ranks hold different shards, so they must all-reduce the norm.
+        norm = plan.shards.sum_numbers(norm.to(wide).square()).div_(plan.copies_of_shards).sqrt_()
+
+    norm = norm.to(usual.device)
+    is_sound = norm < math.inf
+    if found_inf is not None:
+        is_sound &= found_inf.to(usual.device).view(()) == 0
+    if plan.replicas:
+        present = [index for index, own in enumerate(gradients) if own is not None]
+        by_parameter = norms.new_zeros(len(gradients))
+        by_parameter[batching.to_device(present, norms.device, torch.long)] = norms
+        has_drifted = have_drifted(plan.replicas, by_parameter, gradients[present[-1]])  # type: ignore[arg-type]
+        counts[3].add_(has_drifted)
+        is_sound &= ~has_drifted
+    is_sound = is_sound.to(usual.dtype)
+    skip = torch.rsub(is_sound, 1)
+    counts[2 if found_inf is not None else slice(2)].add_(skip)
+    counts[1:3].mul_(skip)
+
+    is_known = usual > 0
+    limit = usual.mul(MAX_OUTLIER).where(is_known, math.inf).clamp_(*NORM_LIMITS)
+    clipped = (norm if loss_scale is None else norm / loss_scale.to(norm).view(())).fmin(limit)
+    usual.lerp_(clipped.to(usual.dtype), is_sound.mul(FRESH_NORM).where(is_known, is_sound))
+    factor = clipped.div(norm).nan_to_num_(0).mul_(is_sound).to(usual.dtype)
+    is_needed = not is_on_host or factor.item() != 1
+    return Screening(is_sound, factor if is_needed else None, clipped.to(usual.dtype))
+
+
+class SkipAlarm:
+    """Warns of the first skipped step, and raises after many in a row.
+
+    The counts reach the host by a copy that nothing waits for, so a GPU's are read a little later.
     """
 
     def __init__(self) -> None:
         self._host: Tensor | None = None
         self._has_warned = False
 
-    def count(self, counts: Tensor, skip: Tensor, is_expected: bool) -> None:
-        """A skip is expected when a loss scaler is in use."""
-        skip = skip.to(counts)
-        counts[2 if is_expected else slice(2)].add_(skip)
-        counts[1:].mul_(skip)
+    def check(self, counts: Tensor) -> None:
         if counts.is_meta:
             return
         if self._host is None:
             self._host = torch.zeros(
-                3, dtype=torch.float32, device="cpu", pin_memory=counts.is_cuda
+                SKIP_COUNTS, dtype=torch.float32, device="cpu", pin_memory=counts.is_cuda
             )
-        self._host.copy_(counts, non_blocking=True)
+        self._host.copy_(counts, non_blocking=counts.device.type in batching.COPIES_WITHOUT_WAITING)
         # The memory is read as it is, whether or not the copy has arrived.
-        _, in_a_row, by_scaler = (ctypes.c_float * 3).from_address(self._host.data_ptr())
+        memory = (ctypes.c_float * SKIP_COUNTS).from_address(self._host.data_ptr())
+        _, in_a_row, by_scaler, drifts = memory
+        if drifts:
+            counts[3].zero_()
+            raise RuntimeError(
+                "the ranks had the same gradient at first, so they share KFACOptimizer's work, but "
+                "their gradients now differ. No such step was taken. If each rank trains its own "
+                "copy of the model, as in local SGD, give each a process_group of its own."
+            )
         if in_a_row >= MAX_SKIPS_IN_A_ROW or by_scaler >= MAX_SCALER_SKIPS_IN_A_ROW:
             raise FloatingPointError(
                 f"the gradient was not finite in the last {max(in_a_row, by_scaler):.0f} steps, so "
-                "KFACOptimizer skipped them all and the model is not learning. Look for NaN in the "
-                "data, or find the operation with torch.autograd.set_detect_anomaly(True)."
+                "KFACOptimizer skipped them all and the model is not learning. The data may hold "
+                "NaN, or an operation of the model or the loss may overflow at the present "
+                "weights. torch.autograd.set_detect_anomaly(True) finds the operation."
             )
         if in_a_row and not self._has_warned:
             self._has_warned = True
-            warn(
+            warnings.warn(
                 "KFACOptimizer skipped a step whose gradient was not finite. report() counts such "
-                f"steps, and {MAX_SKIPS_IN_A_ROW} in a row raise an error."
+                f"steps, and {MAX_SKIPS_IN_A_ROW} in a row raise an error.",
+                stacklevel=CALLER_OF_STEP + 1,
             )
 
 
@@ -81,7 +166,10 @@ class BufferGuard:
     def _follow_buffers(self) -> None:
         """Buffers are replaced when a model is moved or cast. Their good values carry over."""
         buffers: list[Any] = [table.get(name) for table, name, _ in self._places]
-        addresses = [b.data_ptr() if _is_plain(b) else None for b in buffers]
+        addresses = [
+            b.data_ptr() if type(b) is Tensor and b.layout == torch.strided else None
+            for b in buffers
+        ]
         if addresses == self._addresses:
             return
         known = {i: part for batch in self._batches for i, part in zip(batch.places, batch.parts)}
@@ -96,14 +184,15 @@ class BufferGuard:
             parts = list(good.split([len(view) for view in views]))
             self._batches.append(_BufferBatch(places, views, good, parts, is_norm))
 
-    def repair(self, skip: Tensor) -> None:
+    def repair(self, is_sound: Tensor) -> None:
         """Put back the last step's values in place of those that are not finite."""
-        self._follow_buffers()
+        if self._places:
+            self._follow_buffers()
         for batch in self._batches:
             now = torch.cat(batch.views)
-            is_kept = now.isfinite()
+            is_kept = now.abs() < math.inf
             if not batch.is_norm:  # Others may hold infinities on purpose, as observers do.
-                is_kept |= skip.to(now.device) == 0
+                is_kept |= is_sound.to(now.device) > 0
             torch.where(is_kept, now, batch.good, out=batch.good)
             torch._foreach_copy_(batch.views, batch.parts)
 
@@ -121,15 +210,15 @@ class _BufferBatch(NamedTuple):
 def _last_good(known: Tensor | None, view: Tensor) -> Tensor:
     if known is None or known.shape != view.shape or known.is_meta:
         return view
-    return known.to(view, non_blocking=known.is_cpu)
-
-
-def _is_plain(buffer: Any) -> bool:
-    return type(buffer) is Tensor and buffer.layout == torch.strided
+    return batching.sent_to(known, view.device).to(view.dtype) if known.is_cpu else known.to(view)
 
 
 def _can_guard(buffer: Any) -> bool:
-    if not (_is_plain(buffer) and buffer.is_floating_point()):
+    if (
+        type(buffer) is not Tensor
+        or buffer.layout != torch.strided
+        or not buffer.is_floating_point()
+    ):
         return False
     is_writable = buffer.is_contiguous() and not buffer.is_inference() and buffer.itemsize > 1
     return bool(is_writable and buffer.numel() <= MAX_BUFFER_ELEMENTS)

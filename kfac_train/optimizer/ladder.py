@@ -1,5 +1,7 @@
 """The ladder of ranks: which rule a matrix gets. It depends on shapes and the batch alone."""
 
+import bisect
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -9,11 +11,7 @@ import torch
 from kfac_train.curvature.factors import MAX_ROWS
 from kfac_train.curvature.layers.layer import Layer
 from kfac_train.optimizer.factors import DenseFactor, DiagonalFactor, Factor, LowRankFactor
-from kfac_train.optimizer.rules.embedding import EmbeddingRule
-from kfac_train.optimizer.rules.full_rank import FullRankRule
-from kfac_train.optimizer.rules.low_rank import LowRankRule
-from kfac_train.optimizer.rules.matrix import MatrixRule
-from kfac_train.optimizer.rules.muon import MuonRule
+from kfac_train.optimizer.rules import EMBEDDING, FULL, LOW, MUON, Rule
 
 FULL_RANK = 0
 RANKS = (256, 192, 128, 96, 64, 48, 32, 24, 16, 12, 8)
@@ -34,7 +32,7 @@ VOCABULARY = 20_000
 # Embeddings and heads over a vocabulary are large, and gain little from a higher rank.
 MAX_EMBEDDING_RANK = 8
 # The steps between refreshes, from each of these steps on.
-PERIODS = ((1000, 80), (200, 40), (0, 20))
+PERIODS = ((0, 20), (200, 40), (1000, 80))
 EARLY_REFRESHES = (1, 2, 4, 8)
 
 
@@ -45,10 +43,19 @@ class Rung(NamedTuple):
     max_dense: int  # The widest dense factor. It is 0 without curvature.
 
 
+def last_refresh(step: int, update_freq: int | None) -> int:
+    """The latest step up to this one at which a refresh is due.
+
+    Curvature changes fastest at the start, so some steps of the first period count too.
+    """
+    period = update_freq or PERIODS[bisect.bisect(PERIODS, (step, math.inf)) - 1][1]
+    if 0 < step < period:
+        return EARLY_REFRESHES[bisect.bisect(EARLY_REFRESHES, step) - 1]
+    return step - step % period
+
+
 def is_refresh_due(step: int, update_freq: int | None) -> bool:
-    """Curvature changes fastest at the start, so some steps of the first period count too."""
-    period = update_freq or next(period for start, period in PERIODS if step >= start)
-    return step % period == 0 or (step < period and step in EARLY_REFRESHES)
+    return last_refresh(step, update_freq) == step
 
 
 def is_stored_transposed(layer: Layer) -> bool:
@@ -75,7 +82,7 @@ def _factor(size: int, short: int, rung: Rung) -> Factor:
     return LowRankFactor(size, min(rank, size // 2))
 
 
-def rule_for(layer: Layer, rung: Rung) -> MatrixRule:
+def rule_for(layer: Layer, rung: Rung) -> Rule:
     short = min(layer.outputs, layer.inputs)
     outputs = _factor(layer.outputs, short, rung)
     inputs = _factor(layer.inputs, short, rung)
@@ -83,29 +90,30 @@ def rule_for(layer: Layer, rung: Rung) -> MatrixRule:
         inputs = DiagonalFactor(layer.inputs)
     is_transposed = is_stored_transposed(layer)
     rows, columns = (inputs, outputs) if is_transposed else (outputs, inputs)
-    shape, factors = (rows.size, columns.size), (rows, columns) if rung.max_dense else None
+    shape, factors = (rows.size, columns.size), (rows, columns) if rung.max_dense else ()
     neuron_axis = 1 if is_transposed == layer.is_embedding else 2
     if layer.is_embedding:
-        return EmbeddingRule(shape, neuron_axis, factors)
-    if factors is None:
-        return MuonRule(shape, neuron_axis, None)
+        return Rule(EMBEDDING, shape, neuron_axis, factors)
+    if not factors:
+        return Rule(MUON, shape, neuron_axis)
     if rung.rank == FULL_RANK:
-        return FullRankRule(shape, neuron_axis, factors)
-    return LowRankRule(shape, neuron_axis, factors, min(rung.rank, max(1, short // 2)))
+        return Rule(FULL, shape, neuron_axis, factors)
+    return Rule(LOW, shape, neuron_axis, factors, min(rung.rank, max(1, short // 2)))
 
 
-def flops_of(layer: Layer, rule: MatrixRule, samples: float) -> float:
+def flops_of(layer: Layer, rule: Rule, samples: float) -> float:
     """Of one step, with its share of a refresh."""
-    factors = rule.factors or ()
-    refresh = sum(factor.refresh_flops(samples) for factor in factors)
+    refresh = sum(factor.refresh_flops(samples) for factor in rule.factors)
     refresh += rule.whitening_flops()  # For the sensitivity.
-    return layer.groups * (rule.step_flops() + refresh / PERIODS[-1][1])
+    return layer.groups * (rule.step_flops() + refresh / PERIODS[0][1])
 
 
-def numbers_of(layer: Layer, rule: MatrixRule) -> int:
-    """In the rule's state, beside momentum."""
-    shapes = [rule.moment_shapes(), *(factor.shapes() for factor in rule.factors or ())]
-    return layer.groups * sum(rows * columns for own in shapes for rows, columns in own.values())
+def numbers_of(layer: Layer, rule: Rule) -> int:
+    """In the rule's state and roots, beside momentum."""
+    numbers = rule.neurons + min(rule.shape) * rule.rank
+    for factor in rule.factors:
+        numbers += factor.root_numbers() + sum(map(math.prod, factor.shapes().values()))
+    return layer.groups * numbers
 
 
 class Ladder:

@@ -1,6 +1,6 @@
-"""Which parameters take which rule, and the stacks that the matrices fall into."""
+"""Which parameters are trained, and which of them are matrices."""
 
-from collections import defaultdict
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 
 from kfac_train.curvature.layers.layer import Layer
-from kfac_train.curvature.ranks import Ranks
 from kfac_train.optimizer.attachment import Attachment, Groups, OptimizerSettings
-from kfac_train.optimizer.distributor import Distributor, ReplicaDistributor, ShardDistributor
 from kfac_train.optimizer.ladder import Ladder, Rung, is_table
 from kfac_train.optimizer.matrices import MatrixWeight
-from kfac_train.optimizer.stacks import WeightStack, build_stacks
 from kfac_train.optimizer.step_size import StepSize
 from kfac_train.optimizer.tensors import is_sharded, working_dtype
+
+_form_of = operator.attrgetter("dtype", "device")
 
 
 def _is_trained(parameter: Tensor) -> bool:
@@ -24,8 +23,12 @@ def _is_trained(parameter: Tensor) -> bool:
 
 
 def placement_of(groups: Groups) -> list[Any]:
-    """It changes when a parameter is moved, cast, laid out anew, frozen or thawed."""
-    return [[(p.dtype, p.device, p.stride(), _is_trained(p)) for p in g["params"]] for g in groups]
+    """It changes when a parameter is moved, cast, laid out anew, frozen, thawed or regrouped."""
+    return [
+        (number, _form_of(p), p.stride(), p.requires_grad or p.grad is not None)
+        for number, group in enumerate(groups)
+        for p in group["params"]
+    ]
 
 
 class Layout:
@@ -36,10 +39,7 @@ class Layout:
         self.group_of = {p: i for i, g in enumerate(groups) for p in g["params"] if _is_trained(p)}
         self.layers_of = {p: attachment.layers[p] for p in self.group_of if p in attachment.layers}
         self.layers: list[Layer] = [layer for own in self.layers_of.values() for layer in own]
-        self.vectors: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
-        for p, index in self.group_of.items():
-            if p not in self.layers_of:
-                self.vectors[index, p.dtype, p.device].append(p)
+        self.vectors = [p for p in self.group_of if p not in self.layers_of]
         max_dense = settings.max_factor_dim if settings.curvature else 0
         self.ladder = Ladder(
             list(self.layers_of.values()), max_dense, settings.max_rows, settings.full_rank
@@ -48,11 +48,10 @@ class Layout:
         self.device, self.dtype = first.device, working_dtype(first.dtype.to_real())
         self.weight_count = max(1, sum(p.numel() for p in self.group_of))
         self.is_sharded = any(map(is_sharded, self.group_of))
-        self.position = {weight: index for index, weight in enumerate(self.layers_of)}
+        # Matrices come first, and then vectors.
+        self.position = {p: index for index, p in enumerate([*self.layers_of, *self.vectors])}
         self.step_size = self._make_step_size()
         self.matrices: dict[Tensor, MatrixWeight] = {}
-        self.replicas: Ranks | None = None
-        self._stacks: list[tuple[Distributor, list[WeightStack]]] | None = None
 
     def _make_step_size(self) -> StepSize:
         firsts = [layers[0] for layers in self.layers_of.values()]
@@ -76,30 +75,10 @@ class Layout:
         ]
         for weight in changed:
             self.matrices[weight] = matrix = MatrixWeight(self.layers_of[weight], rungs[weight])
-            self._stacks = None
-            for layer, piece in zip(matrix.layers, matrix.pieces):
-                if piece.rule.factors:
+            for piece in matrix.pieces:
+                for layer in piece.layers if piece.rule.factors else ():
                     sides = tuple(piece.rule.factor_on(a).side(layer.groups) for a in piece.axes)
                     if sides != layer.sides:
                         layer.input_side, layer.output_side = sides
                         self._attachment.statistics[layer].drop_sums()
         return bool(changed)
-
-    def share_among(self, replicas: Ranks | None) -> None:
-        """Share the arithmetic among ranks that hold the same whole weights and gradients."""
-        if replicas is not self.replicas:
-            self.replicas, self._stacks = replicas, None
-
-    def stacks(self) -> list[tuple[Distributor, list[WeightStack]]]:
-        if self._stacks is None:
-            by_mesh = defaultdict(list)
-            for weight, matrix in self.matrices.items():
-                by_mesh[getattr(weight, "device_mesh", None)].append(matrix)
-            self._stacks = []
-            for mesh, members in by_mesh.items():
-                distributor = ShardDistributor(mesh) if mesh is not None else Distributor()
-                if mesh is None and self.replicas:
-                    distributor = ReplicaDistributor(self.replicas)
-                stacks = build_stacks(members, self.group_of, distributor.size)
-                self._stacks.append((distributor, stacks))
-        return self._stacks

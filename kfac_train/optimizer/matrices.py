@@ -1,10 +1,5 @@
-"""A weight as the matrices that rules work on, and the layout of their state.
+"""A weight as the matrices that rules work on, and the form of their state."""
 
-A weight's factors are packed into one tensor of its state, and its moments into another. So a stack
-of weights is gathered, sent and saved in a few operations, whatever its rule.
-"""
-
-import functools
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -13,84 +8,82 @@ import torch
 from torch import Tensor
 
 from kfac_train.curvature.layers.layer import Layer
-from kfac_train.optimizer.factors import Shapes, Tensors
 from kfac_train.optimizer.ladder import Rung, is_stored_transposed, rule_for
-from kfac_train.optimizer.rules.matrix import MatrixRule
+from kfac_train.optimizer.rules import Rule
+from kfac_train.optimizer.tensors import Tensors, dense_like
 
-FACTORS, MOMENTS = "factors", "moments"
+# The entries of the state that each piece of a weight has.
+NEURONS, SINGULAR_VECTORS, FACTORS = "neurons", "singular_vectors", "factors"
+PIECE_ENTRIES = NEURONS, SINGULAR_VECTORS, FACTORS
 
 
 @dataclass(frozen=True)
-class Packing:
-    """Where some named matrices lie in a packed tensor. Each is there once for each group."""
+class FactorSlot:
+    """How one matrix's factors lie in its stretch of the state, which has `rows` × `columns`.
 
-    start: int
-    groups: int
-    shapes: tuple[tuple[str, tuple[int, int]], ...]
+    The first number is 1 for a matrix that gives the model's output. The rows follow from the
+    matrix's shape alone, so that ranks can shard the state of any rung alike.
+    """
 
-    @property
-    def end(self) -> int:
-        return self.start + self.groups * sum(math.prod(shape) for _, shape in self.shapes)
+    rows: int
+    columns: int
+    # For each axis, each tensor's name, shape and start.
+    places: tuple[tuple[tuple[str, tuple[int, int], int], ...], ...]
 
-    def views(self, packed: Tensor) -> Tensors:
-        """From a stack of packed tensors, views shaped (weights, groups, rows, columns)."""
-        return self._views(packed, (len(packed), self.groups))
+    @classmethod
+    def of(cls, rule: Rule) -> "FactorSlot":
+        end, places = 1, []
+        for factor in rule.factors:
+            own = []
+            for name, shape in factor.shapes().items():
+                own.append((name, shape, end))
+                end += math.prod(shape)
+            places.append(tuple(own))
+        rows = math.isqrt(math.prod(rule.shape)) // 4 + 1
+        return cls(rows, math.ceil(end / rows), tuple(places))
 
-    def _views(self, packed: Tensor, batch: tuple[int, ...]) -> Tensors:
-        views, start, stride = {}, int(packed.storage_offset()) + self.start, packed.stride(0)
-        for name, (rows, columns) in self.shapes:
-            strides = (stride, rows * columns)[: len(batch)]
-            views[name] = packed.as_strided((*batch, rows, columns), (*strides, columns, 1), start)
-            start += self.groups * rows * columns
+    def views(self, slots: Tensor, axis: int) -> Tensors:
+        """From (B, rows × columns), one factor's tensors as views shaped (B, ·, ·)."""
+        count, stride, offset = len(slots), slots.stride(0), slots.storage_offset()
+        views = {}
+        for name, shape, start in self.places[axis - 1]:
+            views[name] = slots.as_strided((count, *shape), (stride, shape[1], 1), offset + start)
         return views
-
-    def read(self, packed: Tensor) -> Tensors:
-        """Shaped (weights × groups, rows, columns)."""
-        if self.groups == 1:
-            return self._views(packed, (packed.shape[0],))
-        return {name: view.flatten(0, 1) for name, view in self.views(packed).items()}
-
-    def write(self, packed: Tensor, values: Tensors, where: Tensor) -> None:
-        """Only for the matrices that `where` picks."""
-        batch = (packed.shape[0], self.groups) if self.groups > 1 else (packed.shape[0],)
-        for name, view in self._views(packed, batch).items():
-            torch.where(where.view(*batch, 1, 1), values[name].reshape(view.shape), view, out=view)
 
 
 @dataclass(frozen=True)
 class Piece:
-    """One matrix of a weight, or one for each group. A fused projection has several pieces."""
+    """Matrices of one shape in a weight: its groups, or the equal parts of a fused projection."""
 
-    rule: MatrixRule
+    layers: tuple[Layer, ...]
+    rule: Rule
     # The axis of the matrices that counts the layer's inputs: 1 or 2.
     input_axis: int
-    # The size, strides and offset of the piece in the weight's memory.
-    window: tuple[tuple[int, ...], tuple[int, ...], int]
-    # Whether the weight's memory is just these matrices, one after the other.
-    is_whole_weight: bool
-    factors: dict[int, Packing]
-    moments: Packing
+    # The size, strides and offset of the matrices in the weight's memory. It is `None` if that
+    # memory is just the matrices, one after the other.
+    window: tuple[tuple[int, ...], tuple[int, ...], int] | None
+    # It ends the names of the piece's entries in the state, where a weight has several pieces.
+    suffix: str
+
+    @property
+    def count(self) -> int:
+        return len(self.layers) * self.layers[0].groups
 
     @property
     def axes(self) -> tuple[int, int]:
         """Of the layer's inputs and of its outputs, in the order of its factors A and G."""
         return self.input_axis, 3 - self.input_axis
 
-    def _view(self, stack: Tensor) -> Tensor:
-        size, strides, offset = self.window
-        start = int(stack.storage_offset()) + offset
-        return stack.as_strided((len(stack), *size), (stack.stride(0), *strides), start)
-
-    def read(self, stack: Tensor) -> Tensor:
-        """From a stack of whole weights, as (weights × groups, rows, columns)."""
-        if self.is_whole_weight:
-            return stack.view(-1, *self.rule.shape)
-        copy = self._view(stack).clone(memory_format=torch.contiguous_format)
-        return copy.view(-1, *self.rule.shape)
-
-    def write(self, stack: Tensor, matrices: Tensor) -> None:
-        view = self._view(stack)
-        view.copy_(matrices.view(view.shape))
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of the entries of the state that its rule needs. Each can be sharded by its rows."""
+        rule, count = self.rule, self.count
+        shapes: dict[str, tuple[int, ...]] = {NEURONS: (count * rule.neurons,)}
+        if rule.rank:
+            shapes[SINGULAR_VECTORS] = count * min(rule.shape), rule.rank
+        if rule.factors:
+            slot = FactorSlot.of(rule)
+            shapes[FACTORS] = count * slot.rows, slot.columns
+        return shapes
 
 
 class MatrixWeight:
@@ -99,47 +92,26 @@ class MatrixWeight:
     def __init__(self, layers: Sequence[Layer], rung: Rung) -> None:
         self.layers, self.rung, self.weight = layers, rung, layers[0].weight
         self.dense = dense_like(self.weight)
-        self.pieces: list[Piece] = []
-        self.numbers = {FACTORS: 0, MOMENTS: 0}
-        for layer in layers:
-            rule, view = rule_for(layer, rung), layer.view(self.dense)
-            is_transposed = is_stored_transposed(layer)
-            view = view.mT if is_transposed else view
-            factors = {
-                axis: self._pack(FACTORS, layer, factor.shapes())
-                for axis, factor in enumerate(rule.factors or (), 1)
-            }
-            window = tuple(view.shape), view.stride(), int(view.storage_offset())
-            moments = self._pack(MOMENTS, layer, rule.moment_shapes())
-            self.pieces.append(
-                Piece(
-                    rule,
-                    1 if is_transposed else 2,
-                    window,
-                    view.is_contiguous() and len(layers) == 1,
-                    factors,
-                    moments,
-                )
-            )
+        is_even = all(x.view_shape == layers[0].view_shape and x.groups == 1 for x in layers)
+        parts = [layers] if is_even else [[layer] for layer in layers]
+        self.pieces = [
+            self._piece(part, f"_{number}" * (len(parts) > 1)) for number, part in enumerate(parts)
+        ]
+        # Weights of one form can share their operations.
+        self.form: Hashable = tuple(
+            (p.rule, p.input_axis, p.layers[0].groups, p.window) for p in self.pieces
+        )
 
-    def _pack(self, name: str, layer: Layer, shapes: Shapes) -> Packing:
-        packing = Packing(self.numbers[name], layer.groups, tuple(shapes.items()))
-        self.numbers[name] = packing.end
-        return packing
-
-    def packed_shape(self, name: str) -> tuple[int, int]:
-        """Its rows follow from the weight's shape alone, so that ranks can shard any rung alike."""
-        rows = math.isqrt(self.dense.numel()) // 4 + 1
-        return rows, max(1, math.ceil(self.numbers[name] / rows))
-
-    @functools.cached_property
-    def form(self) -> Hashable:
-        """Weights with the same form can be stacked."""
-        weight, pieces = self.weight, [(p.rule, p.window, p.input_axis) for p in self.pieces]
-        placement = weight.dtype, weight.device, getattr(weight, "placements", None)
-        return *placement, self.dense.shape, self.dense.stride(), *pieces
-
-
-def dense_like(weight: Tensor) -> Tensor:
-    """A meta tensor of the whole weight's shape, with its order of strides and no gaps."""
-    return torch.empty_like(torch.empty_strided(weight.shape, weight.stride(), device="meta"))
+    def _piece(self, layers: Sequence[Layer], suffix: str) -> Piece:
+        is_transposed = is_stored_transposed(layers[0])
+        first, *others = (layer.view(self.dense) for layer in layers)
+        first = first.mT if is_transposed else first
+        size, strides, offset = tuple(first.shape), first.stride(), int(first.storage_offset())
+        if others:
+            size = len(layers), *size[1:]
+            strides = int(others[0].storage_offset()) - offset, *strides[1:]
+        view = torch.empty_strided(size, strides, device="meta")
+        is_whole = view.is_contiguous() and view.numel() == self.dense.numel()
+        window = None if is_whole else (size, strides, offset)
+        rule = rule_for(layers[0], self.rung)
+        return Piece(tuple(layers), rule, 1 if is_transposed else 2, window, suffix)

@@ -2,6 +2,7 @@
 
 import math
 import sys
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,20 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from kfac_train.curvature.caller import warn
 from kfac_train.curvature.factors import MAX_FACTOR_DIM, MAX_ROWS
-from kfac_train.curvature.stacks import compiled
-from kfac_train.optimizer import arguments, modules, saving, schedule, state, step_size
+from kfac_train.optimizer import arguments, checkpoint, migration, modules, schedule, state
 from kfac_train.optimizer.attachment import OptimizerSettings, WatchedList, identity_of
 from kfac_train.optimizer.binding import Binding
-from kfac_train.optimizer.gradients import is_empty_step, screen_gradients
-from kfac_train.optimizer.guard import SkipCounter
-from kfac_train.optimizer.layout import Layout
-from kfac_train.optimizer.loading import take_states
+from kfac_train.optimizer.guard import CALLER_OF_STEP, SkipAlarm
 from kfac_train.optimizer.report import OptimizerReport, build_report
-from kfac_train.optimizer.rules.matrix import MatrixRule
-from kfac_train.optimizer.scales import SCALES
-from kfac_train.optimizer.step import Step
+from kfac_train.optimizer.sizes import DEFAULT_WEIGHT_DECAY
 
 
 class KFACOptimizer(torch.optim.Optimizer):
@@ -39,11 +33,14 @@ class KFACOptimizer(torch.optim.Optimizer):
     Args:
         model: A model, which may be compiled, wrapped in DDP or sharded with `fully_shard`. Or
             parameters or groups, as for any torch optimizer.
-        lr: A rate, as for AdamW. By default the steps are sized from curvature.
+        lr: A rate, as for AdamW. By default, or with 1.0, the steps are sized from curvature, and
+            whatever is later written to a group's `lr` gives only the schedule's shape.
         betas: The decay of momentum, and of second moments.
         eps: For AdamW's steps.
         weight_decay: As for AdamW. By default it is 0.01 with a rate, and is chosen without one.
         total_steps: The length of the run. With it, the warm-up and the decay need no scheduler.
+        step_scale: It multiplies the step. A group may have its own.
+        auto_lr: Whether to size the steps from curvature even though a rate is given.
         params: Parameters or groups, if `model` is a model and they are not simply all of its own.
         full_rank: Whether to put every matrix on the top rung, however small the batch.
         update_freq: Steps between refreshes of the factors. By default it rises during the run.
@@ -53,10 +50,10 @@ class KFACOptimizer(torch.optim.Optimizer):
         max_factor_dim: A wider factor is kept at a low rank.
         skip_layers: Regular expressions searched for in module names and class names. What they
             match takes AdamW's step.
-        compile: Whether to compile the matrices' directions.
+        cuda_graph: Whether to replay the steps between refreshes as a CUDA graph.
+        foreach, fused, capturable: AdamW's choices of kernel, which have no effect here.
+        amsgrad, maximize, differentiable: AdamW's options, which must be `False`.
     """
-
-    _diagnostics: dict[str, float]
 
     def __init__(
         self,
@@ -67,6 +64,8 @@ class KFACOptimizer(torch.optim.Optimizer):
         weight_decay: float | None = None,
         *,
         total_steps: int | None = None,
+        step_scale: float = 1.0,
+        auto_lr: bool = False,
         params: ParamsT | None = None,
         full_rank: bool = False,
         update_freq: int | None = None,
@@ -75,7 +74,13 @@ class KFACOptimizer(torch.optim.Optimizer):
         max_rows: int | None = MAX_ROWS,
         max_factor_dim: int = MAX_FACTOR_DIM,
         skip_layers: Iterable[str] | None = None,
-        compile: bool = False,
+        cuda_graph: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+        amsgrad: bool = False,
+        maximize: bool = False,
+        differentiable: bool = False,
     ) -> None:
         model, parameters = arguments.split_model_and_parameters(model, params)
         arguments.check_counts(
@@ -92,13 +97,22 @@ class KFACOptimizer(torch.optim.Optimizer):
             max_rows=max_rows,
             max_factor_dim=max_factor_dim,
             skip_layers=[skip_layers] if isinstance(skip_layers, str) else list(skip_layers or ()),
-            compile=compile,
+            cuda_graph=cuda_graph,
         )
-        lr = schedule.NOMINAL_LR if lr is None else lr
-        if weight_decay is None and schedule.is_named(schedule.GROUP_DEFAULTS | {"lr": lr}):
-            weight_decay = step_size.DEFAULT_WEIGHT_DECAY
-        defaults = {"lr": lr, "betas": tuple(betas), "eps": eps, "weight_decay": weight_decay}
+        defaults: dict[str, Any] = {
+            "lr": schedule.NOMINAL_LR if lr is None else lr,
+            "betas": tuple(betas),
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "step_scale": step_scale,
+            "auto_lr": auto_lr,
+        }
+        refused = {"amsgrad": amsgrad, "maximize": maximize, "differentiable": differentiable}
+        arguments.check_group(defaults | refused)
+        if weight_decay is None and not schedule.asks_for_automatic(defaults):
+            defaults["weight_decay"] = DEFAULT_WEIGHT_DECAY
         super().__init__(parameters, defaults)
+        schedule.decide_meanings(self.param_groups, self.defaults)
         self._start(model, settings, process_group)
         self._prepare_step()
 
@@ -107,38 +121,88 @@ class KFACOptimizer(torch.optim.Optimizer):
         """Take one step. With a process group, every rank must call it."""
         if self._is_closed:
             raise RuntimeError("this KFACOptimizer has been closed")
-        with torch.enable_grad():
-            loss = closure() if closure else None
+        loss = None
+        if closure:
+            with torch.enable_grad():
+                loss = closure()
         binding, groups, states = self._bind(), self.param_groups, self.state
-        attachment, layout, number = binding.attachment, binding.layout, state.steps_taken(states)
-        # `GradScaler.step` sets these two for the length of the call.
-        scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        layout, number = binding.layout, state.steps_taken(states)
+        self._refuse_unsupported(binding)
         device = "cpu" if layout.device.type == "meta" else layout.device.type
         with torch.no_grad(), torch.autocast(device, enabled=False):
-            if not layout.group_of or (not number and is_empty_step(binding, groups)):
-                binding.keeper.conform(states)
+            if self._is_empty_step(binding, number):
+                binding.take_over(states)
                 return loss
-            skip, gradient_rms = screen_gradients(binding, self._process_group, scale, found_inf)
-            is_refresh = binding.choose_rungs(states, number)
-            for group in groups:
-                schedule.settle_meaning(group)
-            sizes = self._sizes(layout, number)
-
-            step = Step(attachment, layout, groups, states, sizes, skip, self._direction)
-            step.step_matrices(is_refresh, binding.ranks)
-            step.step_vectors(gradient_rms)
-            attachment.buffers.repair(skip)
-
-            state.count_step(layout, states, number + 1, skip)
-            self._keep_diagnostics(binding, step)
+            if not binding.knows_ranks:
+                binding.meet_ranks(self._process_group, states)
+            self._say_once(number)
+            schedule.note_rates(groups, number)
+            # `GradScaler.step` sets these two for the length of the call.
+            scaler = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+            skips = binding.step(groups, states, number, *scaler)
+            for parameter in layout.group_of:
+                states[parameter]["steps_taken"] = number + 1
             binding.arm_hooks(states, number + 1)
-            self._skips.count(state.skip_counts(layout, states), skip, found_inf is not None)
-        if number == self._settings.total_steps:
-            warn(
-                f"KFACOptimizer has gone past total_steps={number}, so its steps now stay at the "
-                "tiny size that they ended with. Give it the true length of the run."
-            )
+            self._alarm.check(skips)
         return loss
+
+    def _refuse_unsupported(self, binding: Binding) -> None:
+        attachment = binding.attachment
+        attachment.observer.refuse_join()
+        if binding.layout.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "KFACOptimizer.step() cannot be captured in a CUDA graph, whose replays would "
+                "never refresh the curvature. Call it outside your graph. With cuda_graph=True it "
+                "replays a graph of its own."
+            )
+        if self._had_modules and attachment.has_only_flat_parameters:
+            raise ValueError(
+                "KFACOptimizer's parameters were swapped for flat ones that belong to no layer, as "
+                "DeepSpeed's ZeRO does, so no matrix is left to precondition. DeepSpeed is not "
+                "supported. Shard with fully_shard (FSDP2), which saves the same memory."
+            )
+
+    def _is_empty_step(self, binding: Binding, number: int) -> bool:
+        """Whether a step has no gradients, or only serves to build the state.
+
+        `torch.distributed.checkpoint` builds a state by a step with no batch, at a rate of 0.
+        """
+        attachment, trained = binding.attachment, binding.layout.group_of
+        for parameter in trained:
+            if parameter.grad is not None:
+                return not number and not (
+                    any(own.samples_offered for own in attachment.statistics.values())
+                    or any(group["lr"] for group in self.param_groups)
+                )
+        if (
+            trained
+            and not number
+            and any(p.grad is not None for p in attachment.model.parameters())
+        ):
+            warnings.warn(
+                "none of KFACOptimizer's parameters is one that the model trains: make the "
+                "optimizer after adding adapters or assigning new weights.",
+                stacklevel=CALLER_OF_STEP + 1,
+            )
+        return not (trained and number)
+
+    def _say_once(self, number: int) -> None:
+        total_steps = self._settings.total_steps
+        if not number and any(map(schedule.was_assigned, self.param_groups)):
+            warnings.warn(
+                "a group's lr was changed before the first step. KFACOptimizer's rate is "
+                "automatic, so that gives only the schedule's shape and the ratios between groups. "
+                "To name a rate, give it to the constructor. auto_lr=True turns this message off.",
+                stacklevel=CALLER_OF_STEP + 1,
+            )
+        if total_steps and number >= total_steps and not self._is_past_end:
+            self._is_past_end = True
+            warnings.warn(
+                f"KFACOptimizer has taken {number} steps, and goes past total_steps={total_steps}. "
+                "Its steps now grow again, and will not decay at the end. Give it the length of "
+                "the whole run, with the steps of any state that you load.",
+                stacklevel=CALLER_OF_STEP + 1,
+            )
 
     @torch._disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -156,6 +220,7 @@ class KFACOptimizer(torch.optim.Optimizer):
             arguments.check_group(self.defaults | param_group)
         super().add_param_group(param_group)
         if "_settings" in vars(self):  # torch's constructor calls this method before we are set up.
+            schedule.decide_meanings(self.param_groups, self.defaults)
             self._prepare_step()
 
     def state_dict(self) -> dict[str, Any]:
@@ -163,7 +228,10 @@ class KFACOptimizer(torch.optim.Optimizer):
         binding = self._bind() if live and not self._is_closed else self._binding
         if binding is None:
             return super().state_dict()
-        exported = {p: saving.exported(binding.layout, p, own) for p, own in live.items()}
+        exported = {
+            p: checkpoint.exported(binding.layout, p, own) if isinstance(own, dict) else own
+            for p, own in live.items()
+        }
         self.state = defaultdict(dict, exported)
         try:
             return super().state_dict()
@@ -178,7 +246,9 @@ class KFACOptimizer(torch.optim.Optimizer):
         states: state.States = {}
 
         def set_aside(_: Any, final: dict[str, Any]) -> dict[str, Any]:
-            taken, rest = take_states(binding, self.param_groups, final)
+            taken, rest = checkpoint.take_states(
+                binding.attachment, binding.layout, self.param_groups, final
+            )
             states.update(taken)
             return rest
 
@@ -198,13 +268,12 @@ class KFACOptimizer(torch.optim.Optimizer):
 
         It is the median over the matrices. It waits for the device, so call it only to log.
         """
-        layout = self._bind().layout
-        if layout.device.type == "meta":
+        binding = self._bind()
+        if binding.layout.device.type == "meta":
             return math.nan
-        size = self._sizes(layout, state.steps_taken(self.state))[0]
-        if not layout.layers_of:
-            return float(size.rate * (1 if size.vector_length is None else size.vector_length))
-        return float(size.rate * size.matrix_lengths.median()) / step_size.ADAMW_LENGTH
+        return binding.sizes.rate_in_use(
+            self.param_groups, self.state, state.steps_taken(self.state)
+        )
 
     def report(self) -> OptimizerReport:
         """The rate in use, and each layer's rule and cost."""
@@ -221,12 +290,13 @@ class KFACOptimizer(torch.optim.Optimizer):
 
     def request_diagnostics(self) -> None:
         """Measure the coming step. Call it before the backward pass. It changes no result."""
-        self._bind().attachment.observer.timer.start()
-        self._diagnostics = {}
+        binding = self._bind()
+        binding.attachment.observer.timer.start()
+        binding.diagnostics = {}
 
     def diagnostics(self) -> dict[str, float]:
         """Angles, conditions, scales and times of the step last asked about."""
-        return dict(self._diagnostics)
+        return dict(self._binding.diagnostics) if self._binding else {}
 
     def close(self) -> None:
         """Take the hooks off the model. The state can still be saved."""
@@ -251,17 +321,20 @@ class KFACOptimizer(torch.optim.Optimizer):
         attached = state.pop("attached", None)
         super().__setstate__(state)
         if attached:
-            self._start(attached[0], OptimizerSettings(**attached[1]), None)
+            self.defaults = {"step_scale": 1.0, "auto_lr": False} | self.defaults
+            for group in self.param_groups:
+                group.update(migration.upgraded_group(group, self.defaults))
+            settings = {name: attached[1].get(name, False) for name in OptimizerSettings._fields}
+            self._start(attached[0], OptimizerSettings(**settings), None)
             # If the model's copy is not ready, `zero_grad` or `step` attaches to it later.
             if modules.are_copied(attached[0], self._parameters()):
                 self._prepare_step()
 
     def _start(self, model: nn.Module | None, settings: OptimizerSettings, group: Any) -> None:
         self._model, self._settings, self._process_group = model, settings, group
-        self._direction = compiled(_direction) if settings.compile else _direction
         self._binding: Binding | None = None
-        self._skips, self._is_closed = SkipCounter(), False
-        self._diagnostics = {}
+        self._alarm, self._is_closed, self._is_past_end = SkipAlarm(), False, False
+        self._had_modules = False
 
     def _parameters(self) -> list[Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
@@ -275,13 +348,16 @@ class KFACOptimizer(torch.optim.Optimizer):
         """Return the binding, brought up to date with the parameters and the state."""
         groups = self.param_groups
         for group in groups:  # Our own keys are not in `defaults`, which wrappers pass as keywords.
-            if not group.keys() >= schedule.GROUP_DEFAULTS.keys():
-                group.update(schedule.GROUP_DEFAULTS | group)
+            if group.get("lr_is_named") is None:
+                group.update(self.defaults | group)
+                schedule.decide_meanings(groups, self.defaults)
         if self._binding is None or self._binding.attachment.identity != identity_of(groups):
             self._unbind()
             self._binding = Binding(self._model, groups, self._settings)
             for group in groups:
                 group["params"] = WatchedList(group["params"], self._unbind)
+            attachment = self._binding.attachment
+            self._had_modules |= len(attachment.bare) < len(attachment.names)
             state.drop_resized(self._parameters(), self.state)
             if self._is_closed:
                 self._binding.attachment.close()
@@ -294,23 +370,6 @@ class KFACOptimizer(torch.optim.Optimizer):
         if self._is_closed or any(map(nn.parameter.is_lazy, self._parameters())):
             return
         binding = self._bind()
-        if any(state.parameter_states(self.state)):
-            binding.keeper.conform(self.state)
+        if any(self.state.get(parameter) for parameter in binding.layout.group_of):
+            binding.take_over(self.state)
         binding.arm_hooks(self.state, state.steps_taken(self.state))
-
-    def _sizes(self, layout: Layout, number: int) -> list[step_size.GroupSize]:
-        states = [self.state.get(weight, {}) for weight in layout.layers_of]
-        scales = [own.get(SCALES) for own in states]
-        limit = step_size.MAX_LENGTHENING if self._settings.curvature else 1.0
-        limit = min([limit, *(own.get("max_lengthening") or limit for own in states)])
-        total_steps = self._settings.total_steps
-        return layout.step_size.for_groups(self.param_groups, scales, number, total_steps, limit)
-
-    def _keep_diagnostics(self, binding: Binding, step: Step) -> None:
-        if (timer := binding.attachment.observer.timer).enabled:
-            seconds = {f"seconds/{name}": value for name, value in timer.seconds.items()}
-            self._diagnostics, timer.enabled = step.diagnostics | seconds, False
-
-
-def _direction(rule: MatrixRule, *tensors: Any) -> Any:
-    return rule.direction(*tensors)

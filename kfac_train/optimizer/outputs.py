@@ -77,13 +77,6 @@ class OutputMeter:
         rows = to_device([places.get(s, len(places)) for s in sources], device, torch.long)
         return shares.index_select(0, rows).view(2, -1).amax(0)
 
-    def are_heads(self, matrices: Sequence[Layer]) -> list[bool]:
-        """Whether each gives the output. A module with several matrices does not say which does."""
-        last = {reading.source for reading in self._readings() if reading.is_last}
-        counts = Counter(id(layer.kind.module) for layer in matrices)
-        last -= {module for module, count in counts.items() if count > 1}
-        return [not last.isdisjoint([id(x.kind.module), id(x.weight)]) for x in matrices]
-
     def _readings(self) -> list[Reading]:
         return self._by_kind[True] or self._by_kind[False]
 

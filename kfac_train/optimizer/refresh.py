@@ -1,79 +1,214 @@
-"""A refresh, in which a batch's statistics go into the factors."""
+"""A refresh, in which a batch's statistics go into the factors, the roots and the scales."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from statistics import median
 
 import torch
 from torch import Tensor
 
-from kfac_train.curvature.capture.statistics import Statistics
-from kfac_train.curvature.layers.layer import Layer
+from kfac_train.curvature.batching import to_device, true_float32
+from kfac_train.curvature.ranks import Ranks
 from kfac_train.curvature.stacks import stacked_sums
-from kfac_train.optimizer.factors import Tensors
-from kfac_train.optimizer.matrices import Piece
-from kfac_train.optimizer.rules.matrix import to_unit_norm
-from kfac_train.optimizer.stacks import WeightStack
+from kfac_train.optimizer import scales
+from kfac_train.optimizer.attachment import Attachment
+from kfac_train.optimizer.factors import DAMPING
+from kfac_train.optimizer.matrices import FACTORS
+from kfac_train.optimizer.outputs import Output
+from kfac_train.optimizer.plan import Bucket, Plan, Round
+from kfac_train.optimizer.roots import roots_of
+from kfac_train.optimizer.rules import EMBEDDING, Root
+from kfac_train.optimizer.scales import SCALES
+from kfac_train.optimizer.step import GRADIENT, STEP
+from kfac_train.optimizer.tensors import Tensors, plain, to_unit_norm
 
 FACTOR_DECAY = 0.5
+WEIGHTS = "weights"
+# Sums with a smaller trace than this have lost entries to underflow.
+SMALLEST_TRACE = 1e-30
 
 
-def hand_out_probes(
-    stack: WeightStack, factors: Tensor, statistics: Mapping[Layer, Statistics]
-) -> None:
+def make_roots(round: Round, factors: Tensor) -> None:
+    """From the factors of this rank's share. Roots keep their memory, as a CUDA graph needs."""
+    sides = [(b, axis) for b in round.own.buckets for axis in b.rule.whitened_axes]
+    states = [bucket.slot.views(bucket.slots(factors), axis) for bucket, axis in sides]
+    cores = {
+        index: core
+        for index, ((bucket, axis), state) in enumerate(zip(sides, states))
+        if (core := bucket.rule.factor_on(axis).core(state)) is not None
+    }
+    dims = [sides[index][0].rule.factor_on(sides[index][1]).size for index in cores]
+    with true_float32():
+        solved = dict(
+            zip(cores, roots_of(list(cores.values()), dims, DAMPING, round.product_dtype))
+        )
+    for index, ((bucket, axis), state) in enumerate(zip(sides, states)):
+        factor, is_embedding = bucket.rule.factor_on(axis), bucket.rule.kind == EMBEDDING
+        # A head's G is the covariance of the model's errors. Whitening by it would turn the step
+        # away from the largest errors.
+        is_off = None
+        if axis == bucket.piece.axes[1] and not is_embedding:
+            is_off = bucket.slots(factors)[:, :1, None] > 0
+        root = factor.root(state, solved.get(index, factors), axis, is_off, twice=is_embedding)
+        if (kept := next((own for own in bucket.roots if own.axis == axis), None)) is None:
+            matrix = torch.empty(root.shape, dtype=round.product_dtype, device=root.device)
+            bucket.roots.append(kept := Root(factor, axis, matrix))
+        kept.matrix.copy_(root)
+
+
+def hand_out_probes(plan: Plan, flats: Sequence[Tensors], attachment: Attachment) -> None:
     """Give the hooks what they need to sketch the low-rank factors of the coming batch."""
-    for number, piece in enumerate(stack.pieces):
-        own = [statistics[member.layers[number]] for member in stack.members]
-        for side, axis in enumerate(piece.axes):
-            probe = piece.rule.factor_on(axis).probe(piece.factors[axis].read(factors))
-            for target, part in zip(own, () if probe is None else probe.chunk(len(own))):
-                target.probes[side] = part
+    for round, state in zip(plan.rounds, flats):
+        if not any(bucket.has_bases for share in round.shares for bucket in share.buckets):
+            continue
+        wholes = round.distributor.to_all(round, FACTORS, state[FACTORS])
+        for share, factors in zip(round.shares, wholes):
+            for bucket in share.buckets:
+                for side, axis in enumerate(bucket.piece.axes):
+                    own = bucket.slot.views(bucket.slots(factors), axis)
+                    if (probe := bucket.rule.factor_on(axis).probe(own)) is not None:
+                        for layer, part in zip(bucket.layers, probe.chunk(len(bucket.layers))):
+                            attachment.statistics[layer].probes[side] = part
 
 
-def refresh_factors(
-    piece: Piece,
-    statistics: Sequence[Statistics],
-    factors: Tensor,
-    gradient: Tensor,
-    is_active: Tensor,
-    is_head: Tensor,
-) -> Tensor:
-    """Updates `factors` in place. Returns tr(A) · tr(G) for each matrix, or 0 without samples.
+class Refresh:
+    """It watches one step. Making it sums the batch's statistics over `ranks`."""
 
-    `is_head` is 1 for each weight that gives the model's output.
+    def __init__(
+        self,
+        plan: Plan,
+        attachment: Attachment,
+        ranks: Ranks | None,
+        betas: Sequence[float],
+        number: int,
+        old_scales: Tensor,
+        batches: int = 1,
+    ) -> None:
+        """The step's gradient may be of several `batches`, of which this optimizer saw only one."""
+        self._plan, self._attachment, self._betas, self._number = plan, attachment, betas, number
+        self._timer, self._old_scales, self._batches = (
+            attachment.observer.timer,
+            old_scales,
+            batches,
+        )
+        self._batch = self._sum_statistics(ranks)
+        self._needs_sizes = scales.may_lack_sizes(old_scales)
+        # For each bucket of the present round, the fields of `Measured` for each matrix.
+        self._found: dict[Bucket, list[Tensor]] = {}
+        self._measured = old_scales.new_zeros(len(old_scales), len(scales.Measured._fields))
+        self._rounds: list[Round] = []
 
-    A matrix that no hook has seen takes its factors from its own gradient, as in Shampoo (Gupta et
-    al., 2018).
-    """
-    if not piece.factors:
-        return factors.new_zeros(len(gradient))
-    layer, rule = statistics[0].layer, piece.rule
-    is_seen = all(own.packed is not None and own.samples_offered for own in statistics)
-    *sums, samples = (part.to(factors.device) for part in stacked_sums(statistics))
-    traces = torch.stack([side.traces(own) for side, own in zip(layer.sides, sums)])
-    has_samples = ((traces > torch.finfo(traces.dtype).tiny) & traces.isfinite()).all(0)
-    for index, axis in enumerate(piece.axes):
-        factor, packing, batch = rule.factor_on(axis), piece.factors[axis], sums[index]
-        probe = None
-        if statistics[0].probes[index] is not None:
-            probe = torch.cat([own.probes[index] for own in statistics]).to(factors.device)  # type: ignore[misc]
-        if not is_seen:
-            vectors = to_unit_norm(gradient.to(factors.dtype, copy=True))
-            of_gradient = torch.zeros_like(batch)
-            layer.sides[index].add_outer_products(
-                of_gradient, vectors if axis == 2 else vectors.mT, probe=probe
+    def _sum_statistics(self, ranks: Ranks | None) -> scales.Batch:
+        attachment, layout = self._attachment, self._plan.layout
+        statistics = [attachment.statistics[layer] for layer in layout.layers]
+        attachment.seen_by_hooks.update(own.layer for own in statistics if own.samples_offered)
+        attachment.has_measured = True
+        output = attachment.outputs.totals(layout.device).to(layout.dtype)
+        firsts = [own[0] for own in layout.layers_of.values()]
+        heads = attachment.outputs.heads(firsts, layout.device).to(layout.dtype)
+        if attachment.observer.recorder.saw_derivatives:
+            # The loss is of the output's derivatives, so the gradient at the output says nothing.
+            output, heads = torch.zeros_like(output), torch.zeros_like(heads)
+        samples = median([own.samples_offered for own in statistics if own.samples_offered] or [0])
+        sums = torch.cat([output, to_device([samples], layout.device, layout.dtype), heads])
+        if ranks:
+            with self._timer.phase("factors"):
+                ranks.sum_packed(statistics)
+                sums = ranks.sum_numbers(sums).to(layout.device)
+        totals, heads = sums.split([len(output) + 1, len(heads)])
+        *output, samples = totals * self._batches
+        is_head = heads > (ranks.world_size if ranks else 1) / 2
+        return scales.Batch(Output(*output), samples, is_head.to(layout.dtype))
+
+    def before(self, round: Round, state: Tensors, own: Tensors) -> Sequence[str]:
+        share, weights = round.own, None
+        self._rounds.append(round)
+        if self._needs_sizes:
+            flat = round.packing.flatten([plain(weight.data) for weight in round.weights])
+            weights = round.distributor.to_owner(round, {WEIGHTS: flat.to(round.product_dtype)})
+        are_heads = self._batch.is_head[share.positions].to(share.device, round.dtype)
+        counts = [bucket.count for bucket in share.buckets]
+        for bucket, is_head in zip(share.buckets, are_heads.split(counts)):
+            gradient = bucket.read(own[GRADIENT]).to(round.product_dtype)
+            traces = blank = torch.zeros_like(is_head)
+            if bucket.rule.factors:
+                with self._timer.phase("decomposition"), true_float32():
+                    traces = self._update_factors(bucket, own[FACTORS], gradient, is_head)
+            beta, momentum = self._betas[round.group], bucket.read(own[STEP])
+            persistence = scales.persistence_of(momentum, gradient, beta, self._number)
+            sizes = scales.sizes_of(bucket.read(weights[WEIGHTS])) if weights else (blank, blank)
+            self._found[bucket] = [traces, persistence, *sizes]
+        if FACTORS not in state:
+            return ()
+        with self._timer.phase("decomposition"):
+            make_roots(round, own[FACTORS])
+        return (FACTORS,)
+
+    def _update_factors(
+        self, bucket: Bucket, factors: Tensor, gradient: Tensor, is_head: Tensor
+    ) -> Tensor:
+        """Returns tr(A) · tr(G) for each matrix, or 0 without samples.
+
+        A matrix that no hook has seen takes its factors from its own gradient, as in Shampoo (Gupta
+        et al., 2018). An idle one, such as an expert that no token chose, keeps its factors.
+        """
+        statistics = [self._attachment.statistics[layer] for layer in bucket.layers]
+        layer, slots = bucket.layers[0], bucket.slots(factors)
+        is_seen = all(own.packed is not None and own.samples_offered for own in statistics)
+        *sums, samples = (part.to(factors.device) for part in stacked_sums(statistics))
+        traces = torch.stack([side.traces(own) for side, own in zip(layer.sides, sums)])
+        has_samples = ((traces > SMALLEST_TRACE) & (traces < torch.inf)).all(0)
+        new = slots.clone()
+        new[:, 0] = is_head
+        for index, axis in enumerate(bucket.piece.axes):
+            batch, probe = sums[index], None
+            if statistics[0].probes[index] is not None:
+                probe = torch.cat([own.probes[index] for own in statistics]).to(factors.device)  # type: ignore[misc]
+            if not is_seen:
+                vectors = to_unit_norm(gradient.to(factors.dtype, copy=True))
+                of_gradient = torch.zeros_like(batch)
+                layer.sides[index].add_outer_products(
+                    of_gradient, vectors if axis == 2 else vectors.mT, probe=probe
+                )
+                batch = batch.where(has_samples.view(-1, 1, 1, 1), of_gradient)
+            state = bucket.slot.views(new, axis)
+            refreshed = bucket.rule.factor_on(axis).refreshed(state, batch, probe, FACTOR_DECAY)
+            for name, value in refreshed.items():
+                state[name].copy_(value)
+        is_sound = new.sum(1).abs() < torch.inf
+        is_sound &= has_samples if is_seen else True
+        is_active = torch.linalg.vector_norm(gradient, dim=(1, 2)) > 0
+        torch.where((is_active & is_sound)[:, None], new, slots, out=slots)
+        return (traces[0] / samples.clamp_min(1e-30) * traces[1]).where(has_samples, 0)
+
+    def saw(self, bucket: Bucket, direction: Tensor, own: Tensors) -> None:
+        """The movement is tr(A) · tr(G), times tr(Uᵀ G U A) over that of a random direction."""
+        if bucket.rule.factors:
+            slots, multiply = bucket.slots(own[FACTORS]), [f.multiply for f in bucket.rule.factors]
+            rows, columns = (
+                multiply[a - 1](bucket.slot.views(slots, a), direction, a) for a in (1, 2)
             )
-            batch = torch.where(has_samples.view(-1, 1, 1, 1), batch, of_gradient)
-        new = factor.refreshed(packing.read(factors), batch, probe, FACTOR_DECAY, gradient.dtype)
-        if axis == piece.axes[1] and "root" in new and not layer.is_embedding:
-            # A head's G is the covariance of the model's errors. Whitening by it would turn the
-            # step away from the largest errors.
-            new["root"] = new["root"] * (1 - is_head).repeat_interleave(layer.groups).view(-1, 1, 1)
-        is_sound = sum(value.sum((1, 2), keepdim=True) for value in new.values()).isfinite()  # type: ignore[union-attr]
-        packing.write(factors, new, is_active & is_sound)
-    return torch.where(has_samples, traces[0] / samples.clamp_min(1e-30) * traces[1], 0)
+            alignment = rows.mul_(columns).sum(2).to(slots.dtype).sum(1).clamp_min(0)
+            self._found[bucket][0] *= alignment * (self._batches / direction[0].numel())
 
+    def after(self, round: Round, flats: Tensors, own: Tensors) -> None:
+        share = round.own
+        if share.buckets:
+            found = torch.cat([torch.stack(self._found.pop(own), 1) for own in share.buckets])
+            means = share.by_weight.means(found[share.in_order_of_weights])
+            means[:, 0] *= share.by_weight.sizes
+            self._measured[share.weight_positions] = means.to(self._measured)
 
-def alignment(piece: Piece, states: dict[int, Tensors], direction: Tensor) -> Tensor:
-    """tr(Uᵀ G U A) for factors with a mean eigenvalue of 1, over that of a random direction."""
-    rows, columns = (piece.rule.factor_on(a).multiply(states[a], direction, a) for a in (1, 2))
-    products = rows.mul_(columns).sum(2).to(states[1]["factor"].dtype)
-    return products.sum(1).clamp_min(0) / direction[0].numel()
+    def store_scales(self, flats: Sequence[Tensors], is_sound: Tensor) -> None:
+        """Each weight's measurements come from its owner, and the other ranks add zeros."""
+        plan, measured = self._plan, self._measured
+        for distributor in dict.fromkeys(round.distributor for round in self._rounds):
+            own = [round.positions for round in self._rounds if round.distributor is distributor]
+            if distributor.size > 1:
+                measured[torch.cat(own)] = distributor.summed(measured[torch.cat(own)])
+        absent = [weight.grad is None for weight in plan.layout.layers_of]
+        is_skipped = to_device(absent, measured.device, torch.bool) | (is_sound == 0)
+        columns = scales.Measured(*measured.unbind(1))
+        table = scales.updated(self._old_scales, columns, self._batch, is_skipped)
+        for round, state in zip(plan.rounds, flats):
+            if round.shares:
+                state[SCALES].copy_(table[round.positions].flatten())

@@ -8,10 +8,10 @@ from kfac_train.curvature.layers.layer import Layer
 from kfac_train.curvature.report import Report, Treatment, describe_layers
 from kfac_train.optimizer.attachment import Attachment
 from kfac_train.optimizer.guard import SKIPS
-from kfac_train.optimizer.ladder import flops_of
 from kfac_train.optimizer.layout import Layout
 from kfac_train.optimizer.matrices import FACTORS, MatrixWeight
-from kfac_train.optimizer.state import States, entries_of, parameter_states, saved_rung
+from kfac_train.optimizer.plan import flops_of_weight, root_bytes
+from kfac_train.optimizer.state import States, chosen_rung, entries_of
 from kfac_train.optimizer.tensors import is_sharded
 
 ADAMW = "AdamW"
@@ -19,7 +19,7 @@ ADAMW = "AdamW"
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerReport(Report):
-    """Print it for a table. `memory_bytes` counts all of this rank's state."""
+    """Print it for a table. `memory_bytes` counts this rank's state and the factors' roots."""
 
     rate: str
     # The number of weights under each rule.
@@ -64,17 +64,14 @@ def build_report(
 ) -> OptimizerReport:
     """Until a batch has chosen the rungs, the report shows the most expensive ones."""
     top = layout.rungs_of(layout.ladder.choices[0])
-    saved = {weight: saved_rung(states.get(weight, {})) for weight in top}
+    saved = {weight: chosen_rung(states.get(weight, {})) for weight in top}
     matrices = {w: MatrixWeight(layout.layers_of[w], saved[w] or top[w]) for w in top}
-    flops = {
-        weight: sum(flops_of(x, p.rule, max_rows or 0) for x, p in zip(m.layers, m.pieces))
-        for weight, m in matrices.items()
-    }
+    flops = {weight: flops_of_weight(matrix, max_rows or 0) for weight, matrix in matrices.items()}
 
     def treatment(layer: Layer) -> Treatment:
         piece = matrices[layer.weight].pieces[0]
         text, has_samples = f"{piece.rule.name}, {_flops(flops[layer.weight])}", False
-        if piece.factors:
+        if piece.rule.factors:
             has_samples = _has_samples(attachment, layer)
             inputs, outputs = map(piece.rule.factor_on, (piece.input_axis, 3 - piece.input_axis))
             source = "its inputs and output gradients" if has_samples else "its own gradient"
@@ -89,14 +86,20 @@ def build_report(
         rules[matrix.pieces[0].rule.name if matrix else ADAMW] += parameter.numel()
         for name, entry in entries_of(parameter, matrix, is_first=False).items():
             share = _own_share(parameter) if entry.follows else 1
-            sizes[name == FACTORS] += round(share * entry.shape.numel() * entry.dtype.itemsize)
+            sizes[name.startswith(FACTORS)] += round(
+                share * entry.shape.numel() * entry.dtype.itemsize
+            )
+        if matrix:
+            sizes[True] += round(_own_share(parameter) * root_bytes(matrix))
 
     notes = []
     if len(layout.ladder.choices) > 1 and not all(saved.values()):
         notes.append("The first batch will choose the rungs. These are the most expensive.")
     if attachment.has_measured and layout.layers and not attachment.seen_by_hooks:
         notes.append("No statistics were gathered: no forward pass was seen to use these weights.")
-    counts = [state[SKIPS] for state in parameter_states(states) if SKIPS in state]
+    counts = [
+        state[SKIPS] for state in states.values() if isinstance(state, dict) and SKIPS in state
+    ]
     total = sum(rules.values())
     return OptimizerReport(
         layers=layers,

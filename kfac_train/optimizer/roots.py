@@ -6,6 +6,8 @@ rounds, lifts small eigenvalues several times faster than the plain iteration do
 """
 
 import functools
+from collections import defaultdict
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -58,3 +60,24 @@ def inverse_fourth_root(
             rest = square @ rest @ square
     assert root is not None
     return root * bound.pow(-0.25)
+
+
+def roots_of(
+    factors: Sequence[Tensor], dims: Sequence[int], damping: float, dtype: torch.dtype
+) -> list[Tensor]:
+    """The roots of several stacks of factors. Stacks of one size share their operations.
+
+    Each stack's eigenvalues are at most its entry of `dims`. A root that the iteration has spoilt
+    is replaced by the identity, so every root is bounded.
+    """
+    alike = defaultdict(list)
+    for index, (stack, dim) in enumerate(zip(factors, dims)):
+        alike[stack.shape[1], rounds_for(dim, damping, stack.dtype)].append(index)
+    found: dict[int, Tensor] = {}
+    for (size, rounds), members in alike.items():
+        joined = torch.cat([factors[index] for index in members])
+        roots = inverse_fourth_root(joined, damping, rounds, dtype)
+        is_sound = roots.abs().amax((1, 2), keepdim=True) <= 2 * damping**-0.25
+        roots = roots.where(is_sound, torch.eye(size, dtype=roots.dtype, device=roots.device))
+        found.update(zip(members, roots.split([len(factors[index]) for index in members])))
+    return [found[index] for index in range(len(factors))]

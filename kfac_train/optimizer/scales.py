@@ -13,8 +13,7 @@ from torch import Tensor
 from kfac_train.curvature import batching
 from kfac_train.curvature.factors import cosine_basis
 from kfac_train.optimizer.outputs import Output
-from kfac_train.optimizer.rules.matrix import squares_along, to_unit_norm
-from kfac_train.optimizer.tensors import working_dtype
+from kfac_train.optimizer.tensors import to_unit_norm, working_dtype
 
 SCALES = "scales"
 POWER_ITERATIONS = 4
@@ -55,6 +54,17 @@ class Batch(NamedTuple):
     is_head: Tensor
 
 
+class Measured(NamedTuple):
+    """What a refresh has measured of each weight. The first is a sum over its matrices."""
+
+    # tr(Uᵀ G U A), for its direction U.
+    movement: Tensor
+    persistence: Tensor
+    # These two are zero where `may_lack_sizes` has said that they are not needed.
+    mean_square: Tensor
+    spectral_size: Tensor
+
+
 SCALE_COUNT = len(Scales._fields)
 
 
@@ -67,7 +77,8 @@ def may_lack_sizes(scales: Tensor) -> bool:
 def sizes_of(matrices: Tensor) -> tuple[Tensor, Tensor]:
     """The mean square of each matrix, and its spectral size, by power iteration."""
     count, rows, columns = matrices.shape
-    squares = squares_along(matrices, 1).to(working_dtype(matrices.dtype)).mean((1, 2)) / columns
+    norms = torch.linalg.vector_norm(matrices, dim=2).to(working_dtype(matrices.dtype))
+    squares = norms.square().mean(1) / columns
     vectors = cosine_basis(columns, min(columns, 16), squares).T.to(matrices.dtype)
     vectors = vectors.repeat(count, 1, 1)
     for _ in range(POWER_ITERATIONS):
@@ -89,32 +100,25 @@ def persistence_of(look_ahead: Tensor, gradient: Tensor, beta: float, step: int)
     return products.to(working_dtype(products.dtype)).sum(1)
 
 
-def _with_sizes(before: Scales, sizes: Tensor) -> Scales:
+def _with_sizes(before: Scales, measured: Measured) -> Scales:
     """A weight keeps the first sizes that were measured."""
-    squares, spectral_size = sizes.mean(1).unbind(1)
     is_kept = before.spectral_size > 0
     return before._replace(
-        first_rms=before.first_rms.where(is_kept, squares.sqrt()),
+        first_rms=before.first_rms.where(is_kept, measured.mean_square.sqrt()),
         # Even a matrix of zeros must count as measured.
-        spectral_size=before.spectral_size.where(is_kept, spectral_size.clamp_min(1e-30)),
+        spectral_size=before.spectral_size.where(is_kept, measured.spectral_size.clamp_min(1e-30)),
     )
 
 
-def updated(
-    old: Tensor, sizes: Tensor | None, measured: Tensor, batch: Batch, is_head: Tensor, skip: Tensor
-) -> Tensor:
-    """The scales of some weights after a refresh, shaped (weights, SCALE_COUNT) as `old` is.
+def updated(old: Tensor, measured: Measured, batch: Batch, is_skipped: Tensor) -> Tensor:
+    """The scales of all weights after a refresh, shaped (weights, SCALE_COUNT) as `old` is.
 
-    Args:
-        sizes: What `sizes_of` gives for each matrix of each weight, as (weights, matrices, 2).
-        measured: Each matrix's tr(Uᵀ G U A) and persistence, in the same shape.
+    `is_skipped` is true for each weight that had no gradient, and for all in a skipped step.
     """
-    before = Scales(*old.unbind(1))
-    if sizes is not None:
-        before = _with_sizes(before, sizes)
+    before = _with_sizes(Scales(*old.unbind(1)), measured)
     energy, weighted_variance, magnitude = (own.to(old) for own in batch.output)
     # G is divided by the squared gradient at the output, so the scale of the loss cancels.
-    sensitivity = (measured[..., 0].sum(1) / energy).where(energy > 0, 0)
+    sensitivity = (measured.movement / energy).where(energy > 0, 0)
     # If the gradient were ±c at n values and zero at the rest, this would be n.
     targets = (magnitude / energy.sqrt()).square().where(energy > 0, batch.samples.to(old))
 
@@ -123,10 +127,15 @@ def updated(
 
     new = before._replace(
         sensitivity=averaged(before.sensitivity, sensitivity, SENSITIVITY_DECAY),
-        persistence=measured[..., 1].mean(1).lerp(before.persistence, PERSISTENCE_DECAY),
-        is_head=is_head.to(old),
+        persistence=measured.persistence.lerp(before.persistence, PERSISTENCE_DECAY),
+        is_head=batch.is_head.to(old),
         output_variance=(weighted_variance / energy).where(energy > 0, 0).expand(len(old)),
         targets=averaged(before.targets, targets, TARGETS_DECAY),
     )
     stacked = torch.stack(list(new), 1)
-    return stacked.where(stacked.isfinite().all(1, keepdim=True) & (skip == 0), old)
+    return stacked.where(stacked.isfinite().all(1, keepdim=True) & ~is_skipped[:, None], old)
+
+
+def from_version_3(saved: Tensor) -> Tensor:
+    """A weight's scales, from those in a state of that version."""
+    return saved

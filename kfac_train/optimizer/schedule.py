@@ -1,73 +1,156 @@
 """What a parameter group's `lr` means: a rate that the user named, or only a schedule's shape."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-# The `lr` of a group that has none. Schedulers scale it, which gives the shape of the schedule.
-# It is a number that nobody would type, so a group whose peak differs from it has a named rate.
+Group = dict[str, Any]
+# The `lr` of a group that has none. It is near AdamW's default, so that a scheduler's own rates,
+# such as `eta_min`, keep their usual proportion. Nobody would type it, so it names no rate.
 NOMINAL_LR = 1021 * 2.0**-20
-GROUP_DEFAULTS: dict[str, Any] = {"lr_is_named": None, "highest_lr": 0.0}
+# These rates ask for the automatic step. The second is what Prodigy's users give.
+AUTOMATIC_RATES = NOMINAL_LR, 1.0
+# What each group remembers. `scheduled_from` is the step at which its `lr` first changed.
+HISTORY: Group = {"lr_is_named": None, "highest_lr": 0.0, "scheduled_from": None}
 # With `total_steps`, the run warms up until the first share of it, and decays from the second.
 WARMUP_SHARE, HOLD_SHARE = 0.05, 0.4
 # Without it, the automatic step still warms up over a few steps.
 WARMUP_STEPS = 10
+# A scheduler that would need more steps than this to reach the group's first `lr` has other units.
+LONGEST_WARMUP = 20_000
 # A run of unknown length is taken to be at least this long, and to be half done.
 SHORTEST_RUN = 100
-# With no schedule of any kind, steps also shrink by a power of time from this step on.
+# Until a schedule of any kind shows, steps also shrink by a power of time from this step on.
 SETTLING_STEP, SETTLING_POWER = 30, 0.25
 
 
+def asks_for_automatic(group: Group) -> bool:
+    lr = group["lr"]
+    return bool(group.get("auto_lr")) or (not isinstance(lr, Tensor) and lr in AUTOMATIC_RATES)
+
+
+def decide_meanings(groups: Sequence[Group], defaults: Group) -> None:
+    """Decide for good whether each new group has a named rate.
+
+    A group that joins automatic ones is automatic too. One at a rate of zero is only held still,
+    so it goes with the others.
+    """
+    joins_automatic = any(group.get("lr_is_named") is False for group in groups)
+    new = [group for group in groups if group.get("lr_is_named") is None]
+    for group in sorted(new, key=lambda group: not float(group["lr"])):
+        group.update(HISTORY | group)
+        others = [own["lr_is_named"] for own in groups if own.get("lr_is_named") is not None]
+        is_named = not (joins_automatic or asks_for_automatic(group))
+        if is_named and not float(group["lr"]):
+            is_named = all(others) if others else not asks_for_automatic(defaults)
+        group["lr_is_named"] = is_named
+        if is_named:  # A warm-up that is written by hand starts below it.
+            group["highest_lr"] = float(group.get("initial_lr", group["lr"]))
+
+
+def is_named(group: Group) -> bool:
+    """`OneCycleLR` names a rate of its own, however late it is made."""
+    return bool(group["lr_is_named"] or ("max_lr" in group and not group["auto_lr"]))
+
+
+def was_assigned(group: Group) -> bool:
+    """Before the first step, whether an automatic group was given what looks like a rate."""
+    first = group.get("initial_lr", group["lr"])
+    return not (is_named(group) or group["auto_lr"] or first in (0, *AUTOMATIC_RATES))
+
+
+def _can_read(lr: Any) -> bool:
+    """A rate that lies on a GPU is not read, because the host would wait for it."""
+    return not isinstance(lr, Tensor) or lr.is_cpu
+
+
+def note_rates(groups: Sequence[Group], step: int) -> None:
+    for group in groups:
+        if not (group["lr_is_named"] and not _can_read(group["lr"])):
+            lr, highest = float(group["lr"]), group["highest_lr"]
+            if highest and lr != highest and group["scheduled_from"] is None:
+                group["scheduled_from"] = step
+            group["highest_lr"] = max(highest, lr)
+
+
+def named_peak(group: Group) -> float:
+    """torch's schedulers leave their peak in the group."""
+    highest, lr = group["highest_lr"], group["lr"]
+    peak = group.get("max_lr", max(highest, lr) if _can_read(lr) else highest)
+    first = group.get("initial_lr", 0)
+    return float(max(peak if _can_read(peak) else highest, first if _can_read(first) else 0))
+
+
 def run_length(step: int, total_steps: int | None) -> int:
-    return total_steps or max(SHORTEST_RUN, 2 * step)
+    return total_steps if total_steps and step < total_steps else max(SHORTEST_RUN, 2 * step)
 
 
-def peak_rate(group: dict[str, Any]) -> float | Tensor:
-    """torch's schedulers leave their peak in the group. Otherwise it is the highest rate so far."""
-    peak = group.get("max_lr", group.get("initial_lr", group["lr"]))
-    return peak if isinstance(peak, Tensor) else max(peak, group["highest_lr"])
-
-
-def settle_meaning(group: dict[str, Any]) -> None:
-    """The first step decides, so that later changes of `lr` only shape the schedule."""
-    if group["lr_is_named"] is None:
-        group["lr_is_named"] = is_named(group)
-    if not isinstance(group["lr"], Tensor):
-        group["highest_lr"] = max(group["highest_lr"], float(group["lr"]))
-
-
-def is_named(group: dict[str, Any]) -> bool:
-    if "max_lr" in group:  # OneCycleLR sets rates of its own, however late it is made.
-        return True
-    if group["lr_is_named"] is not None:
-        return bool(group["lr_is_named"])
-    peak = group.get("initial_lr", group["lr"])
-    return isinstance(peak, Tensor) or peak != NOMINAL_LR
-
-
-def planned_shape(step: int, total_steps: int) -> float:
-    """A linear warm-up, a hold and a linear decay. Past the end, the last value stays."""
-    warmup = max(1.0, WARMUP_SHARE * total_steps)
-    decay = max(1.0, total_steps - max(warmup, HOLD_SHARE * total_steps))
-    return min(1.0, (step + 1) / warmup, max(1, total_steps - step) / decay)
-
-
-def settling(group: dict[str, Any], step: int, total_steps: int | None) -> float:
-    if total_steps or "initial_lr" in group:
-        return 1.0
+def _settled(step: int) -> float:
     return float((SETTLING_STEP / max(step, SETTLING_STEP)) ** SETTLING_POWER)
 
 
-def automatic_shape(group: dict[str, Any], step: int, total_steps: int | None) -> float:
-    """Where a scheduler and our own schedule both apply, the lower wins, so none applies twice."""
+def planned_shape(step: int, total_steps: int) -> float:
+    """A linear warm-up, a hold and a linear decay.
+
+    Past the end it rises again as fast as it fell. So a few steps too many do no harm, and a run
+    that goes on for long learns as one without a schedule does.
+    """
+    warmup = max(1.0, WARMUP_SHARE * total_steps)
+    decay = max(1.0, total_steps - max(warmup, HOLD_SHARE * total_steps))
+    if step >= total_steps:
+        return min((step + 1 - total_steps) / decay, _settled(step))
+    return min(1.0, (step + 1) / warmup, (total_steps - step) / decay)
+
+
+def settling(groups: Sequence[Group], step: int, total_steps: int | None) -> float:
+    if total_steps:
+        return 1.0
+    for group in groups:
+        start = 0 if "initial_lr" in group else group["scheduled_from"]
+        step = step if start is None else min(step, start)
+    return _settled(step)
+
+
+def _automatic_rates(groups: Sequence[Group], step: int, total_steps: int | None) -> list[float]:
+    """Shares of the automatic step. The highest `lr` so far counts as 1, whatever its units.
+
+    The exception is a scheduler's warm-up, which is on its way to the `lr` that it found.
+    """
+    rates = [float(group["lr"]) for group in groups]
+    if not (top := max(rates)):
+        return rates
+    peak = max(top, *[group["highest_lr"] for group in groups])
+    goal = float(max([group.get("max_lr", group.get("initial_lr", 0)) for group in groups]))
+    longest = min(LONGEST_WARMUP, (total_steps or math.inf) / 2)
+    if top == peak < goal <= peak * longest / max(1, step):
+        peak = goal
     own = planned_shape(step, total_steps) if total_steps else min(1.0, (step + 1) / WARMUP_STEPS)
-    scheduled = float(group["lr"]) / NOMINAL_LR
-    return min(scheduled, own * settling(group, step, total_steps))
+    # Where the user's schedule and our own both apply, the lower wins, so none applies twice.
+    shape = min(top / peak, own * settling(groups, step, total_steps))
+    return [shape * rate / top for rate in rates]
 
 
-def named_rate(group: dict[str, Any], step: int, total_steps: int | None) -> float | Tensor:
+def _named_rates(groups: Sequence[Group], step: int, total_steps: int | None) -> list[Any]:
+    rates = [float(g["lr"]) if _can_read(g["lr"]) else g["lr"].view(()) for g in groups]
     if not total_steps:
-        return group["lr"]
-    planned = peak_rate(group) * planned_shape(step, total_steps)
-    rate = group["lr"]
-    return rate.clamp_max(planned) if isinstance(rate, Tensor) else min(rate, planned)
+        return rates
+    peaks, shape = list(map(named_peak, groups)), planned_shape(step, total_steps)
+    if any(isinstance(rate, Tensor) for rate in rates):
+        limits = zip(rates, [peak * shape for peak in peaks])
+        return [r.clamp_max(top) if isinstance(r, Tensor) else min(r, top) for r, top in limits]
+    cut = min(1.0, shape * max(peaks) / (max(rates) or 1))
+    return [cut * rate for rate in rates]
+
+
+def rates_of(groups: Sequence[Group], step: int, total_steps: int | None) -> list[Any]:
+    """For each group, its named rate, or else its share of the automatic step."""
+    rates: list[Any] = [0.0] * len(groups)
+    kinds = list(map(is_named, groups))
+    for kind in set(kinds):
+        members = [index for index, own in enumerate(kinds) if own == kind]
+        find = _named_rates if kind else _automatic_rates
+        for index, rate in zip(members, find([groups[i] for i in members], step, total_steps)):
+            rates[index] = rate * groups[index]["step_scale"]
+    return rates

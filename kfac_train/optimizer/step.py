@@ -1,220 +1,297 @@
-"""The update of one step, once it is sized: gather, refresh, direction, apply.
+"""One step, from top to bottom: screen, momentum, direction, update.
 
-Nothing here waits for the device. A step that is to be skipped runs all the same, and every write
-is masked.
+It is a function of tensors. No rate or count is baked into an operation, and nothing waits for the
+device, so it can be replayed as a CUDA graph. A batch that must be skipped becomes a gradient of
+zeros at rates of zero, which changes nothing.
 """
 
-from collections.abc import Callable, Sequence
-from statistics import median
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from kfac_train.curvature.batching import to_device
-from kfac_train.curvature.ranks import Ranks
-from kfac_train.optimizer import scales, schedule
-from kfac_train.optimizer.apply import apply_steps
-from kfac_train.optimizer.attachment import Attachment
-from kfac_train.optimizer.diagnostics import diagnose
-from kfac_train.optimizer.distributor import ReplicaDistributor
-from kfac_train.optimizer.factors import Tensors
-from kfac_train.optimizer.layout import Layout
-from kfac_train.optimizer.matrices import FACTORS, MOMENTS
-from kfac_train.optimizer.outputs import Output
-from kfac_train.optimizer.refresh import alignment, refresh_factors
-from kfac_train.optimizer.rules import adamw
-from kfac_train.optimizer.scales import SCALES
-from kfac_train.optimizer.stacks import WeightStack
-from kfac_train.optimizer.state import States
-from kfac_train.optimizer.step_size import GroupSize
-from kfac_train.optimizer.tensors import local
+from kfac_train.optimizer import rules
+from kfac_train.optimizer.guard import Screening, screen
+from kfac_train.optimizer.matrices import FACTORS, NEURONS, SINGULAR_VECTORS
+from kfac_train.optimizer.plan import Bucket, Plan, Round, Share
+from kfac_train.optimizer.sizes import AUTOMATIC_DECAY, GIVEN_DECAY, Mode
+from kfac_train.optimizer.state import COUNT, MOMENTUM, ROUNDING_ERROR, SQUARES
+from kfac_train.optimizer.tensors import SMALLEST_NORM, Tensors, plain
 
-# Without a named rate, `eps` is meant for a gradient of this root mean square, and scales with it.
-USUAL_GRADIENT = 1e-3
+GRADIENT, STEP = "gradient", "step of the weights"
+# No direction's root mean square is above this, where it is usually 1.
+MAX_DIRECTION = 2.0
+# With an automatic rate, no entry of a vector moves by more than this many times its length.
+MAX_VECTOR_DIRECTION = 4.0
+# A neuron this far below the matrix's usual size is not raised any further.
+NEURON_FLOOR = 1e-3
+# A round's momentum is scaled to this norm. The rules take its fourth power, which float32 then
+# holds for matrices from the whole of it down to 1e-15 of it.
+WORKING_NORM = 1e6
+# A 16-bit weight w stands for w · (1 + rounding_error · UNIT), which is as fine as float32. Without
+# that, a step below a 256th of a bfloat16 weight would round away.
+UNIT = 2.0**-22
 
 
-class Step:
-    def __init__(
-        self,
-        attachment: Attachment,
-        layout: Layout,
-        groups: Sequence[dict[str, Any]],
-        states: States,
-        sizes: Sequence[GroupSize],
-        skip: Tensor,
-        direction: Callable[..., tuple[Tensor, Tensors]],
-    ) -> None:
-        """Nothing changes if `skip` is 1. `direction` calls a rule, and may be compiled."""
-        self._attachment, self._layout, self._groups = attachment, layout, groups
-        self._states, self._sizes, self._skip, self._direction = states, sizes, skip, direction
-        self._timer = attachment.observer.timer
-        self._is_refresh = False
-        self._new_scales: dict[WeightStack, Tensor] = {}
-        self.diagnostics: dict[str, float] = {}
+class Inputs(NamedTuple):
+    """All that differs from one step to the next, apart from the state."""
 
-    def step_matrices(self, is_refresh: bool, ranks: Ranks | None) -> None:
-        """A refresh first sums the batch's statistics over `ranks`."""
-        if is_refresh:
-            self._is_refresh, self._batch = True, self._sum_statistics(ranks)
-        changed = [FACTORS, MOMENTS] if is_refresh else [MOMENTS]
-        for distributor, all_stacks in self._layout.stacks():
-            stacks = [stack for own in all_stacks if (stack := own.with_gradients())]
-            # An owner gathers only its own stacks, but every replica keeps all of the momentum.
-            is_shared = isinstance(distributor, ReplicaDistributor)
-            for stack in stacks if is_shared else ():
-                self._advance_momentum(stack)
-            gather = self._gather if is_shared else self._advance_and_gather
-            for stack, result in distributor.run(
-                stacks, gather, self._compute, ["momentum", *changed]
-            ):
-                for name in changed:
-                    stack.store(self._states, name, result[name])
-                self._apply(stack, directions=result["momentum"])
-            if is_refresh and stacks:
-                self._store_scales(stacks, distributor.summed)
+    # For each of the plan's parameters.
+    gradients: list[Tensor | None]
+    # A row for each group, from `Sizes.controls`.
+    controls: Tensor
+    # These two come from a `GradScaler`.
+    loss_scale: Tensor | None
+    found_inf: Tensor | None
 
-    def _advance_momentum(self, stack: WeightStack) -> None:
-        stack.advance_momentum(self._states, self._beta(stack, 0), self._skip.to(stack.device))
 
-    def _gather(self, stack: WeightStack) -> Tensors:
-        with_weights = self._is_refresh and scales.may_lack_sizes(self._scales(stack))
-        return stack.gather(self._states, self._beta(stack, 0), with_weights)
+class Watcher(Protocol):
+    """What a refresh, or a request for diagnostics, adds to a step."""
 
-    def _advance_and_gather(self, stack: WeightStack) -> Tensors:
-        """One after the other, so that a CPU still has the stack in its cache."""
-        self._advance_momentum(stack)
-        return self._gather(stack)
+    def before(self, round: Round, state: Tensors, own: Tensors) -> Sequence[str]:
+        """It comes before the directions, and names what else of the state it has changed."""
 
-    def _compute(self, stack: WeightStack, tensors: Tensors) -> Tensors:
-        """On whole weights, at the stack's owner. The direction takes the place of "momentum".
+    def saw(self, bucket: Bucket, direction: Tensor, own: Tensors) -> None:
+        """It gets each direction, with entries of about 1."""
 
-        The matrices of a piece are (B, rows, columns), with B = weights × groups.
-        """
-        skip, factors, measured = self._skip.to(stack.device), tensors[FACTORS], []
-        beta2 = torch.full((), self._beta(stack, 1), dtype=stack.state_dtype, device=stack.device)
-        step = self._states[stack.weights[0]]["steps_taken"]
-        for number, piece in enumerate(stack.pieces):
-            gradient, momentum = piece.read(tensors["gradient"]), piece.read(tensors["momentum"])
-            live = piece.rule.live(gradient)
-            # An idle matrix, such as an expert that no token chose, keeps its factors and moments.
-            is_active = live.neurons.amax((1, 2), keepdim=True) > skip
+    def after(self, round: Round, flats: Tensors, own: Tensors) -> None:
+        """It comes when every rank has its steps."""
 
-            if self._is_refresh:
-                statistics = [self._attachment.statistics[m.layers[number]] for m in stack.members]
-                is_head = self._of_stack(self._batch.is_head, stack)
-                with self._timer.phase("decomposition"):
-                    traces = refresh_factors(
-                        piece, statistics, factors, gradient, is_active, is_head
-                    )
-                persistence = scales.persistence_of(momentum, gradient, self._beta(stack, 0), step)
 
-            roots = {axis: packing.read(factors) for axis, packing in piece.factors.items()}
-            moments = piece.moments.read(tensors[MOMENTS])
-            with self._timer.phase("preconditioning"):
-                direction, moments = self._direction(
-                    piece.rule, momentum, live, roots, moments, beta2
-                )
-            piece.moments.write(tensors[MOMENTS], moments, is_active)
+def take_step(
+    plan: Plan,
+    states: Sequence[Tensors],
+    modes: Sequence[Mode],
+    inputs: Inputs,
+    watchers: Sequence[Watcher] = (),
+) -> Screening:
+    """`states` has each round's buffers, and `modes` has each group's."""
+    screening = screen(plan, inputs.gradients, states[plan.first_round], *inputs[2:])
+    rates = inputs.controls[:, :4] * screening.is_sound
+    for round, state in zip(plan.rounds, states):
+        gradients, mode = inputs.gradients[round.span], modes[round.group]
+        absent = [index for index, gradient in enumerate(gradients) if gradient is None]
+        if len(absent) == len(gradients):
+            continue
+        weights = [weight.data for weight in round.weights]
+        weights = weights if round.is_plain else list(map(plain, weights))
+        # A weight without a gradient goes through the step with the others, and is then put back.
+        spared = _tensors_of(round, state, weights, absent) if absent else []
+        copies = list(map(torch.clone, spared))
+        for index in absent:
+            gradients[index] = torch.zeros_like(weights[index])
 
-            if self._is_refresh:
-                movement = traces * alignment(piece, roots, direction) if roots else traces
-                measured.append((movement, persistence))
-            if piece.is_whole_weight:
-                tensors["momentum"] = direction.view(tensors["momentum"].shape)
+        rate, decay, fresh, fresh_squares = rates[round.group].to(round.device, round.dtype)
+        gradient = round.packing.flatten(gradients).to(state[MOMENTUM].dtype)  # type: ignore[arg-type]
+        if screening.factor is not None:
+            gradient = gradient.mul(screening.factor.to(round.device)).nan_to_num_(0, 0, 0)
+        momentum = state[MOMENTUM].lerp_(gradient, fresh)
+        count = state[COUNT].add_(screening.is_sound.to(round.device))
+
+        is_live = None
+        if round.shares:
+            nesterov = momentum.lerp(gradient, fresh).to(round.product_dtype)
+            flats = {STEP: nesterov, GRADIENT: gradient}
+            is_live = _matrix_steps(round, state, flats, rate, fresh_squares, watchers)
+            steps = flats[STEP].to(round.dtype)
+        else:
+            squares = state[SQUARES].lerp_(gradient.square(), fresh_squares)
+            controls = inputs.controls[round.group].to(round.device, round.dtype)
+            scale = None if mode.is_named else screening.norm.to(round.device)
+            steps = _adam_steps(round, momentum, squares, count, controls[4:], scale, rate)
+
+        if is_live is None and round.shares and mode.decay == AUTOMATIC_DECAY:
+            is_live = _are_live(gradient)
+        _update(round, state, weights, steps, mode, decay, is_live, screening.is_sound)
+        if spared:
+            torch._foreach_copy_(spared, copies)
+    return screening
+
+
+def _tensors_of(
+    round: Round, state: Tensors, weights: list[Tensor], indices: list[int]
+) -> list[Tensor]:
+    """All that a gradient of zeros would still change of these weights."""
+    kinds = [kind for kind in (MOMENTUM, SQUARES, ROUNDING_ERROR) if kind in state]
+    lists = [weights, state[COUNT], *(state[kind].split(round.packing.sizes) for kind in kinds)]
+    return [tensors[index] for tensors in lists for index in indices]
+
+
+def _are_live(gradient: Tensor) -> Tensor:
+    return torch.ne(gradient, 0, out=torch.empty_like(gradient))
+
+
+def _adam_steps(
+    round: Round,
+    momentum: Tensor,
+    squares: Tensor,
+    count: Tensor,
+    controls: Tensor,
+    gradient_norm: Tensor | None,
+    rate: Tensor,
+) -> Tensor:
+    """With an automatic rate, `eps` is in units of the gradient's norm, so no scale matters."""
+    eps, log_betas = controls[0], controls[1:, None]
+    corrections = log_betas.mul(count).expm1_().neg_().clamp_min_(1e-10)
+    table = torch.cat([corrections, round.lengths.mul(rate)[None]])
+    first, second, lengths = table.index_select(1, round.segments.index())
+    eps = eps if gradient_norm is None else eps * gradient_norm
+    roots = squares.div(second).sqrt_().add_(eps.add(1e-3 * SMALLEST_NORM))
+    directions = torch.div(momentum, roots.mul_(first), out=roots)
+    if gradient_norm is not None:
+        directions = directions.clamp_(-MAX_VECTOR_DIRECTION, MAX_VECTOR_DIRECTION)
+    return directions.mul_(lengths)
+
+
+def _matrix_steps(
+    round: Round,
+    state: Tensors,
+    flats: Tensors,
+    rate: Tensor,
+    fresh_squares: Tensor,
+    watchers: Sequence[Watcher],
+) -> Tensor | None:
+    """Turn `flats[STEP]` from momentum into steps. Each rank does so for its own share.
+
+    If this rank has seen the whole round, it returns 1 for each entry that has a gradient.
+    """
+    share, distributor, is_live = round.own, round.distributor, None
+    changed = [STEP, NEURONS, *(state.keys() & {SINGULAR_VECTORS})]
+    flats |= {name: state[name] for name in changed[1:]}
+    if distributor.makes_copies:
+        flats[GRADIENT] = flats[GRADIENT].to(round.product_dtype)
+    own = distributor.to_owner(round, flats)
+    if FACTORS in state:
+        own[FACTORS] = round.whole_factors(state[FACTORS])
+    for watcher in watchers:
+        changed += watcher.before(round, state, own)
+
+    if share.buckets:
+        is_live = _are_live(own[GRADIENT])
+        norm = torch.linalg.vector_norm(own[STEP]).add_(SMALLEST_NORM)
+        own[STEP].div_(norm.div_(WORKING_NORM))
+        directions, norms, live_neurons = zip(*[_direction(b, own, is_live) for b in share.buckets])
+        scales = _neuron_scales(share, own[NEURONS], norms, live_neurons, fresh_squares)
+        for watcher in watchers:
+            units = scales * share.root_widths[share.matrix_of_neuron]
+            for bucket, x in zip(share.buckets, directions):
+                watcher.saw(bucket, x * _for_neurons(bucket, units.to(x.dtype)), own)
+        lengths = (share.neuron_lengths * rate).index_select(0, share.matrix_of_neuron)
+        scales = scales.mul_(lengths).to(round.product_dtype)
+        for bucket, x in zip(share.buckets, directions):
+            target = bucket.view(own[STEP])
+            if bucket.piece.window:
+                target.copy_(x.mul_(_for_neurons(bucket, scales)).view(target.shape))
             else:
-                piece.write(tensors["momentum"], direction)
+                torch.mul(x, _for_neurons(bucket, scales), out=target)
 
-        if self._timer.measures_layers and self._layout.is_sharded:
-            self._diagnose(stack, tensors, tensors["momentum"])  # No other rank sees them whole.
-        if self._is_refresh:
-            self._new_scales[stack] = self._updated_scales(stack, tensors.get("weight"), measured)
-        return tensors
+    distributor.from_owner(round, own, {name: (state | flats)[name] for name in changed})
+    for watcher in watchers:
+        watcher.after(round, flats, own)
+    return is_live if distributor.size == 1 and not distributor.makes_copies else None
 
-    def _updated_scales(
-        self, stack: WeightStack, weights: Tensor | None, measured: list[tuple[Tensor, Tensor]]
-    ) -> Tensor:
-        def by_weight(pairs: list[tuple[Tensor, Tensor]]) -> Tensor:
-            return torch.cat([torch.stack(x, 1).view(len(stack.members), -1, 2) for x in pairs], 1)
 
-        old, skip = self._scales(stack), self._skip.to(stack.device)
-        sizes = None
-        if weights is not None:
-            sizes = by_weight([scales.sizes_of(piece.read(weights)) for piece in stack.pieces])
-        is_head = self._of_stack(self._batch.is_head, stack)
-        return scales.updated(old, sizes, by_weight(measured), self._batch, is_head, skip)
+def _direction(bucket: Bucket, own: Tensors, is_live: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The bucket's directions, each neuron's norm in them, and 1 for each that has a gradient.
 
-    def _scales(self, stack: WeightStack) -> Tensor:
-        return torch.stack([self._states[weight][SCALES] for weight in stack.weights])
+    A row or column whose gradient is zero takes no step. Otherwise whitening would go on mixing
+    its neighbours' steps into it.
+    """
+    rule, x, is_live = bucket.rule, bucket.read(own[STEP]), bucket.read(is_live)
+    across = 3 - rule.neuron_axis
+    roots = _roots_with_bases(bucket, own[FACTORS]) if bucket.has_bases else bucket.roots
+    x = rules.whiten(x, roots)
+    if rule.kind == rules.EMBEDDING:  # A token keeps moving between its occurrences.
+        live_neurons = is_live.amax((1, 2))[:, None].expand(-1, rule.neurons)
+    else:
+        live_neurons = is_live.amax(across)
+        if rule.kind == rules.LOW:
+            kept = own[SINGULAR_VECTORS][bucket.spans[SINGULAR_VECTORS]]
+            kept = kept.view(bucket.count, -1, rule.rank)
+            x, basis = rules.clip(x, kept.where(kept.any((1, 2), True), bucket.first_basis))
+            kept.lerp_(basis, live_neurons.amax(1).view(-1, 1, 1).to(kept.dtype))
+        else:
+            x = rules.polar(x, rules.POLAR_ROUNDS[rule.kind])
+        x = rules.whiten(x, roots).mul_(is_live.amax(rule.neuron_axis, keepdim=True))
+    # A norm over an outer axis is far slower on a CPU.
+    norms = torch.linalg.vector_norm(x, dim=2) if across == 2 else x.square().sum(1).sqrt_()
+    return x, norms.view(-1), live_neurons.reshape(-1)
 
-    def _apply(self, stack: WeightStack, directions: Tensor) -> None:
-        size, lengths = self._sizes[stack.group_index], self._lengths(stack)
-        if self._timer.measures_layers and not self._layout.is_sharded:
-            self._diagnose(stack, self._gather(stack), directions)
-        steps = directions.to(stack.state_dtype).mul_(
-            lengths.view(-1, *[1] * (directions.ndim - 1))
-        )
-        weights = [local(weight) for weight in stack.weights]
-        states, skip = [self._states[w] for w in stack.weights], self._skip.to(stack.device)
-        apply_steps(weights, states, stack.unstacked(steps), size.rate, size.matrix_decay, skip)
 
-    def step_vectors(self, gradient_rms: Tensor) -> None:
-        for (index, _, device), members in self._layout.vectors.items():
-            if not (weights := [weight for weight in members if weight.grad is not None]):
-                continue
-            group, size, skip = self._groups[index], self._sizes[index], self._skip.to(device)
-            states, eps = [self._states[weight] for weight in weights], group["eps"]
-            if not schedule.is_named(group):
-                eps = gradient_rms * (eps / USUAL_GRADIENT)
-            steps = adamw.directions(weights, states, group["betas"], eps, skip)
-            if size.vector_length is not None:
-                torch._foreach_mul_(steps, size.vector_length.to(steps[0]))
-            targets = [adamw.as_real(weight) for weight in weights]
-            apply_steps(targets, states, steps, size.rate, size.vector_decay, skip)
+def _roots_with_bases(bucket: Bucket, factors: Tensor) -> list[rules.Root]:
+    """Low-rank roots are multiplied out in each step, as keeping that would triple their memory."""
+    roots, slots = list(bucket.roots), bucket.slots(factors)
+    for index, (factor, axis, change, _) in enumerate(roots):
+        if (basis := bucket.slot.views(slots, axis).get("basis")) is not None:
+            basis = basis.to(change.dtype)
+            roots[index] = rules.Root(factor, axis, basis.bmm(change), basis)
+    return roots
 
-    def _diagnose(self, stack: WeightStack, tensors: Tensors, directions: Tensor) -> None:
-        lengths = self._lengths(stack) * self._sizes[stack.group_index].rate.to(stack.device)
-        self.diagnostics |= diagnose(stack, tensors, directions, lengths)
 
-    def _beta(self, stack: WeightStack, which: int) -> float:
-        return float(self._groups[stack.group_index]["betas"][which])
+def _neuron_scales(
+    share: Share,
+    moments: Tensor,
+    norms: Sequence[Tensor],
+    live_neurons: Sequence[Tensor],
+    fresh_squares: Tensor,
+) -> Tensor:
+    """Divide each neuron by its running norm, as NorMuon does (arXiv 2510.05491).
 
-    def _lengths(self, stack: WeightStack) -> Tensor:
-        return self._of_stack(self._sizes[stack.group_index].matrix_lengths, stack)
+    An idle matrix, such as an expert that no token chose, keeps its moments.
+    """
+    means, index = share.neurons.means, share.matrix_of_neuron
+    is_live = torch.cat(live_neurons).to(moments.dtype)
+    squares = torch.cat(norms).to(moments.dtype).square_().mul_(is_live)
+    mean = means(squares)
+    weights = mean.sign().mul_(fresh_squares).index_select(0, index)
+    squares = squares.div_(mean.add_(SMALLEST_NORM**2).index_select(0, index))
+    # Each step adds moments with a mean of 1, so their mean is Adam's bias correction.
+    correction = means(moments.lerp_(squares, weights)).add_(SMALLEST_NORM**2)
+    usual = moments.div(correction.index_select(0, index)).add_(NEURON_FLOOR**2)
+    excess = means(squares.div_(usual)).div_(MAX_DIRECTION**2).clamp_min_(1)
+    return usual.mul_(mean.mul_(excess).index_select(0, index)).rsqrt_().mul_(is_live)
 
-    def _of_stack(self, values: Tensor, stack: WeightStack) -> Tensor:
-        """From a value for each of the optimizer's matrices, those of a stack's."""
-        if stack.positions is None:
-            positions = [self._layout.position[weight] for weight in stack.weights]
-            stack.positions = to_device(positions, self._layout.device, torch.long)
-        return values.index_select(0, stack.positions).to(stack.device, stack.state_dtype)
 
-    def _sum_statistics(self, ranks: Ranks | None) -> scales.Batch:
-        attachment, layout = self._attachment, self._layout
-        statistics = [attachment.statistics[layer] for layer in layout.layers]
-        attachment.seen_by_hooks.update(own.layer for own in statistics if own.samples_offered)
-        attachment.has_measured = True
-        output = attachment.outputs.totals(layout.device).to(layout.dtype)
-        heads = attachment.outputs.are_heads([own[0] for own in layout.layers_of.values()])
-        if attachment.observer.recorder.saw_derivatives:
-            # The loss is of the output's derivatives, so the gradient at the output says nothing.
-            output, heads = torch.zeros_like(output), [False] * len(heads)
-        samples = median([own.samples_offered for own in statistics if own.samples_offered] or [0])
-        sums = torch.cat([output, to_device([samples, *heads], layout.device, layout.dtype)])
-        if ranks:
-            with self._timer.phase("factors"):
-                ranks.sum_packed(statistics)
-                sums = ranks.sum_numbers(sums).to(layout.device)
-        output, summed_samples, is_head = sums.split([len(output), 1, len(heads)])
-        return scales.Batch(Output(*output), summed_samples[0], is_head.sign())
+def _for_neurons(bucket: Bucket, values: Tensor) -> Tensor:
+    shape = (-1, 1) if bucket.rule.neuron_axis == 1 else (1, -1)
+    return values[bucket.spans[NEURONS]].view(bucket.count, *shape)
 
-    def _store_scales(self, stacks: list[WeightStack], summed: Callable[[Tensor], Tensor]) -> None:
-        """Each stack's come from its owner, and the other ranks add zeros."""
-        targets = [self._states[weight][SCALES] for stack in stacks for weight in stack.weights]
-        parts = [
-            self._new_scales[stack].to(targets[0])
-            if stack in self._new_scales
-            else targets[0].new_zeros(len(stack.members), scales.SCALE_COUNT)
-            for stack in stacks
-        ]
-        torch._foreach_copy_(targets, list(summed(torch.cat(parts)).unbind()))
+
+def _update(
+    round: Round,
+    state: Tensors,
+    weights: list[Tensor],
+    steps: Tensor,
+    mode: Mode,
+    decay: Tensor,
+    is_live: Tensor | None,
+    is_sound: Tensor,
+) -> None:
+    """The only code that writes weights. It overwrites `steps` and `is_live`."""
+    views: Any = round.packing.views
+    exact = weights
+    if ROUNDING_ERROR in state:  # The round is then stepped as one weight in float32.
+        rounded = round.packing.flatten(weights).to(round.dtype)
+        exact = [rounded.addcmul(rounded, state[ROUNDING_ERROR], value=UNIT)]
+        views = lambda flat: [flat]  # noqa: E731
+    parts = views(steps)
+    if mode.decay == GIVEN_DECAY:
+        torch._foreach_mul_(exact, torch.rsub(decay * round.decays[0], 1))
+    elif mode.decay == AUTOMATIC_DECAY and is_live is not None:
+        # What has no gradient, such as the row of an unseen token, could not make up for decay.
+        decays = is_live.to(round.dtype)
+        by_run = round.decays.mul(decay)[:, None].split_with_sizes(round.run_lengths)
+        for run, own in zip(decays.split_with_sizes(round.run_sizes), by_run):
+            run.view(len(own), len(run) // len(own)).mul_(own)
+        torch._foreach_addcmul_(parts, exact, views(decays))
+    torch._foreach_sub_(exact, parts)
+    if ROUNDING_ERROR in state:
+        # A skipped step keeps both as they are, or a value halfway could round the other way.
+        is_sound = is_sound.to(round.device) > 0
+        [new] = exact
+        rounded = new.where(is_sound, rounded).to(weights[0].dtype)
+        torch._foreach_copy_(weights, round.packing.views(rounded))
+        errors = new.sub_(rounded).div_(rounded).mul_(1 / UNIT).nan_to_num_(0, 0, 0)
+        errors = errors.clamp_(-32767, 32767).round_().to(torch.int16)
+        torch.where(is_sound, errors, state[ROUNDING_ERROR], out=state[ROUNDING_ERROR])

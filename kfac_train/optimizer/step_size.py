@@ -6,14 +6,13 @@ no more than a fixed amount, up to a ceiling. docs/method.md gives the formulas.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from kfac_train.curvature.batching import to_device
-from kfac_train.optimizer import schedule
-from kfac_train.optimizer.scales import SCALE_COUNT, Scales
+from kfac_train.optimizer.scales import Scales
 
 # The benchmarks key their stored runs by it. Raise it when results change by more than rounding.
 RULE_VERSION = 1
@@ -38,32 +37,18 @@ VECTOR_RATE = 3.0
 # Where no weight decay is given, a new matrix shrinks in each step by a multiple of the fraction.
 # The multiple is the first of these over the targets for each weight, and at most the second.
 DECAY, MAX_DECAY = 0.06, 0.07
-# AdamW's steps have about this length, in units of its rate.
-ADAMW_LENGTH = 0.2
-DEFAULT_WEIGHT_DECAY = 0.01
-# A named rate's steps are lengthened toward the automatic ones by at most this factor. They are
-# then as long as the rate itself, as AdamW's are while its gradients agree.
-MAX_LENGTHENING = 5.0
-
-
-class GroupSize(NamedTuple):
-    """A weight changes by −rate · (length · direction + decay · weight)."""
-
-    rate: Tensor
-    # One for each of the optimizer's matrices. Only those of the group's own apply.
-    matrix_lengths: Tensor
-    matrix_decay: float
-    vector_length: Tensor | None
-    vector_decay: float
+# The length of the vectors' steps where no matrix is trained. It is AdamW's default rate.
+LONE_VECTOR_LENGTH = 1e-3
 
 
 class PeakStep(NamedTuple):
-    """The automatic step at the schedule's peak. A matrix's length is fraction · reference."""
+    """The automatic step at the schedule's peak."""
 
-    fraction: Tensor
-    references: Tensor
-    # The weight decay, over the fraction.
-    decay: Tensor
+    # For each matrix, the root mean square of its step, and the share by which it shrinks in one.
+    lengths: Tensor
+    decays: Tensor
+    # AdamW's rate for the vectors: one for all, or one for each in the order of `Layout.vectors`.
+    vector_lengths: Tensor
 
 
 class StepSize:
@@ -77,11 +62,14 @@ class StepSize:
     ) -> None:
         """`fan_ins` are of the optimizer's matrices. An embedding's width stands for its fan-in."""
         self._weight_count, self._is_mostly_frozen = weight_count, is_mostly_frozen
-        self._device, self._dtype = device, dtype
         # A matrix that starts at or near zero is sized like one that starts as usual.
         self._floors = to_device([0.5 * fan_in**-0.5 for fan_in in fan_ins], device, dtype)
 
-    def automatic(self, scales: Scales, run_length: float) -> PeakStep:
+    def automatic(self, table: Tensor, run_length: float) -> PeakStep:
+        """`table` has a row of `Scales` for each matrix."""
+        if not len(table):
+            return PeakStep(self._floors, self._floors, table.new_full((), LONE_VECTOR_LENGTH))
+        scales = Scales(*table.unbind(1))
         sizes = scales.first_rms.maximum(self._floors)
         # A random matrix has a peak of 1. Training raises it, and a trained model needs far shorter
         # steps. A new head on such a model is told apart by its own peak, and keeps its long step.
@@ -110,7 +98,10 @@ class StepSize:
         fraction *= (per_weight / USUAL_TARGETS_PER_WEIGHT).pow(TARGETS_POWER).clamp(*TARGETS_GAIN)
         decay = (DECAY / per_weight).clamp_max(MAX_DECAY) / model_peak**6
         is_measured = scales.spectral_size.amax() > 0
-        return PeakStep(fraction.where(is_measured, FIRST_FRACTION), references, decay)
+        fraction = fraction.where(is_measured, FIRST_FRACTION)
+        lengths = fraction * references
+        decays = (fraction * decay).expand(len(lengths))
+        return PeakStep(lengths, decays, VECTOR_RATE * lengths.median())
 
     def _caution(self, model_peak: Tensor, own_peaks: Tensor, is_head: Tensor) -> Tensor:
         """A trained output must be moved gently, but a new head's output has yet to be made."""
@@ -118,59 +109,3 @@ class StepSize:
         of_heads = if_head.where(is_head > 0, MAX_CAUTION).amin()
         # Adapters are new matrices, but the frozen model around them is trained.
         return of_heads if self._is_mostly_frozen else of_heads.minimum(model_peak**3)
-
-    def for_groups(
-        self,
-        groups: Sequence[dict[str, Any]],
-        scales: Sequence[Tensor | None],
-        step: int,
-        total_steps: int | None,
-        max_lengthening: float,
-    ) -> list[GroupSize]:
-        if scales:
-            blank = self._floors.new_zeros(SCALE_COUNT)
-            stacked = torch.stack([blank if own is None else own.to(blank) for own in scales])
-            peak = self.automatic(
-                Scales(*stacked.unbind(1)), schedule.run_length(step, total_steps)
-            )
-        else:  # Only vectors are trained, at about AdamW's default rate.
-            one = self._number(1.0)
-            peak = PeakStep(one * (schedule.NOMINAL_LR / VECTOR_RATE), one[None], one)
-        return [
-            self._named(group, peak, step, total_steps, max_lengthening)
-            if schedule.is_named(group)
-            else _shaped(group, peak, schedule.automatic_shape(group, step, total_steps))
-            for group in groups
-        ]
-
-    def _named(
-        self,
-        group: dict[str, Any],
-        peak: PeakStep,
-        step: int,
-        total_steps: int | None,
-        max_lengthening: float,
-    ) -> GroupSize:
-        """AdamW's length is too short for these directions, so it is lengthened, within limits."""
-        fraction = peak.fraction * schedule.settling(group, step, total_steps)
-        peak_rate = self._number(schedule.peak_rate(group)).clamp_min(1e-30)
-        lengths = peak.references * (fraction / peak_rate)
-        lengths = lengths.clamp(ADAMW_LENGTH, ADAMW_LENGTH * max_lengthening)
-        decay = DEFAULT_WEIGHT_DECAY if group["weight_decay"] is None else group["weight_decay"]
-        rate = self._number(schedule.named_rate(group, step, total_steps))
-        return GroupSize(rate, lengths, float(decay), None, float(decay))
-
-    def _number(self, value: float | Tensor) -> Tensor:
-        if isinstance(value, Tensor):
-            return value.to(self._device, self._dtype, non_blocking=True).view(())
-        return torch.full((), value, device=self._device, dtype=self._dtype)
-
-
-def _shaped(group: dict[str, Any], peak: PeakStep, shape: float) -> GroupSize:
-    median, decay = peak.references.median(), group["weight_decay"]
-    # The unit moves a factor from the lengths to the rate, where it reaches the decay. A decay that
-    # is given is then AdamW's at the rate in use.
-    unit = peak.decay if decay is None else median / ADAMW_LENGTH
-    decays = (1.0, 0.0) if decay is None else (float(decay), float(decay))
-    rate, vector_length = peak.fraction * shape * unit, VECTOR_RATE * median / unit
-    return GroupSize(rate, peak.references / unit, decays[0], vector_length, decays[1])

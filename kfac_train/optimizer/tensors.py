@@ -1,10 +1,17 @@
-"""Small helpers for tensors that may be sharded, sparse, of 16 bits or oddly laid out."""
+"""Helpers for tensors that may be sharded or oddly laid out, and for many that share a buffer."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from kfac_train.curvature.batching import to_device
+
+Tensors = dict[str, Tensor]
+# Squares underflow below about 1e-19, so a norm that is computed as less than this proves nothing.
+SMALLEST_NORM = 1e-15
 
 
 def is_sharded(tensor: Any) -> bool:
@@ -16,56 +23,15 @@ def local(tensor: Any) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def working_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
+def plain(tensor: Tensor) -> Tensor:
+    """This rank's part of it, dense and as real numbers."""
+    tensor = local(tensor).to_dense()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def laid_out_like(tensors: Sequence[Tensor], templates: Sequence[Tensor]) -> list[Tensor]:
-    """Return the tensors, with copies of those whose type or strides differ from their template's.
-
-    Fused kernels walk the memory of their operands side by side, whatever the strides.
-    """
-    result, sources, copies = list(tensors), [], []
-    for index, (tensor, template) in enumerate(zip(tensors, templates)):
-        is_alike = not tensor.is_sparse and tensor.dtype == template.dtype
-        if not (is_alike and tensor.stride() == template.stride()):
-            result[index] = torch.empty_like(template)
-            sources.append(tensor.to_dense())
-            copies.append(result[index])
-    if copies:
-        torch._foreach_copy_(copies, sources)
-    return result
-
-
-def descend(
-    values: list[Tensor],
-    steps: list[Tensor],
-    rate: float | Tensor,
-    decay: float,
-    skip: Tensor,
-    *,
-    ascend: bool = False,
-) -> None:
-    """value −= rate · (step + decay · value), in one pass, unless `skip` is 1.
-
-    This is torch's fused SGD kernel, the one that can skip without asking the host.
-    """
-    if values[0].is_meta:  # It has no meta kernel, and counts of operations are taken on meta.
-        torch._foreach_sub_(values, steps)
-        return
-    torch._fused_sgd_(
-        values,
-        steps,
-        [],
-        weight_decay=decay,
-        momentum=0.0,
-        lr=rate,  # type: ignore[arg-type]
-        dampening=0.0,
-        nesterov=False,
-        maximize=ascend,
-        is_first_step=False,
-        found_inf=skip,
-    )
+def whole(tensor: Any) -> Tensor:
+    """Gather a tensor if it is sharded. Every rank must then call it."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
 def shard_like(whole: Tensor, parameter: Any, axis: int) -> Tensor:
@@ -77,6 +43,66 @@ def shard_like(whole: Tensor, parameter: Any, axis: int) -> Tensor:
     return distribute_tensor(whole, parameter.device_mesh, placements, src_data_rank=None)
 
 
-def whole(tensor: Any) -> Tensor:
-    """Gather a tensor if it is sharded. Every rank must then call it."""
-    return tensor.full_tensor() if is_sharded(tensor) else tensor
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def widest_dtype(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def to_unit_norm(x: Tensor) -> Tensor:
+    """In place, for each of a stack of matrices. One whose squares underflow stays below 1."""
+    return x.div_(torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).add_(SMALLEST_NORM))
+
+
+def dense_like(tensor: Tensor) -> Tensor:
+    """A meta tensor of the same shape, with the same order of strides and no gaps."""
+    if tensor.is_contiguous():
+        return torch.empty(tensor.shape, device="meta")
+    return torch.empty_like(torch.empty_strided(tensor.shape, tensor.stride(), device="meta"))
+
+
+class Packing:
+    """Where some tensors lie in a flat buffer, one after another and each in its own layout."""
+
+    def __init__(self, forms: Sequence[Tensor]) -> None:
+        """The forms are dense, and may be meta tensors."""
+        self.sizes = [form.numel() for form in forms]
+        *self.starts, self.size = itertools.accumulate(self.sizes, initial=0)
+        self._places = [(f.shape, f.stride(), start) for f, start in zip(forms, self.starts)]
+        self._memory_orders = {
+            index: sorted(range(form.ndim), key=form.stride, reverse=True)
+            for index, form in enumerate(forms)
+            if not form.is_contiguous()
+        }
+
+    def views(self, flat: Tensor) -> list[Tensor]:
+        offset = flat.storage_offset()
+        return [flat.as_strided(size, strides, offset + at) for size, strides, at in self._places]
+
+    def flatten(self, tensors: Sequence[Tensor]) -> Tensor:
+        """A new flat buffer, or for a lone tensor perhaps a view of it."""
+        tensors = list(tensors)
+        for index, order in self._memory_orders.items():
+            tensors[index] = tensors[index].permute(order)
+        return torch._utils._flatten_dense_tensors(tensors)  # type: ignore[no-any-return]
+
+
+class Segments:
+    """A vector that is cut into stretches, so that one operation serves them all."""
+
+    def __init__(self, sizes: Sequence[int], device: torch.device) -> None:
+        self.sizes, self._total = to_device(sizes, device, torch.long), sum(sizes)
+        self._offsets = to_device([0, *itertools.accumulate(sizes)], device, torch.long)
+
+    def index(self) -> Tensor:
+        """For each entry of the vector, the number of its stretch."""
+        return torch.repeat_interleave(self.sizes, output_size=self._total)
+
+    def means(self, values: Tensor) -> Tensor:
+        """Along the first axis. On CUDA `index_add_` would sum in an order that varies."""
+        if values.is_mps:  # It has no segment_reduce.
+            sums = values.new_zeros(len(self.sizes), *values.shape[1:])
+            return (sums.index_add_(0, self.index(), values).t() / self.sizes).t()
+        return torch.segment_reduce(values, "mean", offsets=self._offsets, unsafe=True)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from budget import count
+from optimizer_runs import held_bytes
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -82,8 +83,7 @@ def test_the_report_gives_the_memory_that_is_taken(door):
     model(TOKENS % 9).sin().sum().backward()
     stepper.step()
     if door == "KFAC":
-        held = [t for s in stepper._state.stacks for t in (*s.factors, *s.decomposition)]
+        held = sum(t.nbytes for s in stepper._state.stacks for t in (*s.factors, *s.decomposition))
     else:
-        states = stepper.state.values()
-        held = [t for s in states for n, t in s.items() if torch.is_tensor(t) and n != "skips"]
-    assert sum(tensor.nbytes for tensor in held) == promised == stepper.report().memory_bytes
+        held = held_bytes(stepper)
+    assert held == promised == stepper.report().memory_bytes

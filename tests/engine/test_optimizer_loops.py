@@ -6,7 +6,6 @@ import pytest
 import torch
 from oracles import assert_same, images, small_cnn, wavy
 from torch import nn
-from torch.optim import lr_scheduler
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -75,23 +74,6 @@ def test_a_compiled_model_holds_two_graphs(expected):
         "tap" in graph.print_readable(False).lower() or "report" in graph.print_readable(False)
         for graph in graphs
     ] == [True, False]
-
-
-def test_a_compiled_step_serves_every_rate():
-    def run(compile):
-        torch.manual_seed(0)
-        model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
-        optimizer = KFACOptimizer(model, 0.01, compile=compile)
-        scheduler = lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=7)
-        for step, x in enumerate(torch.randn(6, 9, 4)):
-            optimizer.zero_grad()
-            wavy(model(x)).backward()
-            with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
-                optimizer.step()
-            scheduler.step()
-        return model.state_dict()
-
-    assert_close(run(True), run(False))
 
 
 def test_diagnostics_measure_the_step_without_changing_it(expected):

@@ -16,8 +16,8 @@ from transformers.pytorch_utils import Conv1D
 
 from kfac_train import KFACOptimizer
 from kfac_train.optimizer import ladder
-from kfac_train.optimizer.polar import polar as newton_schulz
 from kfac_train.optimizer.roots import inverse_fourth_root, rounds_for
+from kfac_train.optimizer.rules import polar as newton_schulz
 
 DAMPING = 0.1
 LR, DECAY, BETA = 4.0, 0.003, 0.8  # The rate is above the automatic one, so it is not lengthened.
@@ -203,8 +203,9 @@ def test_embedding():
 def test_the_polar_step_is_bounded_and_near_in_bfloat16(rounds, shape, rank):
     matrix = torch.randn(shape[0], rank).double() @ torch.randn(rank, shape[1]).double()
     matrix /= matrix.norm()
-    assert_close(newton_schulz(matrix[None].clone(), rounds)[0], polar(matrix, rounds))
-    rounded = newton_schulz(matrix[None].bfloat16(), rounds)[0].double()
+    found, expected = newton_schulz(matrix[None].clone(), rounds)[0], polar(matrix, rounds)
+    assert_close(found * (scale := expected.norm() / found.norm()), expected)
+    rounded = newton_schulz(matrix[None].bfloat16(), rounds)[0].double() * scale
     assert torch.linalg.matrix_norm(rounded, 2) < 1.4
     if rounds == 3:
         assert torch.linalg.matrix_norm(rounded - polar(matrix), 2) < 0.3
@@ -275,14 +276,14 @@ class Projections(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         weight = torch.randn(sum(sizes), 8).double()
-        self.parts = nn.ModuleDict()
+        self.parts, self.head = nn.ModuleDict(), nn.PReLU().double().requires_grad_(False)
         for i, part in enumerate([weight] if fused else weight.split(sizes)):
             self.parts[name if fused else f"part{i}"] = layer = nn.Linear(8, len(part), bias=False)
             layer.weight = nn.Parameter(part.clone())
 
     def forward(self, x):
         output = torch.cat([part(x) for part in self.parts.values()], -1)
-        return output * torch.logspace(-3, 0, output.shape[-1]).double()
+        return self.head(output * torch.logspace(-3, 0, output.shape[-1]).double())
 
 
 @pytest.mark.parametrize(
@@ -297,7 +298,7 @@ def test_a_fused_projection_steps_as_its_pieces_would(name, sizes):
             optimizer.zero_grad()
             wavy(model(x)).backward()
             optimizer.step()
-        results.append(torch.cat([p.detach() for p in model.parameters()]))
+        results.append(torch.cat([p.detach() for p in model.parts.parameters()]))
     assert_close(*results)
 
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 
 import pytest
 import torch
-from optimizer_runs import batch, build, loss_of, net, saved_and_loaded, train, weights
+from optimizer_runs import batch, build, held_bytes, loss_of, net, saved_and_loaded, train, weights
 from oracles import assert_same
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -262,7 +262,7 @@ def test_a_copy_without_its_model_keeps_the_state_and_can_step():
     model = net()
     train(model, optimizer := KFACOptimizer(model.parameters()), range(2))
     copied = copy.deepcopy(optimizer)
-    assert_same(copied.state_dict(), optimizer.state_dict())
+    assert_same(list(copied.state.values()), list(optimizer.state.values()))
     for parameter in (parameters := copied.param_groups[0]["params"]):
         parameter.grad = torch.randn_like(parameter)
     copied.step()
@@ -328,8 +328,7 @@ def test_the_users_hooks_see_a_whole_state():
     assert seen == [7, 7]
 
 
-def test_the_report_counts_the_memory_that_the_state_holds():
+def test_the_report_counts_the_memory_of_the_state_and_the_roots():
     model, optimizer = build(torch.bfloat16)
     train(model, optimizer, range(2))
-    held = sum(value.nbytes for _, name, value in tensors_of(optimizer) if name != "skips")
-    assert optimizer.report().memory_bytes == held
+    assert optimizer.report().memory_bytes == held_bytes(optimizer)

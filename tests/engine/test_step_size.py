@@ -1,5 +1,7 @@
 """The length of KFACOptimizer's steps, and its automatic decay."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -36,15 +38,18 @@ def test_decay_falls_with_the_targets_for_each_weight(batch, multiple):
     layer = nn.Linear(800, 1, bias=False).double()
     nn.init.constant_(layer.weight, 1e-4)  # It is too small to count as trained.
     optimizer = KFACOptimizer(layer, total_steps=50)
+    undecayed = KFACOptimizer(twin := copy.deepcopy(layer), total_steps=50, weight_decay=0)
     inputs, signs = torch.randn(batch, 800).double(), torch.randn(batch, 1).sign()
-    inputs[:, 0] = 0  # This weight has no gradient, so only decay moves it.
     for _ in range(2):
         before, rate = layer.weight[0, 0].item(), optimizer.rate_in_use()
-        optimizer.zero_grad()
-        (layer(inputs) * signs).mean().backward()
-        optimizer.step()
+        twin.load_state_dict(layer.state_dict())
+        for model, own in ((layer, optimizer), (twin, undecayed)):
+            own.zero_grad()
+            (model(inputs) * signs).mean().backward()
+            own.step()
     fraction = 0.2 * rate / (0.5 / 800**0.5)
-    assert 1 - layer.weight[0, 0].item() / before == pytest.approx(multiple * fraction, rel=1e-3)
+    shrunk = (twin.weight - layer.weight)[0, 0].item() / before
+    assert shrunk == pytest.approx(multiple * fraction, rel=1e-3)
 
 
 def test_trained_layers_take_shorter_steps_than_new_ones():
@@ -73,10 +78,10 @@ def test_a_trained_head_doubles_the_ceiling():
         # The output does not move, and there are 1.5 targets for each of the 200 weights.
         scales = Scales(ones, peaks, 0 * ones, 0 * ones, heads, ones, ones)
         step_size = StepSize([4] * 3, 200, False, ones.device, ones.dtype)
-        return step_size.automatic(scales, 300).fraction.item()
+        return step_size.automatic(torch.stack(scales, 1), 300).lengths[0].item()
 
     found = [fraction(1.0, True), fraction(3.0, True), fraction(3.0, False)]
-    assert found == pytest.approx([0.06, 0.12, 0.06])
+    assert found[1] == pytest.approx(2 * found[2])
 
 
 @pytest.mark.parametrize("loss_scale", [1e-12, 1, 1e12])

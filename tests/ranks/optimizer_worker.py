@@ -15,6 +15,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from budget import count
 from forking import on_ranks
+from optimizer_runs import held_bytes
 from oracles import assert_same
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
@@ -267,12 +268,6 @@ def check_zero_redundancy():
     assert_same(train(resumed, range(SAVED_AT, STEPS)), unbroken)
 
 
-def state_bytes(optimizer):
-    values = [value for state in optimizer.state.values() for value in state.values()]
-    tensors = [getattr(v, "_local_tensor", v) for v in values if torch.is_tensor(v)]
-    return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
-
-
 def step_budgets(wrap, depth, share=None, **settings):
     model = wrap(new_model(depth=depth, width=24))
     optimizer, budgets = KFACOptimizer(model, **SETTINGS | settings), []
@@ -292,7 +287,7 @@ def step_budgets(wrap, depth, share=None, **settings):
 def check_costs(own_group):
     let_batches_pay_for("top")
     one, optimizer = step_budgets(alone, 4, (0, 1), process_group=own_group)
-    held, names = state_bytes(optimizer), ("alltoall_base_", "allreduce_", "broadcast_")
+    held, names = held_bytes(optimizer), ("alltoall_base_", "allreduce_", "broadcast_")
     for wrap in (DistributedDataParallel, sharded):
         (shallow, optimizer), (deep, _) = step_budgets(wrap, 4), step_budgets(wrap, 6)
         calls = [[own.by_name[name] for own in run for name in names] for run in (shallow, deep)]
@@ -300,7 +295,7 @@ def check_costs(own_group):
         assert not any(own.host_reads for own in deep[1:])
         shared, whole_job = (sum(own.flops.total() for own in run) for run in (shallow, one))
         assert shared < 0.4 * whole_job
-    assert state_bytes(optimizer) < 0.4 * held
+    assert held_bytes(optimizer) < 0.4 * held
 
 
 def check_other_placements():

@@ -1,0 +1,279 @@
+"""The plan of a step, which is made once: which weights go together, and where each one lies.
+
+A *round* is a set of weights that share flat buffers, so that one operation serves them all. Rounds
+bound the memory of a step. A *share* is the part of a round's matrices that one rank computes, and
+a *bucket* is those of a share's matrices that have one shape and rule.
+"""
+
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kfac_train.curvature.batching import cpu_has_bfloat16, to_device
+from kfac_train.curvature.factors import cosine_basis
+from kfac_train.curvature.ranks import Ranks
+from kfac_train.optimizer.distributor import Distributor, distributor_for
+from kfac_train.optimizer.factors import LowRankFactor
+from kfac_train.optimizer.ladder import flops_of
+from kfac_train.optimizer.layout import Layout
+from kfac_train.optimizer.matrices import (
+    FACTORS,
+    PIECE_ENTRIES,
+    FactorSlot,
+    MatrixWeight,
+    Piece,
+)
+from kfac_train.optimizer.rules import Root
+from kfac_train.optimizer.tensors import (
+    Packing,
+    Segments,
+    dense_like,
+    is_sharded,
+    plain,
+    working_dtype,
+)
+
+# The weights that a rank computes in one round. A step's temporaries are a few times as many.
+MAX_ELEMENTS = 1 << 25
+# A CPU is fastest while a round fits in its cache.
+ELEMENTS_IN_CACHE = 1 << 21
+# Under DDP every rank holds a whole round, so a round does not grow past this many shares' size.
+MAX_WHOLE_SHARES = 4
+# On a CPU, bfloat16 products of smaller matrices than this are no faster than float32's.
+MIN_BFLOAT16_FLOPS = 10_000_000
+
+
+def _product_dtype(matrix: MatrixWeight) -> torch.dtype:
+    """A direction needs no more than bfloat16, so products use it wherever that is faster."""
+    device, dtype = matrix.weight.device, working_dtype(matrix.weight.dtype)
+    if device.type == "cpu":
+        is_faster = cpu_has_bfloat16() and matrix.pieces[0].rule.step_flops() >= MIN_BFLOAT16_FLOPS
+    elif device.type == "cuda":
+        is_faster = torch.cuda.get_device_capability(device)[0] >= 8
+    else:
+        is_faster = device.type == "meta"  # Counts of operations stand for a card's.
+    return torch.bfloat16 if is_faster and dtype == torch.float32 else dtype
+
+
+def flops_of_weight(matrix: MatrixWeight, samples: float = 0) -> float:
+    return sum(flops_of(x, piece.rule, samples) for piece in matrix.pieces for x in piece.layers)
+
+
+def root_bytes(matrix: MatrixWeight) -> int:
+    """Of the roots that the weight's owner keeps."""
+    rules = [piece.rule for piece in matrix.pieces for _ in range(piece.count)]
+    numbers = sum(r.factor_on(axis).root_numbers() for r in rules for axis in r.whitened_axes)
+    return numbers * _product_dtype(matrix).itemsize
+
+
+class Bucket:
+    """Matrices of one shape and rule, which `read` gives as (B, rows, columns)."""
+
+    def __init__(
+        self, members: Sequence[tuple[MatrixWeight, Piece]], start: int, starts: dict[str, int]
+    ) -> None:
+        """It starts at `start` in the share's weights, and at `starts` in the share's state."""
+        self.members = members
+        matrix, self.piece = members[0]
+        self.rule, self.count = self.piece.rule, sum(piece.count for _, piece in members)
+        self.layers = [layer for _, piece in members for layer in piece.layers]
+        self.shape = self.count, *self.rule.shape
+        self.window: tuple[Any, ...] = self.shape, (math.prod(self.rule.shape), self.shape[2], 1)
+        self._start = start
+        if self.piece.window:
+            size, strides, offset = self.piece.window
+            self.window = (len(members), *size), (matrix.dense.numel(), *strides)
+            self._start += offset
+        self.spans = {
+            name: slice(
+                start, start + sum(math.prod(p.shapes().get(name, [0])) for _, p in members)
+            )
+            for name, start in starts.items()
+        }
+        self.slot = FactorSlot.of(self.rule)
+        self.has_bases = any(isinstance(factor, LowRankFactor) for factor in self.rule.factors)
+        # A refresh leaves them. A low-rank root holds only its change within the state's basis.
+        self.roots: list[Root] = []
+        # The low-rank rule tracks singular vectors from this start.
+        self.first_basis: Any = None
+
+    def view(self, flat: Tensor) -> Tensor:
+        """Of anything that lies as the share's weights do."""
+        return flat.as_strided(*self.window, flat.storage_offset() + self._start)
+
+    def read(self, flat: Tensor) -> Tensor:
+        """It is a copy where the matrices do not lie one after the other."""
+        view = flat.as_strided(*self.window, flat.storage_offset() + self._start)
+        return view.contiguous().view(self.shape) if self.piece.window else view
+
+    def slots(self, factors: Tensor) -> Tensor:
+        return factors[self.spans[FACTORS]].view(self.count, -1)
+
+
+class Share:
+    """Whole weights in a flat buffer, with each form together."""
+
+    def __init__(self, matrices: Sequence[MatrixWeight], device: torch.device) -> None:
+        self.matrices = matrices
+        self.packing = Packing([matrix.dense for matrix in matrices])
+        self.buckets: list[Bucket] = []
+        self.sizes, start = dict.fromkeys(PIECE_ENTRIES, 0), 0
+        for _, run in itertools.groupby(matrices, lambda matrix: matrix.form):
+            alike = list(run)
+            for number in range(len(alike[0].pieces)):
+                members = [(matrix, matrix.pieces[number]) for matrix in alike]
+                self.buckets.append(bucket := Bucket(members, start, self.sizes))
+                self.sizes = {name: span.stop for name, span in bucket.spans.items()}
+            start += sum(matrix.dense.numel() for matrix in alike)
+        self.pieces = [member for bucket in self.buckets for member in bucket.members]
+        self.device = device
+
+    def prepare(self, layout: Layout, dtype: torch.dtype) -> None:
+        """Make the tensors that the rank which computes this share needs."""
+        # Where each matrix's weight stands in the layout, and then the same for each weight.
+        positions = [layout.position[m.weight] for m, p in self.pieces for _ in range(p.count)]
+        counts = dict(sorted(Counter(positions).items()))
+        self.positions = to_device(positions, layout.device, torch.long)
+        self.weight_positions = to_device(list(counts), layout.device, torch.long)
+        order = sorted(range(len(positions)), key=positions.__getitem__)
+        self.in_order_of_weights = to_device(order, self.device, torch.long)
+        self.by_weight = Segments(list(counts.values()), self.device)
+        rules = [piece.rule for _, piece in self.pieces for _ in range(piece.count)]
+        self.neurons = Segments([rule.neurons for rule in rules], self.device)
+        self.matrix_of_neuron = self.neurons.index()
+        widths = [math.sqrt(math.prod(rule.shape) / rule.neurons) for rule in rules]
+        self.root_widths = to_device(widths, self.device, dtype)
+        # Each matrix's step length, as the norm of one neuron's step. `Sizes` writes it.
+        self.neuron_lengths = torch.zeros_like(self.root_widths)
+        for bucket in self.buckets:
+            if rank := bucket.rule.rank:
+                bucket.first_basis = cosine_basis(min(bucket.rule.shape), rank, self.root_widths)
+
+
+class Round:
+    """Parameters of one group, type and device. They are all matrices, or all vectors."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        weights: Sequence[Tensor],
+        shares: Sequence[Share] = (),
+        distributor: Distributor | None = None,
+    ) -> None:
+        """The weights are those of the shares, in their order. Each rank has one share."""
+        self.group, self.weights, self.shares = layout.group_of[weights[0]], list(weights), shares
+        self.positions = to_device([layout.position[w] for w in weights], layout.device, torch.long)
+        self.distributor = distributor or Distributor()
+        self.device, self.dtype = weights[0].device, working_dtype(weights[0].dtype.to_real())
+        # This rank's shards.
+        self.packing = Packing([dense_like(plain(weight.data)) for weight in weights])
+        self.is_plain = all(plain(data := weight.data) is data for weight in weights)
+        # Each weight's step length, and its decay in a step, at the peak. `Sizes` writes them.
+        self.lengths, self.decays = torch.zeros(
+            2, len(weights), dtype=self.dtype, device=self.device
+        ).unbind()
+        self.span = slice(0)  # Among the plan's parameters.
+        if not shares:
+            self.segments = Segments(self.packing.sizes, self.device)
+            return
+        self.product_dtype = _product_dtype(next(m for s in shares for m in s.matrices))
+        self.own = shares[self.distributor.rank]
+        self.own.prepare(layout, self.dtype)
+        self.pieces = [member for share in shares for member in share.pieces]
+        # Adjacent weights of one size: how many there are, and how many entries they have.
+        runs = [list(run) for _, run in itertools.groupby(self.packing.sizes)]
+        self.run_lengths, self.run_sizes = list(map(len, runs)), list(map(sum, runs))
+        self._copy_of_factors: Tensor | None = None
+
+    def whole_factors(self, flat: Tensor, is_new: bool = False) -> Tensor:
+        """Those of this rank's share. Shards are gathered only when they are new."""
+        if is_new or self._copy_of_factors is None:
+            factors = self.distributor.to_owner(self, {FACTORS: flat})[FACTORS]
+            if not self.distributor.makes_copies:
+                return factors
+            self._copy_of_factors = factors
+        return self._copy_of_factors
+
+
+def _vector_rounds(layout: Layout, vectors: Sequence[Tensor]) -> list[Round]:
+    rounds: list[list[Tensor]] = []
+    elements = 0
+    for vector in vectors:
+        if not rounds or elements + vector.numel() > MAX_ELEMENTS:
+            rounds, elements = [*rounds, []], 0
+        rounds[-1].append(vector)
+        elements += vector.numel()
+    return [Round(layout, own) for own in rounds]
+
+
+def owners_in_rounds(
+    matrices: Sequence[MatrixWeight], loads: list[float], limit: int
+) -> list[list[list[MatrixWeight]]]:
+    """For each round and rank, its weights. The dearest go to the ranks with the lowest `loads`."""
+    forms: dict[Any, list[MatrixWeight]] = defaultdict(list)
+    for matrix in sorted(matrices, key=flops_of_weight, reverse=True):
+        forms[matrix.form].append(matrix)
+    rounds: list[list[list[MatrixWeight]]] = []
+    elements = 0
+    for matrix in itertools.chain(*forms.values()):
+        if not rounds or elements + matrix.dense.numel() > limit:
+            rounds, elements = [*rounds, [[] for _ in loads]], 0
+        rounds[-1][owner := loads.index(min(loads))].append(matrix)
+        loads[owner] += flops_of_weight(matrix) + 1
+        elements += matrix.dense.numel()
+    return rounds
+
+
+def round_limit(device: torch.device, ranks: int, has_shards: bool) -> int:
+    if ranks == 1:
+        return ELEMENTS_IN_CACHE if device.type == "cpu" else MAX_ELEMENTS
+    return MAX_ELEMENTS * (ranks if has_shards else min(ranks, MAX_WHOLE_SHARES))
+
+
+class Plan:
+    """It holds none of the state, so that the state's memory is the user's to free."""
+
+    def __init__(self, layout: Layout, ranks: Ranks | None) -> None:
+        """`ranks` train this model together, as replicas or with a shard each."""
+        self.layout = layout
+        self.replicas, self.shards = (None, ranks) if layout.is_sharded else (ranks, None)
+        if self.shards:
+            sharded: Any = next(filter(is_sharded, layout.group_of))
+            self.copies_of_shards = self.shards.world_size / sharded.device_mesh.size(-1)
+        alike: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
+        for weight, group in layout.group_of.items():
+            product = _product_dtype(layout.matrices[weight]) if weight in layout.matrices else None
+            mesh = getattr(weight, "device_mesh", None)
+            alike[group, product, mesh, weight.dtype, weight.device].append(weight)
+        self.rounds: list[Round] = []
+        distributors: dict[Any, tuple[Distributor, list[float]]] = {}
+        for (_, product, mesh, _, device), weights in alike.items():
+            if product is None:
+                self.rounds += _vector_rounds(layout, weights)
+                continue
+            if mesh not in distributors:
+                distributor = distributor_for(mesh, self.replicas)
+                distributors[mesh] = distributor, [0.0] * distributor.size
+            distributor, loads = distributors[mesh]
+            limit = round_limit(device, distributor.size, mesh is not None)
+            for owned in owners_in_rounds([layout.matrices[w] for w in weights], loads, limit):
+                members = [matrix.weight for own in owned for matrix in own]
+                shares = [Share(own, device) for own in owned]
+                self.rounds.append(Round(layout, members, shares, distributor))
+        self.parameters: list[Tensor] = []
+        for own in self.rounds:
+            own.span = slice(len(self.parameters), len(self.parameters) + len(own.weights))
+            self.parameters += own.weights
+        by_type = itertools.groupby(self.rounds, lambda own: (own.weights[0].dtype, own.device))
+        runs = [list(run) for _, run in by_type]
+        self.spans_of_one_type = [slice(run[0].span.start, run[-1].span.stop) for run in runs]
+        self.is_plain = all(own.is_plain for own in self.rounds)
+        # Its first parameter keeps the state that belongs to the whole optimizer.
+        first = next(iter(layout.group_of), None)
+        holds_first = [any(weight is first for weight in own.weights) for own in self.rounds]
+        self.first_round = holds_first.index(True) if holds_first else 0

@@ -1,0 +1,180 @@
+"""From the automatic step and the groups' settings to the numbers that a step multiplies by.
+
+A weight moves by its group's rate times its own length. The rates change in every step, and reach
+the device in one small tensor. The lengths change at refreshes, and stay on the device.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kfac_train.curvature.batching import to_device
+from kfac_train.curvature.ranks import Ranks
+from kfac_train.optimizer import schedule
+from kfac_train.optimizer.attachment import Groups, OptimizerSettings
+from kfac_train.optimizer.ladder import last_refresh
+from kfac_train.optimizer.layout import Layout
+from kfac_train.optimizer.plan import Plan
+from kfac_train.optimizer.scales import SCALE_COUNT, SCALES
+from kfac_train.optimizer.state import States
+from kfac_train.optimizer.step_size import PeakStep
+
+# AdamW's steps have about this length, in units of its rate.
+ADAMW_LENGTH = 0.2
+DEFAULT_WEIGHT_DECAY = 0.01
+# A named rate's steps are lengthened toward the automatic ones by at most this factor. They are
+# then as long as the rate itself, as AdamW's are while its gradients agree.
+MAX_LENGTHENING = 5.0
+# Without a named rate, `eps` is meant for a gradient of this root mean square, and scales with it.
+USUAL_GRADIENT = 1e-3
+NO_DECAY, GIVEN_DECAY, AUTOMATIC_DECAY = range(3)
+
+
+class Mode(NamedTuple):
+    """The settings of a group that decide which operations a step has."""
+
+    is_named: bool
+    decay: int
+
+
+def _weight_decay(group: dict[str, Any], is_named: bool) -> float | None:
+    decay = group["weight_decay"]
+    return (DEFAULT_WEIGHT_DECAY if is_named else None) if decay is None else float(decay)
+
+
+def modes_of(groups: Groups) -> list[Mode]:
+    modes = []
+    for group in groups:
+        decay = _weight_decay(group, is_named := schedule.is_named(group))
+        kind = AUTOMATIC_DECAY if decay is None else GIVEN_DECAY if decay else NO_DECAY
+        modes.append(Mode(is_named, kind))
+    return modes
+
+
+def table_of(layout: Layout, states: States) -> Tensor:
+    """A row of scales for each matrix."""
+    blank = torch.zeros(SCALE_COUNT, dtype=layout.dtype, device=layout.device)
+    rows = [states.get(weight, {}).get(SCALES, blank).to(blank) for weight in layout.layers_of]
+    return torch.stack(rows) if rows else blank.expand(0, -1)
+
+
+class WholeModel:
+    """The scales of all matrices of a model of which each rank's optimizer steps a part."""
+
+    def __init__(self, ranks: Ranks, layout: Layout, own: Layout) -> None:
+        self.ranks, self._layout = ranks, layout
+        positions = [layout.position[weight] for weight in own.layers_of]
+        self._own = to_device(positions, layout.device, torch.long)
+        self._table = table_of(layout, {})
+
+    def share(self, table: Tensor) -> None:
+        """Every rank must call it."""
+        blank = torch.zeros_like(self._table)
+        self._table = self.ranks.sum_numbers(blank.index_copy_(0, self._own, table.to(blank)))
+
+    def automatic(self, run_length: float) -> PeakStep:
+        lengths, decays, vectors = self._layout.step_size.automatic(self._table, run_length)
+        return PeakStep(lengths[self._own], decays[self._own], vectors.median())
+
+
+class Sizes:
+    def __init__(self, layout: Layout, settings: OptimizerSettings) -> None:
+        self._layout, self._settings = layout, settings
+        self.whole_model: WholeModel | None = None
+        # What the plan's lengths were last written for.
+        self.written_for: object = None
+
+    def controls(self, groups: Groups, modes: Sequence[Mode], number: int) -> Tensor:
+        """For each group: rate, rate × decay, 1 − β₁, 1 − β₂, eps, log β₁ and log β₂."""
+        layout, rows, on_device = self._layout, [], []
+        rates = schedule.rates_of(groups, number, self._settings.total_steps)
+        for index, (group, mode, rate) in enumerate(zip(groups, modes, rates)):
+            if isinstance(rate, Tensor):
+                on_device.append((index, rate))
+                rate = 1.0
+            first, second = map(float, group["betas"])
+            decay, eps = _weight_decay(group, mode.is_named), float(group["eps"])
+            eps /= 1 if mode.is_named else USUAL_GRADIENT * math.sqrt(layout.weight_count)
+            rows += [rate, rate * (1 if decay is None else decay), 1 - first, 1 - second, eps]
+            rows += [math.log(first or 1e-30), math.log(second or 1e-30)]
+        controls = to_device(rows, layout.device, layout.dtype).view(len(groups), -1)
+        for index, rate in on_device:
+            controls[index, :2].mul_(rate.to(layout.device))
+        return controls
+
+    def _lengths(self, groups: Groups, states: States, number: int) -> tuple[Tensor, Tensor]:
+        """Each parameter's length and decay, for a rate of 1, in the order of `Layout.position`."""
+        layout, settings = self._layout, self._settings
+        number = last_refresh(number, settings.update_freq)
+        run_length = schedule.run_length(number, settings.total_steps)
+        if self.whole_model:
+            peak = self.whole_model.automatic(run_length)
+        else:
+            peak = layout.step_size.automatic(table_of(layout, states), run_length)
+        matrices, modes = len(layout.layers_of), modes_of(groups)
+        vectors = peak.vector_lengths.to(peak.lengths).expand(len(layout.vectors))
+        lengths, decays = (torch.cat([own, vectors]) for own in peak[:2])
+
+        def of_groups(is_chosen: Sequence[bool]) -> Tensor:
+            values = [is_chosen[layout.group_of[parameter]] for parameter in layout.position]
+            return to_device(values, lengths.device, torch.bool)
+
+        if any(mode.decay == GIVEN_DECAY for mode in modes):  # It is AdamW's, at the rate in use.
+            in_use = peak.lengths.median() / ADAMW_LENGTH if matrices else vectors.median()
+            decays = in_use.where(of_groups([mode.decay == GIVEN_DECAY for mode in modes]), decays)
+        if any(mode.is_named for mode in modes):
+            named = torch.ones_like(lengths)
+            named[:matrices] = self._named_length(groups, peak.lengths, number)
+            is_named = of_groups([mode.is_named for mode in modes])
+            lengths, decays = named.where(is_named, lengths), decays.masked_fill(is_named, 1)
+        return lengths, decays
+
+    def _named_length(self, groups: Groups, automatic: Tensor, number: int) -> Tensor:
+        """AdamW's length is too short for these directions, so it is lengthened, within limits.
+
+        The factor is one for all groups, so that the ratios between their rates hold. It takes no
+        group's median matrix past its automatic step.
+        """
+        layout, settings = self._layout, self._settings
+        length = automatic.new_full((), ADAMW_LENGTH * MAX_LENGTHENING**settings.curvature)
+        named = [group for group in groups if schedule.is_named(group)]
+        settling = schedule.settling(named, number, settings.total_steps)
+        for index, group in enumerate(groups):
+            own = [layout.position[w] for w in layout.layers_of if layout.group_of[w] == index]
+            if own and schedule.is_named(group) and (peak := schedule.named_peak(group)):
+                median = automatic[to_device(own, automatic.device, torch.long)].median()
+                length = length.minimum(median * (settling / peak))
+        return length.clamp_min(ADAMW_LENGTH)
+
+    def write(
+        self, plan: Plan, groups: Groups, modes: Sequence[Mode], states: States, number: int
+    ) -> None:
+        """Bring the plan's lengths up to date. Set `written_for` to `None` when scales change."""
+        peaks = [schedule.named_peak(g) for g, mode in zip(groups, modes) if mode.is_named]
+        key = plan, modes, peaks, last_refresh(number, self._settings.update_freq)
+        if key == self.written_for:
+            return
+        self.written_for = key
+        lengths, decays = self._lengths(groups, states, number)
+        for round in plan.rounds:
+            round.lengths.copy_(lengths[round.positions])
+            round.decays.copy_(decays[round.positions])
+            if round.shares:
+                share = round.own
+                own = lengths[share.positions].to(share.device)
+                torch.mul(own, share.root_widths, out=share.neuron_lengths)
+
+    def rate_in_use(self, groups: Groups, states: States, number: int) -> float:
+        layout = self._layout
+        rate = float(schedule.rates_of(groups, number, self._settings.total_steps)[0])
+        lengths, matrices = self._lengths(groups, states, number)[0], len(layout.layers_of)
+        # The first group may hold only vectors, so all parameters with its kind of rate count.
+        kinds = list(map(schedule.is_named, groups))
+        alike = [i for p, i in layout.position.items() if kinds[layout.group_of[p]] == kinds[0]]
+        of_matrices = [index for index in alike if index < matrices]
+        if of_matrices:
+            return rate * lengths[of_matrices].median().item() / ADAMW_LENGTH
+        return rate * (lengths[alike].median().item() if alike else 1)
