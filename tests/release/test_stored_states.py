@@ -1,6 +1,7 @@
 """States of KFACOptimizer that version 0.2 saved open whole, and go on as they were going."""
 
 import copy
+import re
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,6 @@ from stored_states import (
     train,
 )
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
-from torch.distributed.checkpoint.state_dict import StateDictOptions, set_state_dict
 from torch.distributed.fsdp import fully_shard
 
 from kfac_train.runtime import distributed
@@ -83,19 +83,15 @@ def test_a_low_rung_is_kept():
     assert "rank 5" in rules[0] and "rank 5" not in rules[1]
 
 
-def test_a_distributed_checkpoint_of_two_ranks_opens_on_one_once_converted():
-    dcp_to_torch_save(STORED / "sharded", "whole.pt")
-    saved = torch.load("whole.pt", weights_only=True)
+def test_a_distributed_checkpoint_of_two_ranks_opens_on_one_as_the_manual_says():
+    dcp_to_torch_save(STORED / "sharded", "old.pt")
+    saved = torch.load("old.pt", weights_only=True)
     stored = copy.deepcopy(saved["optimizer"]["state"])
     with distributed.at_least_one_rank(torch.device("cpu")):
         optimizer, _ = new_optimizer("automatic", model := fully_shard(new_model("automatic")))
-        set_state_dict(
-            model,
-            optimizer,
-            model_state_dict=saved["model"],
-            optim_state_dict=saved["optimizer"],
-            options=StateDictOptions(full_state_dict=True),
-        )
+        manual = (Path(__file__).parents[2] / "docs/frameworks.md").read_text()
+        steps = re.search(r"## Older checkpoints.*?```python\n(.*?)```", manual, re.DOTALL)[1]
+        exec(steps, {"model": model, "optimizer": optimizer})
         names = dict(model.named_parameters())
         assert_momentum_and_count(model, optimizer, [stored[name] for name in names])
         step = torch.load(STORED / "sharded-next-step.pt", weights_only=True)
