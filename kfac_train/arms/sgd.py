@@ -21,14 +21,7 @@ def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
     optimizer = SGD(groups, momentum=momentum, nesterov=nesterov, fused=fused)
     if fused and momentum:
         optimizer.register_step_pre_hook(_start_momentum_at_zero)
-    optimizer.register_load_state_dict_post_hook(_keep_own_kernel)
     return optimizer
-
-
-def _keep_own_kernel(optimizer: Optimizer) -> None:
-    """A stored state brings the choice that was made for its own device and type."""
-    for group in optimizer.param_groups:
-        group["fused"] = optimizer.defaults["fused"]
 
 
 def _start_momentum_at_zero(optimizer: Optimizer, *_: object) -> None:

@@ -1,5 +1,6 @@
 """States that earlier releases saved, and factors that must change their form."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -10,6 +11,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from kfac_train.curvature.factors import cosine_basis, multiply_left
+from kfac_train.curvature.layers.fused import sizes_of_role
+from kfac_train.curvature.layers.kinds import BareWeight, EmbeddingBag
 from kfac_train.curvature.layers.layer import Layer
 from kfac_train.optimizer import schedule
 from kfac_train.optimizer.factors import DenseFactor, DiagonalFactor, Factor, LowRankFactor
@@ -114,6 +117,59 @@ def to_rung(old: MatrixWeight, new: MatrixWeight, state: Mapping[str, Any]) -> d
                 )
         result |= _named(after, entries)
     return result
+
+
+def earlier_layers(layers: Sequence[Layer]) -> Sequence[Layer]:
+    """A weight's layers as states up to version 3 have them. Most are as they are today.
+
+    An `EmbeddingBag` was a bare matrix, and a projection that alternates by head was cut.
+    """
+    first = layers[0]
+    if isinstance(first.kind, EmbeddingBag):
+        return [Layer(first.name, BareWeight(first.kind.module, first.weight))]
+    role = first.name.rpartition(".")[2]
+    sizes = sizes_of_role(role, first.kind.module, first.outputs, first.inputs)
+    if len(layers) > 1 or first.is_embedding or len(sizes) == 1:
+        return layers
+    ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [Layer(first.name, first.kind, slice(*pair)) for pair in ends]
+
+
+def to_layers(
+    earlier: Sequence[Layer], layers: Sequence[Layer], state: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A state of today's version, with the factors of `earlier` fitted to the one layer of today.
+
+    The neurons' moments were of another direction, so they start again.
+    """
+    result, parts = dict(state), []
+    if (rung := rung_in(state)) is None:
+        return result
+    old, [new] = MatrixWeight(earlier, rung), MatrixWeight(layers, rung).pieces
+    for piece in old.pieces:
+        saved = {name: result.pop(name + piece.suffix, None) for name in piece.shapes()}
+        if (factors := saved.get(FACTORS)) is not None:
+            parts += [
+                (piece.rule, own) for own in factors.view(piece.count, -1).chunk(len(piece.layers))
+            ]
+    if not parts:
+        return result
+
+    def multiply(axis: int, columns: Tensor) -> Tensor:
+        """The pieces share their inputs, and each has its own stretch of the outputs."""
+        own = parts[:1] if axis == old.pieces[0].input_axis else parts
+        stretches = columns.split([rule.shape[axis - 1] for rule, _ in own], 1)
+        products = [
+            rule.factor_on(axis).multiply(FactorSlot.of(rule).views(slots, axis), stretch, axis=1)
+            for (rule, slots), stretch in zip(own, stretches)
+        ]
+        return torch.cat(products, 1)
+
+    entries = _blank(new, parts[0][1])
+    for axis in (1, 2):
+        views = _factor_views(new, entries, axis)
+        _fit_factor(new.rule.factor_on(axis), views, partial(multiply, axis))
+    return result | _named(new, entries)
 
 
 def labelled(state_dict: dict[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from kfac_train.curvature.layers.kinds import EmbeddingBag
 from kfac_train.curvature.layers.layer import Layer
 from kfac_train.curvature.observer import Observer
 from kfac_train.curvature.stacks import group_alike
@@ -119,6 +120,11 @@ class KFACState:
     def load(self, state: dict[str, Any], optimized: Collection[Tensor]) -> None:
         """Load a saved state. If it does not fit the model, raise and change nothing."""
         saved, by_use = state["layers"], self._observer.coverage.found_by_use
+        # Version 0.2 took an `EmbeddingBag` for a bare matrix, and saw none of its lookups.
+        bags = [x for x in self._observer.layers if isinstance(x.kind, EmbeddingBag)]
+        fresh = [x.name for x in bags if not _fits(saved.get(x.name, EMPTY_STATE), x)]
+        fresh += [x.name for x in bags if x.name not in saved]
+        saved = saved | dict.fromkeys(fresh, EMPTY_STATE)
         layers = [x for x in self._observer.layers if x not in by_use or x.name in saved]
         if differing := set(saved) ^ {layer.name for layer in layers}:
             raise ValueError(

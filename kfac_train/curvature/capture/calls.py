@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from kfac_train.curvature.layers.bags import bag_lookups
 from kfac_train.curvature.layers.kinds import Convolution
 
 
@@ -43,7 +44,12 @@ class LookupCall(NamedTuple):
     padding_idx: int | None
 
 
-WeightUse = LinearCall | GroupedCall | ConvolutionCall | LookupCall
+class BagCall(NamedTuple):
+    weight: Tensor
+    lookups: Tensor  # As `bag_lookups` gives them.
+
+
+WeightUse = LinearCall | GroupedCall | ConvolutionCall | LookupCall | BagCall
 # Most operands are activations, so each parser first asks whether one is a weight.
 IsWeight = Callable[[Any], bool]
 
@@ -158,6 +164,24 @@ def _embedding(
         yield LookupCall(weight, input, None if padding_idx is None else padding_idx % len(weight))
 
 
+def _embedding_bag(
+    is_weight: IsWeight, input: Any, weight: Any, **named: Any
+) -> Iterator[WeightUse]:
+    """torch hands a mode all the later arguments by name."""
+    if input.is_nested or not (is_weight(weight) and weight.ndim == 2):
+        return
+    offsets, padding_idx = named["offsets"], named["padding_idx"]
+    lookups = bag_lookups(
+        input,
+        offsets,
+        named["per_sample_weights"],
+        mode=named["mode"],
+        padding_idx=None if padding_idx is None else padding_idx % len(weight),
+        bags=len(input) if input.ndim == 2 else len(offsets) - named["include_last_offset"],
+    )
+    yield BagCall(weight, lookups)
+
+
 def _indexing(is_weight: IsWeight, weight: Any, index: Any) -> Iterator[WeightUse]:
     is_tokens = isinstance(index, Tensor) and index.ndim and index.dtype in (torch.int, torch.long)
     if is_tokens and is_weight(weight) and weight.ndim == 2:
@@ -179,6 +203,7 @@ PARSERS: dict[Any, Callable[..., Iterator[WeightUse]]] = {
     **{getattr(torch, f"conv{rank}d"): _convolution(False) for rank in (1, 2, 3)},
     **{getattr(torch, f"conv_transpose{rank}d"): _convolution(True) for rank in (1, 2, 3)},
     F.embedding: _embedding,
+    F.embedding_bag: _embedding_bag,
     Tensor.__getitem__: _indexing,
     torch.index_select: _index_select,
     Tensor.index_select: _index_select,

@@ -21,8 +21,9 @@ from kfac_train.curvature.capture.recorder import Recorder
 from kfac_train.curvature.capture.taps import Listener, can_tap, mark_batch, tap
 from kfac_train.curvature.capture.uses import WeightUseMode
 from kfac_train.curvature.layers.attention import ObservedAttention
+from kfac_train.curvature.layers.bags import lookups_of_call
 from kfac_train.curvature.layers.discovery import Coverage
-from kfac_train.curvature.layers.kinds import autograd_keeps_input, copy_of_input
+from kfac_train.curvature.layers.kinds import EmbeddingBag, autograd_keeps_input, copy_of_input
 from kfac_train.curvature.layers.layer import Layer
 
 NO_DATA_PARALLEL = (
@@ -67,7 +68,9 @@ class TapSite:
 
     def __init__(self, recorder: Recorder, layers: list[Layer]) -> None:
         self.recorder, self.kind, self.weight = recorder, layers[0].kind, layers[0].weight
-        self.listener = Listener(partial(recorder.record_call, layers))
+        self.is_bag = isinstance(self.kind, EmbeddingBag)
+        record = recorder.record_bags if self.is_bag else recorder.record_call
+        self.listener = Listener(partial(record, layers))
 
     def observe(self, inputs: Tensor, output: Tensor, *, copy_inputs: bool = False) -> Tensor:
         if not (self.weight.requires_grad and output.requires_grad):
@@ -224,6 +227,10 @@ class ModelHooks:
         if is_measured:
             output = self.outputs.tap(call, output)
         for site in sites:
+            if site.is_bag:
+                lookups = lookups_of_call(module, args, kwargs, output)
+                output = output if lookups is None else site.observe(lookups, output)
+                continue
             inputs = args[0] if args else next(iter(kwargs.values()))
             # Samples are read during backward. If autograd does not keep the input, the model is
             # free to overwrite it before then, as `x += layer(x)` does under autocast.

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kfac_train.curvature.capture.statistics import Place, Sampler, Statistics
 from kfac_train.curvature.diagnostics import PhaseTimer
+from kfac_train.curvature.layers.bags import unpacked
 from kfac_train.curvature.layers.kinds import Convolution, LayerKind, TransposedLinear
 from kfac_train.curvature.layers.layer import Layer
 
@@ -113,6 +114,18 @@ class Recorder:
         if batch is not None:
             statistics.batches[batch.data_ptr()] = batch
         return statistics
+
+    def record_bags(
+        self, layers: Sequence[Layer], lookups: Tensor, grad: Tensor, batch: Tensor | None = None
+    ) -> None:
+        """Record one call of an `EmbeddingBag`, from what `bag_lookups` gave."""
+        layer, total = layers[0], lookups.shape[1]
+        weight = self.live_weight(layer)
+        if statistics := self.begin(layer, weight, MODULE_CALL, batch, grad, total, len(grad)):
+            with self.timer.phase("statistics"):
+                tokens, *bags = unpacked(lookups)
+                index = self.sampler.pick(total, grad.device)
+                statistics.add_lookup(tokens, self.unscaled(grad), index, None, False, bags)
 
     def record_call(
         self, layers: Sequence[Layer], inputs: Tensor, grad: Tensor, batch: Tensor | None = None

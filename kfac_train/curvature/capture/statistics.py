@@ -1,5 +1,6 @@
 """Summing a layer's samples into factor statistics during the backward pass."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -149,15 +150,24 @@ class Statistics:
         index: Tensor,
         padding_idx: int | None,
         transposed: bool,
+        bags: Sequence[Tensor] = (),
     ) -> None:
-        """Add flat tokens and their gradients. Only the gradients at `index` are summed."""
+        """Add flat tokens and their gradients. Only the gradients at `index` are summed.
+
+        With `bags`, which are each token's bag and its share of it, the gradients are the bags'.
+        """
         layer = self.layer
         *sums, count = self._sums(gradients.device)
         token_side, width_side = layer.sides[transposed], layer.sides[not transposed]
         token_sums, width_sums = sums[transposed], sums[not transposed]
         kept = have_gradient(gradients[None])[0].to(layer.dtype)
+        if bags:
+            owners, shares = bags
+            kept = kept.index_select(0, owners) * (shares != 0)
+            picked = gradients.index_select(0, owners[index]).to(layer.dtype) * shares[index, None]
+        else:
+            picked = gradients.index_select(0, index).to(layer.dtype)
         count.add_(kept.sum())
-        picked = gradients.index_select(0, index).to(layer.dtype)
         if padding_idx is not None:
             is_token = tokens != padding_idx
             kept, picked = kept * is_token, picked * is_token[index, None]

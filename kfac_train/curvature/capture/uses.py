@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from kfac_train.curvature.capture.calls import (
     PARSERS,
+    BagCall,
     ConvolutionCall,
     GroupedCall,
     LinearCall,
@@ -24,6 +25,7 @@ from kfac_train.curvature.capture.calls import (
 from kfac_train.curvature.capture.recorder import UNUSUAL_USE, USE, Recorder
 from kfac_train.curvature.capture.statistics import Place
 from kfac_train.curvature.capture.taps import can_tap, tap_unsaved
+from kfac_train.curvature.layers.bags import unpacked
 from kfac_train.curvature.layers.layer import Layer
 
 # We trace an operand back through casts, masks and normalisations for this many autograd nodes.
@@ -176,12 +178,14 @@ class _UseRecorder(NamedTuple):
     ) -> Callable[[Tensor], None] | None:
         """Return the callback for backward. Inputs are sampled now, so the rest can be freed."""
         recorder, base = self.recorder, _base(use.weight)
-        source = USE if isinstance(use, LookupCall) == layer.is_embedding else UNUSUAL_USE
+        source = USE if isinstance(use, LookupCall | BagCall) == layer.is_embedding else UNUSUAL_USE
         begin = partial(recorder.begin, layer, recorder.live_weight(layer), source, recorder.batch)
-        if isinstance(use, LookupCall):
+        if isinstance(use, LookupCall | BagCall):
             part = _submatrix(layer, base, use.weight.T[None])
             if part is None or layer.piece or layer.groups > 1 or use.weight.numel() < base.numel():
                 return None
+            if isinstance(use, BagCall):
+                return partial(self._record_bags, begin, use.lookups, part.place.transposed)
             tokens, transposed = use.tokens.detach(), part.place.transposed
             return partial(self._record_lookup, begin, tokens, use.padding_idx, transposed)
         if isinstance(use, ConvolutionCall):
@@ -197,6 +201,13 @@ class _UseRecorder(NamedTuple):
             index = self.recorder.use_sampler.pick(tokens.numel(), grad.device)
             samples = self.recorder.unscaled(grad.reshape(tokens.numel(), -1))
             statistics.add_lookup(tokens.flatten(), samples, index, padding_idx, transposed)
+
+    def _record_bags(self, begin: Any, lookups: Tensor, transposed: bool, grad: Tensor) -> None:
+        tokens, *bags = unpacked(lookups)
+        if statistics := begin(grad, len(tokens), len(grad)):
+            index = self.recorder.use_sampler.pick(len(tokens), grad.device)
+            samples = self.recorder.unscaled(grad)
+            statistics.add_lookup(tokens, samples, index, None, transposed, bags)
 
     def _prepare_convolution(
         self, layer: Layer, use: ConvolutionCall, output: Tensor, begin: Any

@@ -10,8 +10,14 @@ from torch import Tensor, nn
 
 from kfac_train.curvature.layers import kinds
 from kfac_train.curvature.layers.attention import PROJECTIONS, InProjection, has_stock_forward
-from kfac_train.curvature.layers.fused import piece_sizes
-from kfac_train.curvature.layers.kinds import BareWeight, Embedding, LayerKind, find_kind
+from kfac_train.curvature.layers.fused import parents_in, piece_sizes
+from kfac_train.curvature.layers.kinds import (
+    BareWeight,
+    Embedding,
+    EmbeddingBag,
+    LayerKind,
+    find_kind,
+)
 from kfac_train.curvature.layers.layer import Layer
 from kfac_train.curvature.wrappers import class_names, plain_name
 
@@ -52,6 +58,7 @@ class _ModelWalk:
         self, model: nn.Module, skip_layers: Iterable[str], join_bias: bool, split_fused: bool
     ) -> None:
         self.names = {module: plain_name(name) for name, module in model.named_modules()}
+        self.parents = parents_in(model)
         self.join_bias, self.split_fused = join_bias, split_fused
         reasons = _skipped(self.names, skip_layers)
         self.coverage = Coverage(reasons=reasons, skipped=set(reasons))
@@ -59,7 +66,7 @@ class _ModelWalk:
         self.out_projections: dict[nn.Module, nn.MultiheadAttention] = {}
         # Embeddings come last, so that a tied head, whose gradient is dense, owns the weight.
         modules = [module for module in self.names if module not in self.coverage.skipped]
-        modules.sort(key=lambda module: isinstance(module, nn.Embedding))
+        modules.sort(key=lambda module: isinstance(module, nn.Embedding | nn.EmbeddingBag))
         for module in modules:
             if reason := _why_unsupported(module):
                 reasons[module] = reason
@@ -75,7 +82,8 @@ class _ModelWalk:
             kind.bias = None
         layers = [whole := Layer(name, kind)]
         if self.split_fused and weight_name and not whole.is_embedding:
-            sizes = piece_sizes(weight_name, kind.module, whole.outputs, whole.inputs)
+            owner = self.parents.get(kind.module, kind.module)
+            sizes = piece_sizes(weight_name, kind.module, owner, whole.outputs, whole.inputs)
             if len(sizes) > 1:
                 ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
                 layers = [Layer(f"{name}[{i}]", kind, slice(*pair)) for i, pair in enumerate(ends)]
@@ -209,6 +217,6 @@ def _can_pool(kind: LayerKind, owner: LayerKind) -> bool:
     """Whether two modules that share a weight apply it alike, so their samples can be pooled."""
     if type(kind) is not type(owner):
         return False
-    if isinstance(kind, Embedding):
-        return bool(kind.module.padding_idx == owner.module.padding_idx)
+    if isinstance(kind, Embedding):  # A bag's lookups carry its own mode and padding.
+        return isinstance(kind, EmbeddingBag) or kind.module.padding_idx == owner.module.padding_idx
     return bool(kind.module.extra_repr() == owner.module.extra_repr())

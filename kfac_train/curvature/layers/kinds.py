@@ -60,6 +60,10 @@ class Embedding(TransposedLinear):
     """A linear layer on one-hot inputs, whose input factor is therefore exactly diagonal."""
 
 
+class EmbeddingBag(Embedding):
+    """An embedding whose lookups are pooled. Each lookup is a sample, as if they were not."""
+
+
 class Convolution(LayerKind):
     """Any of torch's convolutions. A sample's input is a patch, with channels innermost."""
 
@@ -123,6 +127,7 @@ def copy_of_input(inputs: Tensor, output: Tensor) -> Tensor:
 _KINDS: dict[type | str, type[LayerKind]] = {
     nn.Linear: LayerKind,
     nn.Embedding: Embedding,
+    nn.EmbeddingBag: EmbeddingBag,
     nn.Conv1d: Convolution,
     nn.Conv2d: Convolution,
     nn.Conv3d: Convolution,
