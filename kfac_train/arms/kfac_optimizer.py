@@ -27,6 +27,7 @@ def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
             model,
             options.lr,
             weight_decay=options.weight_decay,
+            step_scale=options.step_scale,
             params=groups,
             betas=(float(options.momentum), float(options.beta2)),
             update_freq=options.kfac_update_freq or None,

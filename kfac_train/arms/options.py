@@ -24,6 +24,9 @@ class OptimizerOptions:
         NON_NEGATIVE,
         yields_to=("lr",),
     )
+    step_scale: float = option(
+        1.0, "multiplies the step that KFACOptimizer takes, which needs no --lr", POSITIVE
+    )
     input_lr_scale: float = option(
         1.0,
         "multiplies the rate of untied embeddings and of a first convolution",

@@ -181,6 +181,7 @@ class TrainingOptions(OutputOptions, MachineOptions, UpdateOptions, LengthOption
             "cooldown_fraction": self.lr_schedule == "wsd",
             "decay_all": ":" not in self.optimizer,
             "muon_input_layers": self.optimizer == "muon",
+            "step_scale": self.optimizer == "kfac",
             "kfac_full_rank": self.optimizer == "kfac",
             "kfac_damping_alpha": self.kfac_damping_decay,
             "kfac_update_freq_alpha": self.kfac_update_freq_decay,
@@ -225,6 +226,11 @@ class TrainingOptions(OutputOptions, MachineOptions, UpdateOptions, LengthOption
         if self.lr is None and self.base_lr is not None:
             self.lr = self.base_lr * self.batches_per_step
         self._imply(**self.arm.own_defaults)
+        if self.step_scale != 1 and self.optimizer != "kfac":
+            raise UsageError(
+                f"--step-scale has no effect with --optimizer {self.optimizer}: change --lr, or "
+                "give --optimizer kfac"
+            )
         if self.lr is None and self.input_lr_scale != 1:
             raise UsageError("--input-lr-scale multiplies a rate, so give --lr too")
         if self.lr_schedule is None:

@@ -15,6 +15,7 @@ from framework_runs import (
     tiny_llama,
     tiny_tokenizer,
 )
+from torch import nn
 from torch.utils.data import DataLoader
 from toys import points
 
@@ -25,12 +26,17 @@ EXAMPLES = {
     if (code := "".join(re.findall(r"```python\n(.*?)```", section, re.DOTALL)))
 }
 LOOPS = ["Plain PyTorch", "Hugging Face Trainer", "TRL", "Lightning", "accelerate"]
+OTHER_FIELDS = AGENT, GAN, RECOMMENDER = (
+    "stable-baselines3",
+    "GANs",
+    "Recommenders and sparse gradients",
+)
 CONFIG = "A config that names the class"
 
 
 def test_every_example_is_run():
     """tests/release/test_stored_optimizer.py runs the last."""
-    assert list(EXAMPLES) == [*LOOPS, "skorch", CONFIG, "Older checkpoints"]
+    assert list(EXAMPLES) == [*LOOPS, "skorch", *OTHER_FIELDS, CONFIG, "Older checkpoints"]
 
 
 def optimizer_in(names):
@@ -76,3 +82,32 @@ def test_the_skorch_example_learns_and_resumes(lr):
     unbroken = copy.deepcopy(net.partial_fit(features, labels, epochs=1).module_)
     net.initialize().load_params(**files)
     assert_same_weights(net.partial_fit(features, labels, epochs=1).module_, unbroken)
+
+
+def test_the_agent_learns_to_balance_the_pole():
+    exec(EXAMPLES[AGENT], names := {})
+    agent = names["agent"]
+    assert "chosen automatically" in agent.policy.optimizer.report().summary()
+    lengths = [episode["l"] for episode in agent.ep_info_buffer]
+    assert sum(lengths[-5:]) / 5 > 60  # A random agent lasts about 22 steps.
+
+
+def test_the_generator_finds_the_data():
+    generator, critic = (
+        nn.Sequential(nn.Linear(inputs, 32), nn.LeakyReLU(0.2), nn.Linear(32, outputs))
+        for inputs, outputs in ((8, 2), (2, 1))
+    )
+    centre = torch.tensor([2.0, -1.0])
+    batches = centre + 0.5 * torch.randn(200, 64, 2)
+    exec(EXAMPLES[GAN], {"generator": generator, "critic": critic, "batches": batches})
+    samples = generator(torch.randn(2000, 8))
+    assert (samples.mean(0) - centre).norm() < 0.5 and 0.2 < samples.std(0).mean() < 1
+
+
+def test_the_recommender_learns_from_sparse_gradients():
+    ratings = torch.randn(50, 3) @ torch.randn(3, 40)
+    pairs = zip(torch.randint(50, (150, 128)), torch.randint(40, (150, 128)))
+    names = {"batches": [(users, items, ratings[users, items]) for users, items in pairs]}
+    exec(EXAMPLES[RECOMMENDER], names)
+    users, items = (table.weight for table in names["tables"])
+    assert users.grad.is_sparse and (users @ items.T - ratings).var() < 0.05 * ratings.var()

@@ -11,12 +11,14 @@ from oracles import assert_same
 from processes import DIGITS, final_weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
+from torch.optim.lr_scheduler import LambdaLR
 from torch.testing import assert_close
 from torch.utils.data import TensorDataset
 from toys import SignalAt, bigram, counting_sgd, fit, points, records
 
 from kfac_train import Callback, KFACOptimizer, cifar, lm
 from kfac_train.runtime.errors import DivergedError, UsageError
+from kfac_train.training.checkpoints.resume import restore_optimizer
 from kfac_train.training.options import TrainingOptions
 from kfac_train.training.plan import Plan
 from kfac_train.training.schedule import rate_schedule
@@ -121,6 +123,7 @@ def test_an_optimizer_from_elsewhere_follows_the_schedule_and_resumes(optimizer)
         ("--optimizer torch.optim:AdamW", r"model.parameters\(\)"),
         ("--optimizer toys:no_optimizer", "returned NoneType"),
         ("--optimizer kfac --kfac-damping 1", "--optimizer kfac has no --kfac-damping"),
+        ("--optimizer adamw --step-scale 0.5", "--step-scale has no effect with --optimizer adamw"),
         ("--lr 1 --base-lr 1", "--lr or --base-lr"),
         ("--cuda-graphs --batches-per-allreduce 2", "--cuda-graphs"),
     ],
@@ -146,6 +149,31 @@ def test_optimizer_kfac_is_the_plain_loops_kfac_optimizer(curvature):
     assert_close(final_weights("run"), by_hand.state_dict(), rtol=0, atol=1e-5)
     tags = EventAccumulator("run").Reload().Tags()["scalars"]
     assert ("kfac_angle_degrees/0" in tags) == ("covered_share" in summary) == curvature
+
+
+def test_step_scale_multiplies_the_automatic_step():
+    def moved(folder, **settings):
+        torch.manual_seed(0)
+        start = copy.deepcopy(model := nn.Linear(4, 2))
+        fit(folder, model, optimizer="kfac", max_steps=3, **settings)
+        return (final_weights(folder)["weight"] - start.weight).norm().item()
+
+    assert moved("gentle", step_scale=0.1) == pytest.approx(0.1 * moved("usual"), rel=0.2)
+
+
+def test_a_resume_late_in_a_long_run_keeps_its_place_in_the_schedule():
+    def schedule_for(model):
+        optimizer = KFACOptimizer(model)
+        return optimizer, LambdaLR(optimizer, lambda step: 1.0 if step < 30 else 1e-4)
+
+    optimizer, scheduler = schedule_for(model := nn.Linear(4, 2))
+    for _ in range(32):
+        optimizer.zero_grad()
+        model(torch.randn(8, 4)).square().mean().backward()
+        optimizer.step(), scheduler.step()
+    resumed = schedule_for(copy.deepcopy(model))
+    restore_optimizer(*resumed, optimizer.state_dict(), 32)
+    assert resumed[0].rate_in_use() == pytest.approx(optimizer.rate_in_use())
 
 
 def test_warm_up_stable_decay():

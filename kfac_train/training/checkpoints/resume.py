@@ -75,6 +75,10 @@ def restore_optimizer(
         today = [{name: g[name] for name in SET_BY_FLAGS if name in g} for g in today]
     # Some optimizers count their steps in their groups.
     groups = [old | new for old, new in zip(saved["param_groups"], today)]
+    for old, group in zip(saved["param_groups"], groups):
+        # KFACOptimizer's automatic step measures `lr` against the highest that it has seen.
+        if old.get("lr_is_named") is False and group["lr_is_named"] is False:
+            group["highest_lr"] = old["highest_lr"]
     optimizer.load_state_dict(saved | {"param_groups": groups})
     if takes_found_inf(optimizer):
         _lay_out_like_weights(optimizer)
