@@ -11,7 +11,7 @@ from kfac_train import KFAC
 from kfac_train.arms.options import UpdateOptions
 from kfac_train.arms.registry import ARMS
 from kfac_train.models.resnet import CifarResNet
-from kfac_train.optimizer.ladder import PERIODS
+from kfac_train.optimizer.schedule import PERIODS
 
 # The steps between refreshes: KFACOptimizer's at the start of a run, and the recipes' for KFAC.
 PERIOD, KFAC_PERIOD = PERIODS[0][1], 10

@@ -77,7 +77,6 @@ class Attachment:
             for index, parameter in enumerate(group["params"])
             for name in (group["param_names"][index] if "param_names" in group else "",)
         }
-        self.identity = identity_of(groups)
         self.models = find_models(model, list(names))
         for found in self.models:
             refuse_other_parallelism(found)
@@ -123,8 +122,3 @@ class Attachment:
     def close(self) -> None:
         self.observer.close()
         self._remove_hooks()
-
-
-def identity_of(groups: Groups) -> list[Any]:
-    """It changes when a parameter is added, replaced or resized."""
-    return [(id(p), p.shape) for group in groups for p in group["params"]]

@@ -1,6 +1,7 @@
 """Keeping the plan, the state and the hooks in line with the parameters as they now are."""
 
 import functools
+import operator
 from typing import Any
 
 import torch
@@ -13,16 +14,41 @@ from kfac_train.optimizer.attachment import Attachment, Groups, OptimizerSetting
 from kfac_train.optimizer.buffers import Buffers
 from kfac_train.optimizer.diagnostics import Diagnosis
 from kfac_train.optimizer.guard import SKIPS
-from kfac_train.optimizer.ladder import is_refresh_due
-from kfac_train.optimizer.layout import Layout, placement_of
+from kfac_train.optimizer.layout import Layout
 from kfac_train.optimizer.matrices import FACTORS
 from kfac_train.optimizer.plan import Plan
 from kfac_train.optimizer.ranks import Relation, ranks_of, refuse_other_parallelism, relation_of
 from kfac_train.optimizer.refresh import Refresh, hand_out_probes, make_roots
+from kfac_train.optimizer.schedule import is_refresh_due
 from kfac_train.optimizer.sizes import Sizes, WholeModel, modes_of, table_of
 from kfac_train.optimizer.state import States
 from kfac_train.optimizer.step import Inputs, Watcher, take_step
 from kfac_train.optimizer.tensors import plain
+
+_form_of = operator.attrgetter("dtype", "device")
+
+
+def identity_of(groups: Groups) -> list[Any]:
+    """It changes when a parameter is added, replaced or resized."""
+    return [(id(p), p.shape) for group in groups for p in group["params"]]
+
+
+def placement_of(groups: Groups) -> list[Any]:
+    """It changes when a parameter is moved, cast, laid out anew, frozen, thawed or regrouped."""
+    return [
+        (number, _form_of(p), p.stride(), p.requires_grad or p.grad is not None)
+        for number, group in enumerate(groups)
+        for p in group["params"]
+    ]
+
+
+def steps_taken(states: States) -> int:
+    """Every parameter has the count, since frameworks save state only by parameter.
+
+    Wrappers may keep counters of their own in `optimizer.state`, beside the parameters' dicts.
+    """
+    counts = [own.get("steps_taken", 0) for own in states.values() if isinstance(own, dict)]
+    return int(max(counts, default=0))
 
 
 class Binding:
@@ -31,13 +57,14 @@ class Binding:
     def __init__(
         self, model: nn.Module | None, groups: Groups, settings: OptimizerSettings
     ) -> None:
-        self._settings = settings
+        self._settings, self.identity = settings, identity_of(groups)
         self.attachment = Attachment(model, groups, settings)
         self._last_met: tuple[list[Any], Ranks | None, WholeModel | None] | None = None
         self.diagnostics: dict[str, float] = {}
         self._lay_out(groups)
 
     def _lay_out(self, groups: Groups) -> None:
+        self._placement = placement_of(groups)
         self.layout = Layout(self.attachment, groups, self._settings)
         self.sizes = Sizes(self.layout, self._settings)
         # The ranks that train one model together, if there are several.
@@ -50,12 +77,12 @@ class Binding:
 
     def follow(self, groups: Groups, states: States) -> None:
         """Catch up with moves, casts, freezing, and changes to the state. It sends nothing."""
-        if self.layout.placement != placement_of(groups):
+        if self._placement != placement_of(groups):
             if self.knows_ranks:
-                self._last_met = self.layout.placement, self.ranks, self.sizes.whole_model
+                self._last_met = self._placement, self.ranks, self.sizes.whole_model
             self._lay_out(groups)
             # One rank may move or freeze the model just to save it. It must not then meet alone.
-            if self._last_met and self._last_met[0] == self.layout.placement:
+            if self._last_met and self._last_met[0] == self._placement:
                 _, self.ranks, self.sizes.whole_model = self._last_met
                 self.knows_ranks = True
         if self._buffers is None or not self._buffers.are_in_place(states):
@@ -165,20 +192,24 @@ class Binding:
             table, batches = table_of(self.layout, states), whole.ranks.world_size if whole else 1
             refresh = Refresh(plan, attachment, self.ranks, betas, number, table, batches)
             watchers.append(refresh)
-        if timer.measures_layers:
+        if timer.enabled and timer.with_layers:
             watchers.append(diagnosis := Diagnosis())
         run = functools.partial(take_step, plan, flats, modes)
         if self._settings.cuda_graph and not (watchers or self.ranks) and self._can_replay(plan):
             addresses = tuple(map(Tensor.data_ptr, plan.parameters))
             screening = self._replay.run(run, inputs, (buffers, tuple(modes), addresses))
-        else:
+        elif timer.enabled:
             with timer.phase("step"):
                 screening = run(inputs, watchers)
+        else:
+            screening = run(inputs, watchers)
         if is_refresh:
             refresh.store_scales(flats, screening.is_sound)
             self.sizes.written_for = None
         if self.sizes.whole_model and is_refresh_due(number, self._settings.update_freq):
             self._share_scales(states)
+        if is_refresh:
+            self.sizes.write(plan, groups, modes, states, number + 1)
 
         # The step wrote through aliases, which autograd does not know of.
         torch.autograd.graph.increment_version(stepped)

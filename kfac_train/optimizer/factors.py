@@ -9,6 +9,7 @@ Every method works on a batch of B matrices. `axis` is the axis of the matrices 
 belongs to: 1 for their rows, and 2 for their columns.
 """
 
+import functools
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
@@ -31,6 +32,12 @@ def orthonormalise(columns: Tensor) -> tuple[Tensor, Tensor]:
     """
     lower = torch.linalg.cholesky_ex(columns.mT.bmm(columns)).L
     return torch.linalg.solve_triangular(lower.mT, columns, upper=True, left=False), lower
+
+
+@functools.lru_cache(maxsize=64)
+def _cosines(size: int, rank: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return cosine_basis(size, rank, torch.empty(0, dtype=dtype, device=device))
 
 
 def _trace(matrices: Tensor) -> Tensor:
@@ -163,7 +170,9 @@ class LowRankFactor(Factor):
 
     def probe(self, state: Tensors) -> Tensor:
         basis = state["basis"]
-        return basis.where(basis.any((1, 2), True), cosine_basis(self.size, self.rank, basis))
+        return basis.where(
+            basis.any((1, 2), True), _cosines(self.size, self.rank, basis.dtype, basis.device)
+        )
 
     def _rest(self, core: Tensor) -> Tensor:
         """The mean eigenvalue outside the basis, since all of them sum to `size`."""

@@ -89,13 +89,14 @@ def screen(
     counts[2 if found_inf is not None else slice(2)].add_(skip)
     counts[1:3].mul_(skip)
 
-    is_known = usual > 0
-    limit = usual.mul(MAX_OUTLIER).where(is_known, math.inf).clamp_(*NORM_LIMITS)
-    clipped = (norm if loss_scale is None else norm / loss_scale.to(norm).view(())).fmin(limit)
-    usual.lerp_(clipped.to(usual.dtype), is_sound.mul(FRESH_NORM).where(is_known, is_sound))
-    factor = clipped.div(norm).nan_to_num_(0).mul_(is_sound).to(usual.dtype)
+    is_first = usual == 0
+    limit = usual.mul(MAX_OUTLIER).masked_fill_(is_first, math.inf).clamp_(*NORM_LIMITS)
+    unscaled = norm if loss_scale is None else norm / loss_scale.to(norm).view(())
+    clipped = unscaled.fmin(limit)
+    usual.lerp_(clipped.to(usual.dtype), is_sound.where(is_first, is_sound * FRESH_NORM))
+    factor = clipped.div(norm).nan_to_num_(0).mul_(is_sound)
     is_needed = not is_on_host or factor.item() != 1
-    return Screening(is_sound, factor if is_needed else None, clipped.to(usual.dtype))
+    return Screening(is_sound, factor if is_needed else None, clipped)
 
 
 class SkipAlarm:

@@ -1,6 +1,5 @@
 """The ladder of ranks: which rule a matrix gets. It depends on shapes and the batch alone."""
 
-import bisect
 import math
 import statistics
 from collections.abc import Mapping, Sequence
@@ -12,6 +11,7 @@ from kfac_train.curvature.factors import MAX_ROWS
 from kfac_train.curvature.layers.layer import Layer
 from kfac_train.optimizer.factors import DenseFactor, DiagonalFactor, Factor, LowRankFactor
 from kfac_train.optimizer.rules import EMBEDDING, FULL, LOW, MUON, Rule
+from kfac_train.optimizer.schedule import PERIODS
 
 FULL_RANK = 0
 RANKS = (256, 192, 128, 96, 64, 48, 32, 24, 16, 12, 8)
@@ -31,9 +31,6 @@ LONG_RANK = 32
 VOCABULARY = 20_000
 # Embeddings and heads over a vocabulary are large, and gain little from a higher rank.
 MAX_EMBEDDING_RANK = 8
-# The steps between refreshes, from each of these steps on.
-PERIODS = ((0, 20), (200, 40), (1000, 80))
-EARLY_REFRESHES = (1, 2, 4, 8)
 
 
 class Rung(NamedTuple):
@@ -41,21 +38,6 @@ class Rung(NamedTuple):
 
     rank: int  # FULL_RANK on the top rung.
     max_dense: int  # The widest dense factor. It is 0 without curvature.
-
-
-def last_refresh(step: int, update_freq: int | None) -> int:
-    """The latest step up to this one at which a refresh is due.
-
-    Curvature changes fastest at the start, so some steps of the first period count too.
-    """
-    period = update_freq or PERIODS[bisect.bisect(PERIODS, (step, math.inf)) - 1][1]
-    if 0 < step < period:
-        return EARLY_REFRESHES[bisect.bisect(EARLY_REFRESHES, step) - 1]
-    return step - step % period
-
-
-def is_refresh_due(step: int, update_freq: int | None) -> bool:
-    return last_refresh(step, update_freq) == step
 
 
 def is_stored_transposed(layer: Layer) -> bool:

@@ -1,8 +1,6 @@
 """Which parameters are trained, and which of them are matrices."""
 
-import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,28 +12,17 @@ from kfac_train.optimizer.matrices import MatrixWeight
 from kfac_train.optimizer.step_size import StepSize
 from kfac_train.optimizer.tensors import is_sharded, working_dtype
 
-_form_of = operator.attrgetter("dtype", "device")
-
 
 def _is_trained(parameter: Tensor) -> bool:
     """As for AdamW, a gradient that was assigned by hand counts too."""
     return parameter.requires_grad or parameter.grad is not None
 
 
-def placement_of(groups: Groups) -> list[Any]:
-    """It changes when a parameter is moved, cast, laid out anew, frozen, thawed or regrouped."""
-    return [
-        (number, _form_of(p), p.stride(), p.requires_grad or p.grad is not None)
-        for number, group in enumerate(groups)
-        for p in group["params"]
-    ]
-
-
 class Layout:
     """It follows from shapes and from the rungs, and holds none of the state."""
 
     def __init__(self, attachment: Attachment, groups: Groups, settings: OptimizerSettings) -> None:
-        self._attachment, self.placement = attachment, placement_of(groups)
+        self._attachment = attachment
         self.group_of = {p: i for i, g in enumerate(groups) for p in g["params"] if _is_trained(p)}
         self.layers_of = {p: attachment.layers[p] for p in self.group_of if p in attachment.layers}
         self.layers: list[Layer] = [layer for own in self.layers_of.values() for layer in own]

@@ -13,8 +13,8 @@ from torch.optim.optimizer import ParamsT
 
 from kfac_train.curvature.factors import MAX_FACTOR_DIM, MAX_ROWS
 from kfac_train.optimizer import arguments, checkpoint, migration, modules, schedule, state
-from kfac_train.optimizer.attachment import OptimizerSettings, WatchedList, identity_of
-from kfac_train.optimizer.binding import Binding
+from kfac_train.optimizer.attachment import OptimizerSettings, WatchedList
+from kfac_train.optimizer.binding import Binding, identity_of, steps_taken
 from kfac_train.optimizer.guard import CALLER_OF_STEP, SkipAlarm
 from kfac_train.optimizer.report import OptimizerReport, build_report
 from kfac_train.optimizer.sizes import DEFAULT_WEIGHT_DECAY
@@ -126,7 +126,7 @@ class KFACOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         binding, groups, states = self._bind(), self.param_groups, self.state
-        layout, number = binding.layout, state.steps_taken(states)
+        layout, number = binding.layout, steps_taken(states)
         self._refuse_unsupported(binding)
         device = "cpu" if layout.device.type == "meta" else layout.device.type
         with torch.no_grad(), torch.autocast(device, enabled=False):
@@ -148,7 +148,8 @@ class KFACOptimizer(torch.optim.Optimizer):
 
     def _refuse_unsupported(self, binding: Binding) -> None:
         attachment = binding.attachment
-        attachment.observer.refuse_join()
+        if binding.ranks or binding.sizes.whole_model or not binding.knows_ranks:
+            attachment.observer.refuse_join()
         if binding.layout.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 "KFACOptimizer.step() cannot be captured in a CUDA graph, whose replays would "
@@ -271,9 +272,7 @@ class KFACOptimizer(torch.optim.Optimizer):
         binding = self._bind()
         if binding.layout.device.type == "meta":
             return math.nan
-        return binding.sizes.rate_in_use(
-            self.param_groups, self.state, state.steps_taken(self.state)
-        )
+        return binding.sizes.rate_in_use(self.param_groups, self.state, steps_taken(self.state))
 
     def report(self) -> OptimizerReport:
         """The rate in use, and each layer's rule and cost."""
@@ -281,7 +280,7 @@ class KFACOptimizer(torch.optim.Optimizer):
         group, rate = self.param_groups[0], f"{self.rate_in_use():.3g}"
         if schedule.is_named(group):
             rate = f"the rate in use is {rate}, for lr={float(group['lr']):.3g}"
-        elif state.steps_taken(self.state):
+        elif steps_taken(self.state):
             rate = f"the rate in use is {rate}, chosen automatically"
         else:
             rate = "the rate will be chosen automatically"
@@ -351,7 +350,7 @@ class KFACOptimizer(torch.optim.Optimizer):
             if group.get("lr_is_named") is None:
                 group.update(self.defaults | group)
                 schedule.decide_meanings(groups, self.defaults)
-        if self._binding is None or self._binding.attachment.identity != identity_of(groups):
+        if self._binding is None or self._binding.identity != identity_of(groups):
             self._unbind()
             self._binding = Binding(self._model, groups, self._settings)
             for group in groups:
@@ -372,4 +371,4 @@ class KFACOptimizer(torch.optim.Optimizer):
         binding = self._bind()
         if any(self.state.get(parameter) for parameter in binding.layout.group_of):
             binding.take_over(self.state)
-        binding.arm_hooks(self.state, state.steps_taken(self.state))
+        binding.arm_hooks(self.state, steps_taken(self.state))

@@ -18,7 +18,6 @@ from kfac_train.curvature.batching import cpu_has_bfloat16, to_device
 from kfac_train.curvature.factors import cosine_basis
 from kfac_train.curvature.ranks import Ranks
 from kfac_train.optimizer.distributor import Distributor, distributor_for
-from kfac_train.optimizer.factors import LowRankFactor
 from kfac_train.optimizer.ladder import flops_of
 from kfac_train.optimizer.layout import Layout
 from kfac_train.optimizer.matrices import (
@@ -96,11 +95,15 @@ class Bucket:
             for name, start in starts.items()
         }
         self.slot = FactorSlot.of(self.rule)
-        self.has_bases = any(isinstance(factor, LowRankFactor) for factor in self.rule.factors)
+        # For each axis that has a low-rank factor, its basis's shape and start in a slot.
+        self.bases = {
+            axis: (shape, start)
+            for axis, places in enumerate(self.slot.places, 1)
+            for name, shape, start in places
+            if name == "basis"
+        }
         # A refresh leaves them. A low-rank root holds only its change within the state's basis.
         self.roots: list[Root] = []
-        # The low-rank rule tracks singular vectors from this start.
-        self.first_basis: Any = None
 
     def view(self, flat: Tensor) -> Tensor:
         """Of anything that lies as the share's weights do."""
@@ -110,6 +113,11 @@ class Bucket:
         """It is a copy where the matrices do not lie one after the other."""
         view = flat.as_strided(*self.window, flat.storage_offset() + self._start)
         return view.contiguous().view(self.shape) if self.piece.window else view
+
+    def basis(self, factors: Tensor, axis: int) -> Tensor:
+        (shape, start), size = self.bases[axis], self.slot.rows * self.slot.columns
+        start += int(factors.storage_offset()) + self.spans[FACTORS].start
+        return factors.as_strided((self.count, *shape), (size, shape[1], 1), start)
 
     def slots(self, factors: Tensor) -> Tensor:
         return factors[self.spans[FACTORS]].view(self.count, -1)
@@ -150,9 +158,10 @@ class Share:
         self.root_widths = to_device(widths, self.device, dtype)
         # Each matrix's step length, as the norm of one neuron's step. `Sizes` writes it.
         self.neuron_lengths = torch.zeros_like(self.root_widths)
-        for bucket in self.buckets:
-            if rank := bucket.rule.rank:
-                bucket.first_basis = cosine_basis(min(bucket.rule.shape), rank, self.root_widths)
+        # For each matrix of the low-rank rule, faint vectors to track its singular vectors from.
+        shapes = [(min(rule.shape), rule.rank) for rule in rules if rule.rank]
+        faint = {own: cosine_basis(*own, self.root_widths).flatten() * 1e-9 for own in set(shapes)}
+        self.first_vectors = [faint[shape] for shape in shapes]
 
 
 class Round:
@@ -182,6 +191,7 @@ class Round:
             self.segments = Segments(self.packing.sizes, self.device)
             return
         self.product_dtype = _product_dtype(next(m for s in shares for m in s.matrices))
+        self.is_alone = type(self.distributor) is Distributor
         self.own = shares[self.distributor.rank]
         self.own.prepare(layout, self.dtype)
         self.pieces = [member for share in shares for member in share.pieces]

@@ -58,7 +58,7 @@ def make_roots(round: Round, factors: Tensor) -> None:
 def hand_out_probes(plan: Plan, flats: Sequence[Tensors], attachment: Attachment) -> None:
     """Give the hooks what they need to sketch the low-rank factors of the coming batch."""
     for round, state in zip(plan.rounds, flats):
-        if not any(bucket.has_bases for share in round.shares for bucket in share.buckets):
+        if not any(bucket.bases for share in round.shares for bucket in share.buckets):
             continue
         wholes = round.distributor.to_all(round, FACTORS, state[FACTORS])
         for share, factors in zip(round.shares, wholes):

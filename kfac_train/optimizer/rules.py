@@ -135,25 +135,22 @@ def polar(x: Tensor, rounds: int) -> Tensor:
     return x
 
 
-def clip(x: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
+def clip(x: Tensor, start: Tensor) -> tuple[Tensor, Tensor]:
     """Lower the k largest singular values to the size of the rest, where `polar` levels them all.
 
-    Their directions are tracked by one round of subspace iteration from `basis`, which is
-    (B, the shorter side, k). The new basis is returned too. x is never transposed, which can make
+    Their directions are tracked by one round of subspace iteration from `start`, which is
+    (B, the shorter side, k). The new ones are returned too. x is never transposed, which can make
     a thin product on a CPU thirty times slower.
     """
-    is_wide, (_, short, rank), dtype = x.shape[1] <= x.shape[2], basis.shape, basis.dtype
-    total = torch.linalg.vector_norm(x, dim=2, keepdim=True).to(dtype)
+    is_wide, (_, short, rank), wide = x.shape[1] <= x.shape[2], start.shape, widest_dtype(x.device)
+    total = torch.linalg.vector_norm(x, dim=2, keepdim=True).to(wide)
     total = total.mT.bmm(total).add_(1e-12)
-    start = basis.to(x.dtype)
     image = x.bmm(start.mT.bmm(x).mT) if is_wide else x.bmm(start).mT.bmm(x).mT
-    image = torch.addcmul(image, basis, total, value=SHIFT / short)
-    basis = orthonormalise(image.to(widest_dtype(x.device)))[0].to(dtype).nan_to_num_(0, 0, 0)
+    image = torch.addcmul(image, start, total, value=SHIFT / short)
+    basis = orthonormalise(image)[0].to(x.dtype).nan_to_num_(0, 0, 0)
 
-    directions = basis.to(x.dtype)
-    top = directions.mT.bmm(x) if is_wide else x.bmm(directions).mT  # (B, k, the longer side)
-    squares = top.square().sum(2, keepdim=True, dtype=dtype).add_(1e-30)
-    rest = total.sub(squares.sum(1, keepdim=True)).maximum(total.mul_(MIN_REST))
-    kept = squares.mul_(short - rank).div_(rest).rsqrt_().clamp_max_(1)
-    top = top.mul_(kept.sub_(1).to(x.dtype))
-    return x.baddbmm_(*((directions, top) if is_wide else (top.mT, directions.mT))), basis
+    top = basis.mT.bmm(x) if is_wide else x.bmm(basis).mT  # (B, k, the longer side)
+    shares = top.square().sum(2, keepdim=True).div(total)
+    rest = torch.rsub(shares.sum(1, keepdim=True), 1).clamp_min_(MIN_REST)
+    top = top.mul_(rest.div_(short - rank).div(shares).sqrt_().clamp_max_(1).sub_(1).to(x.dtype))
+    return x.baddbmm_(*((basis, top) if is_wide else (top.mT, basis.mT))), basis

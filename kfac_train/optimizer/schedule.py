@@ -1,5 +1,9 @@
-"""What a parameter group's `lr` means: a rate that the user named, or only a schedule's shape."""
+"""What follows from the number of a step: when factors are refreshed, and what `lr` then means.
 
+A group's `lr` is either a rate that the user named, or only a schedule's shape.
+"""
+
+import bisect
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -24,6 +28,24 @@ LONGEST_WARMUP = 20_000
 SHORTEST_RUN = 100
 # Until a schedule of any kind shows, steps also shrink by a power of time from this step on.
 SETTLING_STEP, SETTLING_POWER = 30, 0.25
+# The steps between refreshes, from each of these steps on.
+PERIODS = ((0, 20), (200, 40), (1000, 80))
+EARLY_REFRESHES = (1, 2, 4, 8)
+
+
+def last_refresh(step: int, update_freq: int | None) -> int:
+    """The latest step up to this one at which a refresh is due.
+
+    Curvature changes fastest at the start, so some steps of the first period count too.
+    """
+    period = update_freq or PERIODS[bisect.bisect(PERIODS, (step, math.inf)) - 1][1]
+    if 0 < step < period:
+        return EARLY_REFRESHES[bisect.bisect(EARLY_REFRESHES, step) - 1]
+    return step - step % period
+
+
+def is_refresh_due(step: int, update_freq: int | None) -> bool:
+    return last_refresh(step, update_freq) == step
 
 
 def asks_for_automatic(group: Group) -> bool:

@@ -15,7 +15,6 @@ from kfac_train.curvature.batching import to_device
 from kfac_train.curvature.ranks import Ranks
 from kfac_train.optimizer import schedule
 from kfac_train.optimizer.attachment import Groups, OptimizerSettings
-from kfac_train.optimizer.ladder import last_refresh
 from kfac_train.optimizer.layout import Layout
 from kfac_train.optimizer.plan import Plan
 from kfac_train.optimizer.scales import SCALE_COUNT, SCALES
@@ -105,10 +104,13 @@ class Sizes:
             controls[index, :2].mul_(rate.to(layout.device))
         return controls
 
+    def _last_refresh_before(self, number: int) -> int:
+        return schedule.last_refresh(max(0, number - 1), self._settings.update_freq)
+
     def _lengths(self, groups: Groups, states: States, number: int) -> tuple[Tensor, Tensor]:
         """Each parameter's length and decay, for a rate of 1, in the order of `Layout.position`."""
         layout, settings = self._layout, self._settings
-        number = last_refresh(number, settings.update_freq)
+        number = self._last_refresh_before(number)
         run_length = schedule.run_length(number, settings.total_steps)
         if self.whole_model:
             peak = self.whole_model.automatic(run_length)
@@ -154,7 +156,7 @@ class Sizes:
     ) -> None:
         """Bring the plan's lengths up to date. Set `written_for` to `None` when scales change."""
         peaks = [schedule.named_peak(g) for g, mode in zip(groups, modes) if mode.is_named]
-        key = plan, modes, peaks, last_refresh(number, self._settings.update_freq)
+        key = plan, modes, peaks, self._last_refresh_before(number)
         if key == self.written_for:
             return
         self.written_for = key

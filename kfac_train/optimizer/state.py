@@ -89,15 +89,6 @@ def rungs_in(layout: Layout, states: States) -> dict[Tensor, Rung]:
     return {weight: chosen_rung(states.get(weight, {})) or rung for weight, rung in cheapest}
 
 
-def steps_taken(states: States) -> int:
-    """Every parameter has the count, since frameworks save state only by parameter.
-
-    Wrappers may keep counters of their own in `optimizer.state`, beside the parameters' dicts.
-    """
-    counts = [own.get("steps_taken", 0) for own in states.values() if isinstance(own, dict)]
-    return int(max(counts, default=0))
-
-
 def drop_resized(parameters: Iterable[Tensor], states: States) -> None:
     """A parameter that was resized in place, as an embedding is for new tokens, starts afresh."""
     for parameter in parameters:

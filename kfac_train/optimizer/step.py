@@ -161,9 +161,9 @@ def _matrix_steps(
     flats |= {name: state[name] for name in changed[1:]}
     if distributor.makes_copies:
         flats[GRADIENT] = flats[GRADIENT].to(round.product_dtype)
-    own = distributor.to_owner(round, flats)
+    own = dict(flats) if round.is_alone else distributor.to_owner(round, flats)
     if FACTORS in state:
-        own[FACTORS] = round.whole_factors(state[FACTORS])
+        own[FACTORS] = state[FACTORS] if round.is_alone else round.whole_factors(state[FACTORS])
     for watcher in watchers:
         changed += watcher.before(round, state, own)
 
@@ -171,7 +171,14 @@ def _matrix_steps(
         is_live = _are_live(own[GRADIENT])
         norm = torch.linalg.vector_norm(own[STEP]).add_(SMALLEST_NORM)
         own[STEP].div_(norm.div_(WORKING_NORM))
-        directions, norms, live_neurons = zip(*[_direction(b, own, is_live) for b in share.buckets])
+        starts = None
+        if share.sizes[SINGULAR_VECTORS]:  # The first vectors count only where the state has zeros.
+            starts = torch.cat(share.first_vectors).add_(own[SINGULAR_VECTORS])
+            starts = starts.to(round.product_dtype)
+        found = [_direction(bucket, own, is_live, starts) for bucket in share.buckets]
+        directions, norms, live_neurons = zip(*found)
+        if starts is not None:
+            torch.where(fresh_squares > 0, starts, own[SINGULAR_VECTORS], out=own[SINGULAR_VECTORS])
         scales = _neuron_scales(share, own[NEURONS], norms, live_neurons, fresh_squares)
         for watcher in watchers:
             units = scales * share.root_widths[share.matrix_of_neuron]
@@ -186,47 +193,45 @@ def _matrix_steps(
             else:
                 torch.mul(x, _for_neurons(bucket, scales), out=target)
 
-    distributor.from_owner(round, own, {name: (state | flats)[name] for name in changed})
+    if not round.is_alone:
+        distributor.from_owner(round, own, {name: (state | flats)[name] for name in changed})
     for watcher in watchers:
         watcher.after(round, flats, own)
-    return is_live if distributor.size == 1 and not distributor.makes_copies else None
+    return is_live if round.is_alone else None
 
 
-def _direction(bucket: Bucket, own: Tensors, is_live: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _direction(
+    bucket: Bucket, own: Tensors, is_live: Tensor, starts: Any
+) -> tuple[Tensor, Tensor, Tensor]:
     """The bucket's directions, each neuron's norm in them, and 1 for each that has a gradient.
+
+    `starts` has the low-rank rule's singular vectors, which are brought up to date.
 
     A row or column whose gradient is zero takes no step. Otherwise whitening would go on mixing
     its neighbours' steps into it.
     """
     rule, x, is_live = bucket.rule, bucket.read(own[STEP]), bucket.read(is_live)
     across = 3 - rule.neuron_axis
-    roots = _roots_with_bases(bucket, own[FACTORS]) if bucket.has_bases else bucket.roots
+    roots = list(bucket.roots)
+    for index, (factor, axis, change, _) in enumerate(roots):
+        if axis in bucket.bases:  # Keeping this product would nearly double the factor's memory.
+            basis = bucket.basis(own[FACTORS], axis).to(x.dtype)
+            roots[index] = rules.Root(factor, axis, basis.bmm(change), basis)
     x = rules.whiten(x, roots)
     if rule.kind == rules.EMBEDDING:  # A token keeps moving between its occurrences.
         live_neurons = is_live.amax((1, 2))[:, None].expand(-1, rule.neurons)
     else:
         live_neurons = is_live.amax(across)
         if rule.kind == rules.LOW:
-            kept = own[SINGULAR_VECTORS][bucket.spans[SINGULAR_VECTORS]]
-            kept = kept.view(bucket.count, -1, rule.rank)
-            x, basis = rules.clip(x, kept.where(kept.any((1, 2), True), bucket.first_basis))
-            kept.lerp_(basis, live_neurons.amax(1).view(-1, 1, 1).to(kept.dtype))
+            start = starts[bucket.spans[SINGULAR_VECTORS]].view(bucket.count, -1, rule.rank)
+            x, basis = rules.clip(x, start)
+            start.copy_(basis)
         else:
             x = rules.polar(x, rules.POLAR_ROUNDS[rule.kind])
-        x = rules.whiten(x, roots).mul_(is_live.amax(rule.neuron_axis, keepdim=True))
+        x = rules.whiten(x, roots).mul_(is_live.amax(rule.neuron_axis, True).to(x.dtype))
     # A norm over an outer axis is far slower on a CPU.
     norms = torch.linalg.vector_norm(x, dim=2) if across == 2 else x.square().sum(1).sqrt_()
     return x, norms.view(-1), live_neurons.reshape(-1)
-
-
-def _roots_with_bases(bucket: Bucket, factors: Tensor) -> list[rules.Root]:
-    """Low-rank roots are multiplied out in each step, as keeping that would triple their memory."""
-    roots, slots = list(bucket.roots), bucket.slots(factors)
-    for index, (factor, axis, change, _) in enumerate(roots):
-        if (basis := bucket.slot.views(slots, axis).get("basis")) is not None:
-            basis = basis.to(change.dtype)
-            roots[index] = rules.Root(factor, axis, basis.bmm(change), basis)
-    return roots
 
 
 def _neuron_scales(

@@ -8,7 +8,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
 from kfac_train import KFACOptimizer
-from kfac_train.optimizer.ladder import is_refresh_due
+from kfac_train.optimizer.schedule import is_refresh_due
 
 
 def language_model(config):
