@@ -43,7 +43,7 @@ ARM = Arm(
         "cifar": {"lr": (0.003, 0.3), "momentum": (0.4, 0.96), "weight_decay": (0.003, 1)},
         "lm": {
             "lr": (0.0015, 0.04),
-            "momentum": (0.5, 0.96),
+            "momentum": (0.2, 0.96),
             "weight_decay": (0.005, 1),
             "beta2": (0.9, 0.998),
         },

@@ -17,7 +17,7 @@ from kfac_train.comparison.timing import describe_machine
 from kfac_train.criteria import CriterionsFactory
 from kfac_train.recipes.recipe import Job, Recipe
 from kfac_train.runtime import console, distributed
-from kfac_train.runtime.errors import DivergedError, Interrupted
+from kfac_train.runtime.errors import DivergedError, Interrupted, UsageError
 from kfac_train.runtime.files import read_json_lines
 from kfac_train.training import Callback, Trainer, fingerprints
 from kfac_train.training.options import OutputOptions, TrainingOptions
@@ -63,7 +63,15 @@ class RecipeRunner:
         if content not in self._data:
             task = self.recipe.build_task(options, distributed.choose_device(options.device))
             torch.manual_seed(0)
-            weights = fingerprints.weights_fingerprint(task.model_callback(options).build())
+            model = task.model_callback(options).build()
+            if ":" in options.model:
+                again = set(task.model_callback(options).build().parameters())
+                if any(weight.requires_grad and weight in again for weight in model.parameters()):
+                    raise UsageError(
+                        f"--model {options.model} returns the same model in every call, or a part "
+                        "of it, so each run would go on from the last. Build a new one each time"
+                    )
+            weights = fingerprints.weights_fingerprint(model)
             self._data[content] = {**task.fingerprints, fingerprints.WEIGHTS: weights}
         return self._data[content]
 

@@ -28,6 +28,8 @@ from kfac_train.training.plan import Plan
 Values = dict[str, Any]
 RATES = {"lr", "base_lr"}
 REFINED, REFINING_TRIALS = ("lr", "weight_decay"), 7
+SCHEDULE_RANGES = {"warmup_fraction": (0.02, 0.4), "cooldown_fraction": (0.1, 0.95)}
+SCHEDULE_FLAGS = {"lr_schedule", "lr_decay", "warmup_epochs", *SCHEDULE_RANGES}
 
 
 def _centre(low: float, high: float) -> float:
@@ -171,7 +173,13 @@ class RecipeStudy:
         start = {n: getattr(options, n) for n in ranges}
         if self.options.trials or self.options.refine:  # No move could leave a decay of zero.
             start = {n: value or _centre(*ranges[n]) for n, value in start.items()}
-        return Space(start, ranges)
+        has_default_decay = options.lr_schedule == "linear" and not fixed & SCHEDULE_FLAGS
+        if not (start and self.options.trials and has_default_decay):
+            return Space(start, ranges)
+        # A cooldown that fills the run is the linear decay, and a shorter one holds the peak first.
+        start |= {"lr_schedule": "wsd", "warmup_fraction": options.warmup_fraction}
+        start |= {"cooldown_fraction": SCHEDULE_RANGES["cooldown_fraction"][1]}
+        return Space(start, ranges | SCHEDULE_RANGES, {"lr_schedule": ()})
 
     def _train(
         self, arm: ArmResult, settings: Settings, steps: int, seed: int, label: str

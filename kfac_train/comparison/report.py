@@ -74,7 +74,7 @@ def _no_verdict(outcome: Outcome) -> str:
         return f"There is no verdict: {outcome.mistake}"
     if any(arm.trials for arm in outcome.arms):
         return ""
-    advice = "--trials 16" if outcome.made_by == "compare" else "trials=24"
+    advice = "--trials 20" if outcome.made_by == "compare" else "trials=24"
     return (
         "There is no verdict, because no arm was tuned. A rival's default rate can be far from "
         "its best, above all in fine-tuning, and that flatters an optimizer that sizes its own "

@@ -34,7 +34,8 @@ class Study:
     def planned_runs(self) -> tuple[int, float]:
         """Trials, and scored runs in full lengths. How many of those are needed is a guess."""
         searched = sum(bool(space.start) for space in self.spaces.values())
-        return searched * self.trials, len(self.spaces) * self.seeds * len(self.budgets) ** 0.4
+        lengths = len({*self.budgets, 1.0}) ** 0.6
+        return searched * self.trials, len(self.spaces) * self.seeds * lengths
 
     def tune(self) -> None:
         for arm in self.outcome.arms:

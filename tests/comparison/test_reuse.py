@@ -10,6 +10,7 @@ from processes import DIGITS, ROOT
 from kfac_train.compare import compare
 from kfac_train.comparison import ledger
 from kfac_train.comparison.outcome import Outcome
+from kfac_train.runtime.errors import UsageError
 
 PARTS = """
 import os, torch
@@ -49,6 +50,14 @@ def test_runs_are_reused_only_with_resume_and_the_same_code(monkeypatch, capsys)
     monkeypatch.setattr(ledger, "library_code", lambda: upgraded)
     said = run("--resume")[1]
     assert said.count("the code of kfac_train changed") == 1 and "reused" not in said
+
+
+def test_a_factory_that_shares_one_model_among_the_runs_is_refused(monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    source = "from toys import Viewing\nONE = Viewing(10)\ndef model(num_classes): return ONE"
+    Path("one_model.py").write_text(source)
+    with pytest.raises(UsageError, match="same model in every call"):
+        compare(["cifar", *DIGITS, "--model", "one_model:model", "--max-steps", "1"])
 
 
 def test_every_source_file_of_ours_counts(monkeypatch):

@@ -191,6 +191,18 @@ def test_a_rate_at_the_edge_of_its_range_is_searched_further(monkeypatch):
     assert 0.35 < arm.settings["lr"] < 0.7 and not arm.at_edge
 
 
+def test_a_rivals_schedule_is_searched_unless_a_flag_sets_it(monkeypatch):
+    def best_with_a_hold(self, job, label):
+        options = job.options
+        holds = options.lr_schedule == "wsd" and options.cooldown_fraction < 0.5
+        return RunResult(4, options.seed, holds + min(options.lr, 0.01), 1.0, [])
+
+    monkeypatch.setattr(recipe_runs.RecipeRunner, "_train", best_with_a_hold)
+    flags = "--arms adamw --arm 'set: --optimizer adamw --lr-schedule linear' --trials 14"
+    compare(arguments(f"{flags} --max-steps 4 --timing-steps 0"))
+    assert [arm.runs[0].score for arm in Outcome.read(Path("out")).arms] == [1.01, 0.01]
+
+
 def test_an_arm_under_kl_has_its_clip_searched_and_a_warning_comes_once(monkeypatch, capsys):
     def best_at_a_low_clip(self, job, label):
         console.warn("the data has a flaw")
