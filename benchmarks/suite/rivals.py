@@ -78,7 +78,7 @@ def muon(
     `hidden_only` gives AdamW the first and the last matrix too.
     """
     fused = {"in_proj_weight": 3, "query_key_value.weight": 3, "_l0": 4}
-    cuts = {
+    cuts: dict[Tensor, Cut] = {
         weight: Cut((len(weight) // pieces,) * pieces)
         for name, weight in model.named_parameters()
         for ending, pieces in fused.items()

@@ -18,7 +18,7 @@ from kfac_train.curvature.wrappers import class_names
 def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
     hidden = set(muon_matrices(model))
     if options.muon_input_layers:
-        hidden = {p for p in model.parameters() if p.ndim > 1} - _outer_weights(model)
+        hidden = set[Tensor](p for p in model.parameters() if p.ndim > 1) - _outer_weights(model)
     companion_rate = options.muon_companion_lr * options.rate_scale
     rest: dict[Tensor, float] = {p: companion_rate for p in model.parameters() if p not in hidden}
     groups = parameter_groups(model, options, apart=rest)
@@ -85,7 +85,8 @@ def muon_matrices(model: nn.Module, hidden_only: bool | None = None) -> list[Ten
     if hidden_only is None:
         first = first_convolution(model)
         others |= _outer_weights(model) | set(first.parameters(recurse=False) if first else ())
-    matrices = [p for p in model.parameters() if p.requires_grad and p.ndim > 1 and p not in others]
+    trained: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
+    matrices = [p for p in trained if p.ndim > 1 and p not in others]
     has_embedding = any(isinstance(module, nn.Embedding) for module in model.modules())
     return matrices[0 if has_embedding else 1 : -1] if hidden_only else matrices
 

@@ -200,8 +200,9 @@ class RecipeStudy:
 
         higher = self.criterion.higher_is_better
         Search(arm, Space(start, ranges), higher, score, "check").run(REFINING_TRIALS)
-        for holder in (arm, *arm.trials):
-            holder.settings = others | holder.settings
+        arm.settings = others | arm.settings
+        for trial in arm.trials:
+            trial.settings = others | trial.settings
 
     def _scored_flags(self, arm: ArmResult, steps: int, seed: int) -> Values:
         """The flags for a run of this length, with the whole schedule fitted into it."""

@@ -33,7 +33,7 @@ _NUMERICAL_WORDS = re.compile(
 
 
 @torch.no_grad()
-def _marks(weights: list[torch.Tensor]) -> set[str]:
+def _marks(weights: list[nn.Parameter]) -> set[str]:
     """For each weight, a text that stands for its place and its values."""
     return {
         f"{place} {weight.shape} {weight.sum().item()} {weight.abs().sum().item()}"
@@ -53,7 +53,7 @@ class _Monitor:
         self, make: MakeOptimizer, steps: int, bar: "tqdm[Any]", trained: set[str]
     ) -> None:
         self.cleanup = contextlib.ExitStack()
-        self.weights: list[list[torch.Tensor]] = []
+        self.weights: list[list[nn.Parameter]] = []
         self.first_marks: set[str] = set()
         self.steps_taken = 0
         self.backward_passes = 0
