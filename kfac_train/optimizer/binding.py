@@ -108,14 +108,15 @@ class Binding:
         refuse_other_parallelism(attachment.model)
         ranks = ranks_of(list(layout.group_of), process_group or attachment.process_group)
         relation: Relation | None = Relation.STRANGERS
+        together = None
         of_model = {p: name for name, p in attachment.model.named_parameters() if p.requires_grad}
         if ranks.world_size > 1 and layout.is_sharded:
-            relation = Relation.REPLICAS
+            relation, together = Relation.REPLICAS, ranks
         elif ranks.world_size > 1:
-            relation = relation_of(
-                ranks, {p: attachment.names[p] for p in layout.group_of}, of_model
-            )
-        if relation is Relation.PARTS:
+            own = {p: attachment.names[p] for p in layout.group_of}
+            relation, together = relation_of(ranks, own, of_model)
+        if together and relation is Relation.PARTS:
+            ranks, together = together, None
             is_own = to_device(
                 [p in layout.group_of for p in of_model], ranks.device, torch.float32
             )
@@ -126,7 +127,6 @@ class Binding:
             self.sizes.whole_model = WholeModel(ranks, whole, layout)
             self.take_over(states)
             self._share_scales(states)
-        together = ranks if relation in (Relation.REPLICAS, None) else None
         if together or self.ranks:
             self._plan = None
         self.ranks, self.knows_ranks = together, relation is not None

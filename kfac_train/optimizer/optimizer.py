@@ -131,6 +131,8 @@ class KFACOptimizer(torch.optim.Optimizer):
         device = "cpu" if layout.device.type == "meta" else layout.device.type
         with torch.no_grad(), torch.autocast(device, enabled=False):
             if self._is_empty_step(binding, number):
+                if not (layout.group_of or binding.knows_ranks):  # ZeRO may give a rank nothing.
+                    binding.meet_ranks(self._process_group, states)
                 binding.take_over(states)
                 return loss
             if not binding.knows_ranks:

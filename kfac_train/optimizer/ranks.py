@@ -56,7 +56,31 @@ def ranks_of(parameters: Sequence[Any], group: Any) -> Ranks:
         if mesh.ndim > 1:
             raise ValueError("the model's mesh is only part of the job: give its process_group")
         group = mesh.get_group()
-    return Ranks(group, parameters[0].device if parameters else torch.device("cpu"))
+    if parameters:
+        return Ranks(group, parameters[0].device)
+    needs_card = dist.is_available() and dist.is_initialized() and dist.get_backend(group) == "nccl"
+    return Ranks(group, torch.device("cuda" if needs_card else "cpu"))
+
+
+class SomeRanks(Ranks):
+    """Sums over some of a group's ranks. To make a group of them would need the others too."""
+
+    def __init__(self, ranks: Ranks, members: Sequence[int]) -> None:
+        super().__init__(ranks.group, ranks.device)
+        self._members = members
+
+    def sum_numbers(self, vector: Tensor) -> Tensor:
+        vector, (first, *others) = vector.to(self.device), map(self.global_rank, self._members)
+        if self.rank != self._members[0]:
+            dist.send(vector, first, self.group)
+            dist.recv(vector, first, self.group)
+            return vector
+        for other in others:
+            dist.recv(part := torch.empty_like(vector), other, self.group)
+            vector += part
+        for other in others:
+            dist.send(vector, other, self.group)
+        return vector
 
 
 def sample_of(gradient: Tensor) -> Tensor:
@@ -77,23 +101,30 @@ def _fingerprint(names: Mapping[Tensor, str], device: torch.device) -> Tensor:
 
 def relation_of(
     ranks: Ranks, own: Mapping[Tensor, str], of_model: Mapping[Tensor, str]
-) -> Relation | None:
+) -> tuple[Relation | None, Ranks | None]:
     """From the names of the optimizer's parameters, and of all that the model trains.
 
-    A gradient that is zero or not finite on all ranks proves nothing, and the answer is then
-    `None`. The host waits for it, so ask only until there is one.
+    It also returns the ranks that work together, as ZeRO may leave some without parameters. A
+    gradient that is zero or not finite on all ranks proves nothing, and the answer is then `None`.
+    The host waits for it, so ask only until there is one.
     """
     mine = torch.stack([_fingerprint(names, ranks.device) for names in (own, of_model)])
     every = [torch.empty_like(mine) for _ in range(ranks.world_size)]
-    dist.all_gather(every, mine, group=ranks.group)
-    found = torch.stack(every).permute(1, 2, 0).tolist()
-    for relation, (checksums, *sums) in zip((Relation.REPLICAS, Relation.PARTS), found):
-        if len(set(checksums)) == 1:
+    dist.all_gather(every, mine if own else torch.full_like(mine, -1), group=ranks.group)
+    of_own, of_models = torch.stack(every).transpose(0, 1).tolist()
+    busy = [rank for rank, (checksum, *_) in enumerate(of_own) if checksum >= 0]
+    if len(busy) < ranks.world_size:
+        ranks, of_models = SomeRanks(ranks, busy), [of_models[rank] for rank in busy]
+    for relation, found in ((Relation.REPLICAS, of_own), (Relation.PARTS, of_models)):
+        if busy and len({checksum for checksum, *_ in found}) == 1:
+            _, *sums = zip(*found)
             if not (size := max(sums[0])):
-                return None
+                return None, ranks if relation is Relation.REPLICAS else None
             are_equal = all(max(own) - min(own) <= ROUNDING * size for own in sums)
-            return relation if are_equal else Relation.STRANGERS
-    return Relation.STRANGERS
+            if are_equal and own:
+                return relation, ranks
+            break
+    return Relation.STRANGERS, None
 
 
 def have_drifted(replicas: Ranks, norms: Tensor, gradient: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import pytest
+import relation_checks
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -335,17 +336,24 @@ def two_ranks():
         passed(name)
     for check in (check_rank_0_saves_alone, check_zero_redundancy):
         check(), passed(check.__name__)
-    for check in (check_other_placements, check_refusals):
+    for check in (
+        check_other_placements,
+        check_refusals,
+        relation_checks.check_replicas_that_drift_apart_raise,
+        relation_checks.check_join_is_refused,
+    ):
         check(), passed(check.__name__)
     for check in (
         check_stacks_of_several_weights,
         check_unequal_gradients,
+        relation_checks.check_clipping_strangers_work_alone,
         check_diagnostics_name_every_layer,
     ):
         check(own_group()), passed(check.__name__)
 
 
 def three_ranks():
+    relation_checks.check_zero_redundancy_takes_the_steps_of_ddp()
     check_resumes_from("fsdp", DistributedDataParallel)
     check_resumes_from("ddp", sharded)
     passed("other ranks")
