@@ -111,9 +111,8 @@ def _checked(
         raise StateMisfit(f"its version is {version}, so it needs a newer kfac_train")
     layers = layout.layers_of.get(parameter)
     top = layout.ladder.choices[0][layout.position[parameter]] if layers else None
-    earlier = migration.earlier_layers(layers) if layers and version <= migration.PACKED else layers
     if version == migration.UNVERSIONED:
-        state = migration.from_unversioned(parameter, earlier, top, state)
+        state = migration.from_unversioned(parameter, layers, top, state)
     elif not state.get("steps_taken") and state.get("step", 0):
         raise StateMisfit(migration.PARTLY_LOADED)
     if bool(layers) != ("rank" in state):
@@ -121,9 +120,7 @@ def _checked(
         raise StateMisfit(f"it was stepped as {saved_as}, and is now stepped as {now}")
     fitted(MOMENTUM, state.get(MOMENTUM, 0), parameter.shape, may_be_padded=False)
     if version == migration.PACKED:
-        state = migration.from_packed(earlier, state)
-    if layers and earlier and earlier is not layers:
-        state = migration.to_layers(earlier, layers, state)
+        state = migration.from_packed(layers, state)
 
     matrix = MatrixWeight(layers, rung) if layers and (rung := rung_in(state)) else None
     entries = entries_of(parameter, matrix, is_first=SKIPS in state)

@@ -119,7 +119,7 @@ def to_rung(old: MatrixWeight, new: MatrixWeight, state: Mapping[str, Any]) -> d
     return result
 
 
-def earlier_layers(layers: Sequence[Layer]) -> Sequence[Layer]:
+def _earlier_layers(layers: Sequence[Layer]) -> Sequence[Layer]:
     """A weight's layers as states up to version 3 have them. Most are as they are today.
 
     An `EmbeddingBag` was a bare matrix, and a projection that alternates by head was cut.
@@ -135,7 +135,7 @@ def earlier_layers(layers: Sequence[Layer]) -> Sequence[Layer]:
     return [Layer(first.name, first.kind, slice(*pair)) for pair in ends]
 
 
-def to_layers(
+def _to_layers(
     earlier: Sequence[Layer], layers: Sequence[Layer], state: Mapping[str, Any]
 ) -> dict[str, Any]:
     """A state of today's version, with the factors of `earlier` fitted to the one layer of today.
@@ -143,7 +143,7 @@ def to_layers(
     The neurons' moments were of another direction, so they start again.
     """
     result, parts = dict(state), []
-    if (rung := rung_in(state)) is None:
+    if earlier is layers or (rung := rung_in(state)) is None:
         return result
     old, [new] = MatrixWeight(earlier, rung), MatrixWeight(layers, rung).pieces
     for piece in old.pieces:
@@ -212,7 +212,7 @@ def from_packed(layers: Sequence[Layer] | None, saved: Mapping[str, Any]) -> dic
         return state
     # The column that said whether the layer gives the model's output.
     is_head, state[SCALES] = saved[SCALES][4], from_version_3(saved[SCALES])
-    matrix, sizes = MatrixWeight(layers, rung), {FACTORS: 0, "moments": 0}
+    matrix, sizes = MatrixWeight(_earlier_layers(layers), rung), {FACTORS: 0, "moments": 0}
     # In the order in which they were packed: each tensor's source, its start, and its target.
     moves: list[tuple[str, int, Tensor]] = []
     like = whole(saved["moments"])
@@ -237,7 +237,7 @@ def from_packed(layers: Sequence[Layer] | None, saved: Mapping[str, Any]) -> dic
         packed[name] = fitted(name, whole(saved[name]), shape, may_be_padded=True).flatten()
     for source, start, target in moves:
         target.copy_(packed[source][start : start + target.numel()].view(target.shape))
-    return state
+    return _to_layers(matrix.layers, layers, state)
 
 
 def from_unversioned(
@@ -265,7 +265,8 @@ def from_unversioned(
     )
     if not is_whitened:  # It took AdamW's step. The next batch chooses its rung.
         return state
-    return state | _unversioned_tensors(MatrixWeight(layers, top), saved)
+    matrix = MatrixWeight(_earlier_layers(layers), top)
+    return _to_layers(matrix.layers, layers, state | _unversioned_tensors(matrix, saved))
 
 
 def _unversioned_tensors(matrix: MatrixWeight, saved: dict[str, Any]) -> Tensors:

@@ -60,7 +60,7 @@ class OutputMeter:
         """
         if not (readings := self._readings()):
             return torch.zeros(len(matrices), device=device)
-        sums, places = self._sums(device), {}
+        sums, places = self._sums(device), dict[int, int]()
         index = [places.setdefault(reading.source, len(places)) for reading in readings]
         # The row after the last is of zeros, for the matrices that have no reading.
         by_source = sums.new_zeros(len(places) + 1, sums.shape[1])

@@ -86,6 +86,22 @@ def test_sft_gives_a_tied_head_the_embeddings_rows(tied, without_rows):
     assert_same_weights(sft(tiny_llama(tied, seed=1), RESUME, without_rows), unbroken)
 
 
+@pytest.mark.parametrize("kind", ["untied", "tied", "adapters"])
+def test_the_fused_loss_gets_about_the_plain_loops_automatic_rate(kind):
+    def rate(**options):
+        model = tiny_llama(tied=kind == "tied")
+        add_fused_lm_head(model)
+        model = with_adapters(model) if kind == "adapters" else model
+        optimizer = KFACOptimizer(model, total_steps=3000)
+        for batch in batches()[:5]:
+            optimizer.zero_grad()
+            model(**batch, **options).loss.backward()
+            optimizer.step()
+        return optimizer.rate_in_use()
+
+    assert rate(fused_lm_head=True) == pytest.approx(rate(), rel=0.25)
+
+
 def test_sft_with_adapters():
     expected = plain_loop(with_adapters(tiny_llama()), batches(ACCUMULATION), mean_of_tokens)
     unbroken = sft(with_adapters(tiny_llama()))

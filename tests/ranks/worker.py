@@ -1,5 +1,6 @@
 """Checks that every rank of a real gloo job runs. Each compares with one process's result."""
 
+import itertools
 import math
 import os
 import time
@@ -8,14 +9,14 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from oracles import assert_same, wavy
+from oracles import assert_same, attach, wavy
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 from torch.utils.data import TensorDataset
 from toys import fit, mlp, points
 
-from kfac_train import KFAC, Metric, MetricBag, load_checkpoint, save_checkpoint
+from kfac_train import KFAC, KFACOptimizer, Metric, MetricBag, load_checkpoint, save_checkpoint
 from kfac_train.models.transformer import Transformer
 from kfac_train.preconditioner.exchange import _timeout_of
 
@@ -117,15 +118,14 @@ def check_resume_is_exact():
 
 
 def check_join_is_refused(rank):
-    for is_wrapped_first in (True, False):
+    for is_wrapped_first, door in itertools.product((True, False), (attach, KFACOptimizer)):
         layer = nn.Linear(3, 2)
         wrapped = DistributedDataParallel(layer)
-        optimizer = torch.optim.SGD(layer.parameters(), 0.1)
-        preconditioner = KFAC(wrapped if is_wrapped_first else layer, optimizer)
+        stepper = door(wrapped if is_wrapped_first else layer)
         with pytest.raises(ValueError, match=r"join\(\)"), wrapped.join():
             for _ in range(1 + rank):
                 wavy(wrapped(torch.randn(4, 3))).backward()
-                preconditioner.step()
+                stepper.step()
 
 
 def main():

@@ -78,6 +78,15 @@ def test_the_stored_factors_shape_the_next_step(case):
     assert cosine(read(case)) > max(0.8, cosine(without) + 0.01)
 
 
+@pytest.mark.parametrize("case", ["bag", "by_head"])
+def test_a_state_that_is_assigned_is_converted_as_one_that_is_loaded(case):
+    saved = read(case)
+    optimizer, _ = new_optimizer(case, model := new_model(case))
+    model.load_state_dict(saved["model"])
+    optimizer.state.update(zip(model.parameters(), read(case)["optimizer"]["state"].values()))
+    assert_same(next_step(model, optimizer, None), next_step(*resumed(case, saved)))
+
+
 def test_a_low_rung_is_kept():
     rules = [resumed(case, read(case))[1].report().rules for case in ("low_rung", "automatic")]
     assert "rank 5" in rules[0] and "rank 5" not in rules[1]
