@@ -76,7 +76,7 @@ def held_bytes(optimizer):
     states = [own.items() for own in optimizer.state.values()]
     values = [v for own in states for k, v in own if k not in ("skips", "usual_gradient_norm")]
     rounds = [own for own in optimizer._bind()._plan.rounds if own.shares]
-    values += [root.matrix for own in rounds for b in own.own.buckets for root in b.roots]
+    values += [root for own in rounds for b in own.own.buckets for root in b.root_memory.values()]
     return sum(getattr(v, "_local_tensor", v).nbytes for v in values if torch.is_tensor(v))
 
 

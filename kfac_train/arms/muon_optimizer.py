@@ -4,6 +4,7 @@ It is Muon at its strongest: each neuron's step is divided by its running size, 
 (arXiv 2510.05491), and fused projections and stacked experts are taken matrix by matrix.
 """
 
+import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -15,6 +16,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.optim.adamw import adamw
 
 from kfac_train.arms.newton_schulz import fastest_dtype, orthogonalise
+from kfac_train.curvature.batching import bypass_autograd
 from kfac_train.runtime.shards import is_sharded, local_part
 
 MAX_STACK_ELEMENTS = 1 << 26
@@ -171,10 +173,11 @@ class Muon(torch.optim.Optimizer):
             parameters = [p for p in group["params"] if p.grad is not None]
             if not parameters:
                 continue
-            if group["muon"]:
-                self._muon_step(parameters, group)
-            else:
-                self._adamw_step(parameters, group)
+            is_plain = self._step_stacks is _step_stacks and not any(map(is_sharded, parameters))
+            with bypass_autograd() if is_plain else contextlib.nullcontext():
+                (self._muon_step if group["muon"] else self._adamw_step)(parameters, group)
+            if is_plain:
+                torch.autograd.graph.increment_version(parameters)
         return loss
 
     def _muon_step(self, weights: list[Any], group: dict[str, Any]) -> None:

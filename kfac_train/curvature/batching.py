@@ -65,6 +65,17 @@ def is_on_host(tensor: Tensor) -> bool:
     return tensor.is_cpu
 
 
+def bypass_autograd() -> contextlib.AbstractContextManager[Any]:
+    """Inside, operations skip autograd's layers of the dispatcher, a fifth of a small one's cost.
+
+    Writes then bump no version. Inference mode would save as much, but its tensors could not be
+    changed later. Dispatch modes rely on those layers to decompose operations, so they keep them.
+    """
+    if torch._C._len_torch_dispatch_stack():
+        return contextlib.nullcontext()
+    return torch._C._AutoDispatchBelowADInplaceOrView()  # type: ignore[attr-defined, no-any-return]
+
+
 @contextlib.contextmanager
 def true_float32() -> Iterator[None]:
     """Inside, float32 products are not rounded to TF32 or bfloat16, whatever the user has set."""

@@ -33,19 +33,19 @@ class PhaseTimer:
 
     @contextlib.contextmanager
     def _timed(self, name: str) -> Iterator[None]:
-        start = self._now()
+        start = self.now()
         yield
-        self.seconds[name] += self._now() - start
+        self.seconds[name] += self.now() - start
 
     @contextlib.contextmanager
     def pause(self, name: str) -> Iterator[None]:
         """Leave a block out of the time of the enclosing phase `name`."""
-        start = self._now()
+        start = self.now()
         yield
-        self.seconds[name] -= self._now() - start
+        self.seconds[name] -= self.now() - start
 
     @staticmethod
-    def _now() -> float:
+    def now() -> float:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         return time.perf_counter()

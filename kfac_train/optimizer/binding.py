@@ -7,23 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kfac_train.curvature.batching import to_device
+from kfac_train.curvature.batching import bypass_autograd, to_device
 from kfac_train.curvature.ranks import Ranks
 from kfac_train.optimizer import replay, state
 from kfac_train.optimizer.attachment import Attachment, Groups, OptimizerSettings
 from kfac_train.optimizer.buffers import Buffers
 from kfac_train.optimizer.diagnostics import Diagnosis
-from kfac_train.optimizer.guard import SKIPS
+from kfac_train.optimizer.guard import SKIPS, Screening
 from kfac_train.optimizer.layout import Layout
 from kfac_train.optimizer.matrices import FACTORS
 from kfac_train.optimizer.plan import Plan
 from kfac_train.optimizer.ranks import Relation, ranks_of, refuse_other_parallelism, relation_of
 from kfac_train.optimizer.refresh import Refresh, hand_out_probes, make_roots
 from kfac_train.optimizer.schedule import is_refresh_due
-from kfac_train.optimizer.sizes import Sizes, WholeModel, modes_of, table_of
+from kfac_train.optimizer.sizes import Mode, Sizes, WholeModel, modes_of, table_of
 from kfac_train.optimizer.state import States
 from kfac_train.optimizer.step import Inputs, Watcher, take_step
-from kfac_train.optimizer.tensors import plain
+from kfac_train.optimizer.tensors import Tensors, plain
 
 _form_of = operator.attrgetter("dtype", "device")
 
@@ -168,59 +168,65 @@ class Binding:
 
         `scaler` is a `GradScaler`'s scale and its `found_inf`.
         """
-        attachment, timer = self.attachment, self.attachment.observer.timer
         is_refresh = self._choose_rungs(states, number)
         plan, buffers = self.take_over(states)
-        flats, modes = buffers.flats(states), modes_of(groups)
-        if not self._has_roots:
-            self._has_roots = True
-            for round, own in zip(plan.rounds, flats):
-                if FACTORS in own:
-                    make_roots(round, round.whole_factors(own[FACTORS], is_new=True))
-        self.sizes.write(plan, groups, modes, states, number)
         gradients = [parameter.grad for parameter in plan.parameters]
         stepped = [p for p, gradient in zip(plan.parameters, gradients) if gradient is not None]
-        if not stepped:
-            return flats[plan.first_round][SKIPS]
         if not plan.is_plain or any([g.is_sparse for g in gradients if g is not None]):  # noqa: C419
             gradients = [None if gradient is None else plain(gradient) for gradient in gradients]
-        inputs = Inputs(gradients, self.sizes.controls(groups, modes, number), *scaler)
-
-        watchers: list[Watcher] = []
-        if is_refresh:
-            betas, whole = [float(g["betas"][0]) for g in groups], self.sizes.whole_model
-            table, batches = table_of(self.layout, states), whole.ranks.world_size if whole else 1
-            refresh = Refresh(plan, attachment, self.ranks, betas, number, table, batches)
-            watchers.append(refresh)
-        if timer.enabled and timer.with_layers:
-            watchers.append(diagnosis := Diagnosis())
-        run = functools.partial(take_step, plan, flats, modes)
-        if self._settings.cuda_graph and not (watchers or self.ranks) and self._can_replay(plan):
-            addresses = tuple(map(Tensor.data_ptr, plan.parameters))
-            screening = self._replay.run(run, inputs, (buffers, tuple(modes), addresses))
-        elif timer.enabled:
-            with timer.phase("step"):
-                screening = run(inputs, watchers)
-        else:
-            screening = run(inputs, watchers)
-        if is_refresh:
-            refresh.store_scales(flats, screening.is_sound)
-            self.sizes.written_for = None
-        if self.sizes.whole_model and is_refresh_due(number, self._settings.update_freq):
-            self._share_scales(states)
-        if is_refresh:
-            self.sizes.write(plan, groups, modes, states, number + 1)
-
+        with bypass_autograd():
+            flats, modes = buffers.flats(states), modes_of(groups)
+            if not stepped:
+                return flats[plan.first_round][SKIPS]
+            if not self._has_roots:
+                self._has_roots = True
+                for round, own in zip(plan.rounds, flats):
+                    if FACTORS in own:
+                        make_roots(round, round.whole_factors(own[FACTORS], is_new=True))
+            self.sizes.write(plan, groups, modes, states, number)
+            inputs = Inputs(gradients, self.sizes.controls(groups, modes, number), *scaler)
+            refresh = self._start_refresh(plan, groups, states, number) if is_refresh else None
+            is_sound = self._run(plan, flats, modes, inputs, refresh).is_sound
+            if refresh:
+                refresh.store_scales(flats, is_sound)
+                self.sizes.written_for = None
+            if self.sizes.whole_model and is_refresh_due(number, self._settings.update_freq):
+                self._share_scales(states)
+            if refresh:
+                self.sizes.write(plan, groups, modes, states, number + 1)
+            self.attachment.buffers.repair(is_sound)
         # The step wrote through aliases, which autograd does not know of.
         torch.autograd.graph.increment_version(stepped)
-        attachment.buffers.repair(screening.is_sound)
-        if timer.enabled:
-            timer.seconds["preconditioning"] = timer.seconds.pop("step", 0.0)
-            timer.seconds["preconditioning"] -= timer.seconds.get("decomposition", 0.0)
-            self.diagnostics = diagnosis.found if timer.measures_layers else {}
-            self.diagnostics |= {f"seconds/{name}": own for name, own in timer.seconds.items()}
-            timer.enabled = False
         return flats[plan.first_round][SKIPS]
+
+    def _start_refresh(self, plan: Plan, groups: Groups, states: States, number: int) -> Refresh:
+        betas, whole = [float(group["betas"][0]) for group in groups], self.sizes.whole_model
+        table, batches = table_of(self.layout, states), whole.ranks.world_size if whole else 1
+        return Refresh(plan, self.attachment, self.ranks, betas, number, table, batches)
+
+    def _run(
+        self,
+        plan: Plan,
+        flats: list[Tensors],
+        modes: list[Mode],
+        inputs: Inputs,
+        refresh: Refresh | None,
+    ) -> Screening:
+        """Take the step with diagnostics, as a replayed graph, or simply."""
+        watchers: list[Watcher] = [refresh] if refresh else []
+        if (timer := self.attachment.observer.timer).enabled:
+            diagnosis = Diagnosis()
+            watchers += [diagnosis] * timer.with_layers
+            with timer.phase("preconditioning"):
+                screening = take_step(plan, flats, modes, inputs, watchers)
+            seconds, timer.enabled = timer.seconds, False
+            seconds["preconditioning"] -= seconds.get("decomposition", 0.0) + diagnosis.seconds
+            self.diagnostics = diagnosis.found | {f"seconds/{k}": v for k, v in seconds.items()}
+            return screening
+        if self._settings.cuda_graph and not (refresh or self.ranks) and self._can_replay(plan):
+            key = self._buffers, tuple(modes), tuple(map(Tensor.data_ptr, plan.parameters))
+            return self._replay.run(functools.partial(take_step, plan, flats, modes), inputs, key)
+        return take_step(plan, flats, modes, inputs, watchers)
 
     @staticmethod
     def _can_replay(plan: Plan) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from kfac_train.curvature.diagnostics import measure_layer
+from kfac_train.curvature.diagnostics import PhaseTimer, measure_layer
 from kfac_train.optimizer.factors import DAMPING
 from kfac_train.optimizer.matrices import FACTORS
 from kfac_train.optimizer.plan import Bucket, Round
@@ -18,6 +18,8 @@ class Diagnosis:
     def __init__(self) -> None:
         self.found: dict[str, float] = {}
         self._factors: Tensor | None = None
+        # The time that the measuring itself has taken.
+        self.seconds = 0.0
 
     def before(self, round: Round, state: Tensors, own: Tensors) -> Sequence[str]:
         self._factors = state.get(FACTORS)
@@ -28,6 +30,7 @@ class Diagnosis:
 
     def after(self, round: Round, flats: Tensors, own: Tensors) -> None:
         shares = [(round.own, own)]
+        started = PhaseTimer.now()
         if not round.distributor.makes_copies:  # Otherwise only its owner sees a weight whole.
             flats = flats if self._factors is None else flats | {FACTORS: self._factors}
             parts = [round.distributor.to_all(round, *pair) for pair in flats.items()]
@@ -35,6 +38,7 @@ class Diagnosis:
         for share, tensors in shares:
             for bucket in share.buckets:
                 self._measure(bucket, tensors)
+        self.seconds += PhaseTimer.now() - started
 
     def _measure(self, bucket: Bucket, tensors: Tensors) -> None:
         """A low-rank factor's condition is that within its basis."""

@@ -61,8 +61,8 @@ class Factor(ABC):
         """Of the state for one matrix."""
 
     @abstractmethod
-    def root_numbers(self) -> int:
-        """How many numbers one matrix's root holds."""
+    def root_shape(self, axis: int) -> tuple[int, int]:
+        """Of what `root` gives for one matrix."""
 
     @abstractmethod
     def side(self, groups: int) -> Side:
@@ -81,15 +81,14 @@ class Factor(ABC):
     ) -> Tensors:
         """The state with a batch's sums averaged in."""
 
-    def core(self, state: Tensors) -> Tensor | None:
-        """The square matrices whose damped inverse fourth root `root` needs, if any."""
-        return state["factor"]
-
     @abstractmethod
     def root(
         self, state: Tensors, of_core: Tensor, axis: int, is_off: Tensor | None, twice: bool
     ) -> Tensor:
-        """The root, or with `twice` its square. It whitens nothing where `is_off` is true."""
+        """The root, or with `twice` its square. It whitens nothing where `is_off` is true.
+
+        `of_core` is the damped inverse fourth root of `state["factor"]`, where that is square.
+        """
 
     @abstractmethod
     def multiply(self, state: Tensors, x: Tensor, axis: int) -> Tensor:
@@ -108,8 +107,8 @@ class DenseFactor(Factor):
     def shapes(self) -> Shapes:
         return {"factor": (self.size, self.size)}
 
-    def root_numbers(self) -> int:
-        return self.size**2
+    def root_shape(self, axis: int) -> tuple[int, int]:
+        return self.size, self.size
 
     def side(self, groups: int) -> Side:
         return Side(groups, self.size, self.size)
@@ -156,8 +155,8 @@ class LowRankFactor(Factor):
     def shapes(self) -> Shapes:
         return {"basis": (self.size, self.rank), "factor": (self.rank, self.rank)}
 
-    def root_numbers(self) -> int:
-        return self.rank**2
+    def root_shape(self, axis: int) -> tuple[int, int]:
+        return self.rank, self.rank
 
     def side(self, groups: int) -> Side:
         return SketchedSide(groups, self.size, self.rank)
@@ -222,8 +221,8 @@ class DiagonalFactor(Factor):
     def shapes(self) -> Shapes:
         return {"factor": (1, self.size)}
 
-    def root_numbers(self) -> int:
-        return self.size
+    def root_shape(self, axis: int) -> tuple[int, int]:
+        return (self.size, 1) if axis == 1 else (1, self.size)
 
     def side(self, groups: int) -> Side:
         return Side(groups, self.size, 1)
@@ -241,13 +240,9 @@ class DiagonalFactor(Factor):
         is_known = old.any(2, True)
         return {"factor": _averaged(old, fresh / fresh.mean(2, keepdim=True), is_known, decay)}
 
-    def core(self, state: Tensors) -> None:
-        return None
-
     def root(
         self, state: Tensors, of_core: Tensor, axis: int, is_off: Tensor | None, twice: bool
     ) -> Tensor:
-        """A head over a vocabulary is whitened too, as this only evens out the tokens' counts."""
         root = (state["factor"] + DAMPING).pow(-0.5 if twice else -0.25)
         return root.mT if axis == 1 else root
 

@@ -74,6 +74,17 @@ def screen(
         norm = plan.shards.sum_numbers(norm.to(wide).square()).div_(plan.copies_of_shards).sqrt_()
 
     norm = norm.to(usual.device)
+    is_alone = loss_scale is None and found_inf is None and not plan.replicas
+    if (
+        is_on_host
+        and is_alone
+        and 0 < norm.item() < min(MAX_OUTLIER * usual.item(), NORM_LIMITS[1])
+    ):
+        # It is an ordinary batch, and what follows would come to this.
+        usual.lerp_(norm.to(usual.dtype), FRESH_NORM)
+        counts[1:3].zero_()
+        return Screening(torch.ones_like(usual), None, norm)
+
     is_sound = norm < math.inf
     if found_inf is not None:
         is_sound &= found_inf.to(usual.device).view(()) == 0
@@ -116,10 +127,10 @@ class SkipAlarm:
             self._host = torch.zeros(
                 SKIP_COUNTS, dtype=torch.float32, device="cpu", pin_memory=counts.is_cuda
             )
+            # The memory is read as it is, whether or not the latest copy has arrived.
+            self._memory = (ctypes.c_float * SKIP_COUNTS).from_address(self._host.data_ptr())
         self._host.copy_(counts, non_blocking=counts.device.type in batching.COPIES_WITHOUT_WAITING)
-        # The memory is read as it is, whether or not the copy has arrived.
-        memory = (ctypes.c_float * SKIP_COUNTS).from_address(self._host.data_ptr())
-        _, in_a_row, by_scaler, drifts = memory
+        _, in_a_row, by_scaler, drifts = self._memory
         if drifts:
             counts[3].zero_()
             raise RuntimeError(

@@ -94,7 +94,7 @@ def numbers_of(layer: Layer, rule: Rule) -> int:
     """In the rule's state and roots, beside momentum."""
     numbers = rule.neurons + min(rule.shape) * rule.rank
     for factor in rule.factors:
-        numbers += factor.root_numbers() + sum(map(math.prod, factor.shapes().values()))
+        numbers += sum(map(math.prod, [factor.root_shape(1), *factor.shapes().values()]))
     return layer.groups * numbers
 
 

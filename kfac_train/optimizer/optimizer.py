@@ -128,8 +128,7 @@ class KFACOptimizer(torch.optim.Optimizer):
         binding, groups, states = self._bind(), self.param_groups, self.state
         layout, number = binding.layout, steps_taken(states)
         self._refuse_unsupported(binding)
-        device = "cpu" if layout.device.type == "meta" else layout.device.type
-        with torch.no_grad(), torch.autocast(device, enabled=False):
+        with torch.no_grad(), torch._C._DisableAutocast():
             if self._is_empty_step(binding, number):
                 if not (layout.group_of or binding.knows_ranks):  # ZeRO may give a rank nothing.
                     binding.meet_ranks(self._process_group, states)

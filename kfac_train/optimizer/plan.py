@@ -66,7 +66,7 @@ def flops_of_weight(matrix: MatrixWeight, samples: float = 0) -> float:
 def root_bytes(matrix: MatrixWeight) -> int:
     """Of the roots that the weight's owner keeps."""
     rules = [piece.rule for piece in matrix.pieces for _ in range(piece.count)]
-    numbers = sum(r.factor_on(axis).root_numbers() for r in rules for axis in r.whitened_axes)
+    numbers = sum(math.prod(r.factor_on(a).root_shape(a)) for r in rules for a in r.whitened_axes)
     return numbers * _product_dtype(matrix).itemsize
 
 
@@ -104,6 +104,7 @@ class Bucket:
         }
         # A refresh leaves them. A low-rank root holds only its change within the state's basis.
         self.roots: list[Root] = []
+        self.root_memory: dict[int, Tensor] = {}
 
     def view(self, flat: Tensor) -> Tensor:
         """Of anything that lies as the share's weights do."""
@@ -141,7 +142,7 @@ class Share:
         self.pieces = [member for bucket in self.buckets for member in bucket.members]
         self.device = device
 
-    def prepare(self, layout: Layout, dtype: torch.dtype) -> None:
+    def prepare(self, layout: Layout, dtype: torch.dtype, product_dtype: torch.dtype) -> None:
         """Make the tensors that the rank which computes this share needs."""
         # Where each matrix's weight stands in the layout, and then the same for each weight.
         positions = [layout.position[m.weight] for m, p in self.pieces for _ in range(p.count)]
@@ -158,6 +159,10 @@ class Share:
         self.root_widths = to_device(widths, self.device, dtype)
         # Each matrix's step length, as the norm of one neuron's step. `Sizes` writes it.
         self.neuron_lengths = torch.zeros_like(self.root_widths)
+        for bucket in self.buckets:
+            for axis in bucket.rule.whitened_axes:
+                shape = bucket.count, *bucket.rule.factor_on(axis).root_shape(axis)
+                bucket.root_memory[axis] = self.root_widths.new_empty(shape, dtype=product_dtype)
         # For each matrix of the low-rank rule, faint vectors to track its singular vectors from.
         shapes = [(min(rule.shape), rule.rank) for rule in rules if rule.rank]
         faint = {own: cosine_basis(*own, self.root_widths).flatten() * 1e-9 for own in set(shapes)}
@@ -193,7 +198,7 @@ class Round:
         self.product_dtype = _product_dtype(next(m for s in shares for m in s.matrices))
         self.is_alone = type(self.distributor) is Distributor
         self.own = shares[self.distributor.rank]
-        self.own.prepare(layout, self.dtype)
+        self.own.prepare(layout, self.dtype, self.product_dtype)
         self.pieces = [member for share in shares for member in share.pieces]
         # Adjacent weights of one size: how many there are, and how many entries they have.
         runs = [list(run) for _, run in itertools.groupby(self.packing.sizes)]

@@ -6,12 +6,13 @@ from statistics import median
 import torch
 from torch import Tensor
 
+from kfac_train.curvature import batching
 from kfac_train.curvature.batching import to_device, true_float32
 from kfac_train.curvature.ranks import Ranks
 from kfac_train.curvature.stacks import stacked_sums
 from kfac_train.optimizer import scales
 from kfac_train.optimizer.attachment import Attachment
-from kfac_train.optimizer.factors import DAMPING
+from kfac_train.optimizer.factors import DAMPING, DiagonalFactor
 from kfac_train.optimizer.matrices import FACTORS
 from kfac_train.optimizer.outputs import Output
 from kfac_train.optimizer.plan import Bucket, Plan, Round
@@ -27,32 +28,37 @@ WEIGHTS = "weights"
 SMALLEST_TRACE = 1e-30
 
 
+def _where_off(bucket: Bucket, axis: int, factors: Tensor) -> Tensor | None:
+    """Which matrices are not to be whitened along this axis, if any could be so.
+
+    A head's G is the covariance of the model's errors. Whitening by it would turn the step away
+    from the largest errors. A diagonal G only evens out the counts of tokens, and is kept.
+    """
+    is_diagonal = isinstance(bucket.rule.factor_on(axis), DiagonalFactor)
+    if axis != bucket.piece.axes[1] or is_diagonal or bucket.rule.kind == EMBEDDING:
+        return None
+    return bucket.slots(factors)[:, :1, None] > 0
+
+
 def make_roots(round: Round, factors: Tensor) -> None:
     """From the factors of this rank's share. Roots keep their memory, as a CUDA graph needs."""
-    sides = [(b, axis) for b in round.own.buckets for axis in b.rule.whitened_axes]
-    states = [bucket.slot.views(bucket.slots(factors), axis) for bucket, axis in sides]
-    cores = {
-        index: core
-        for index, ((bucket, axis), state) in enumerate(zip(sides, states))
-        if (core := bucket.rule.factor_on(axis).core(state)) is not None
-    }
-    dims = [sides[index][0].rule.factor_on(sides[index][1]).size for index in cores]
+    sides = []
+    for bucket in round.own.buckets:
+        bucket.roots = []
+        for axis in bucket.rule.whitened_axes:
+            is_off = _where_off(bucket, axis, factors)
+            # A CPU can see that a root would be the identity, and leaves it out.
+            if is_off is None or not (batching.is_on_host(factors) and is_off.all()):
+                state = bucket.slot.views(bucket.slots(factors), axis)
+                sides.append((bucket, axis, bucket.rule.factor_on(axis), state, is_off))
+    cores = [(own, state) for *_, own, state, _ in sides if not isinstance(own, DiagonalFactor)]
+    matrices, dims = [state["factor"] for _, state in cores], [own.size for own, _ in cores]
     with true_float32():
-        solved = dict(
-            zip(cores, roots_of(list(cores.values()), dims, DAMPING, round.product_dtype))
-        )
-    for index, ((bucket, axis), state) in enumerate(zip(sides, states)):
-        factor, is_embedding = bucket.rule.factor_on(axis), bucket.rule.kind == EMBEDDING
-        # A head's G is the covariance of the model's errors. Whitening by it would turn the step
-        # away from the largest errors.
-        is_off = None
-        if axis == bucket.piece.axes[1] and not is_embedding:
-            is_off = bucket.slots(factors)[:, :1, None] > 0
-        root = factor.root(state, solved.get(index, factors), axis, is_off, twice=is_embedding)
-        if (kept := next((own for own in bucket.roots if own.axis == axis), None)) is None:
-            matrix = torch.empty(root.shape, dtype=round.product_dtype, device=root.device)
-            bucket.roots.append(kept := Root(factor, axis, matrix))
-        kept.matrix.copy_(root)
+        solved = iter(roots_of(matrices, dims, DAMPING, round.product_dtype))
+    for bucket, axis, factor, state, is_off in sides:
+        of_core = factors if isinstance(factor, DiagonalFactor) else next(solved)
+        root = factor.root(state, of_core, axis, is_off, twice=bucket.rule.kind == EMBEDDING)
+        bucket.roots.append(Root(factor, axis, bucket.root_memory[axis].copy_(root)))
 
 
 def hand_out_probes(plan: Plan, flats: Sequence[Tensors], attachment: Attachment) -> None:

@@ -1,4 +1,7 @@
-"""Inverse fourth roots by a coupled Newton iteration: only products, and no wait for the host.
+"""Inverse fourth roots of the damped factors.
+
+A CPU takes them from the eigenvalues. On a GPU that would make the host wait, so a coupled Newton
+iteration is used, which needs only products.
 
 With M = A / s and X = s^(-1/4), each round takes T = c^(1/4) (5 - c M) / 4, X ← X T and M ← T⁴ M.
 M tends to 1, and so X to A^(-1/4), as in Shampoo's solver. The stretch c, above 1 in the early
@@ -6,11 +9,14 @@ rounds, lifts small eigenvalues several times faster than the plain iteration do
 """
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+
+from kfac_train.curvature import batching
 
 # Above 3.5, the largest eigenvalue would come so near zero that rounding could ruin it.
 _STRETCHES = [1 + 2.5 * 0.8**power for power in range(60)]
@@ -62,6 +68,16 @@ def inverse_fourth_root(
     return root * bound.pow(-0.25)
 
 
+def _by_eigenvalues(factors: Tensor, damping: float) -> Tensor | None:
+    """It is `None` if LAPACK fails, as it can where many eigenvalues are equal."""
+    try:
+        values, vectors = torch.linalg.eigh(factors)
+    except torch.linalg.LinAlgError:
+        return None
+    roots = (vectors * values.clamp_min_(0).add_(damping).pow_(-0.25)[:, None]).bmm(vectors.mT)
+    return roots if math.isfinite(roots.sum()) else None
+
+
 def roots_of(
     factors: Sequence[Tensor], dims: Sequence[int], damping: float, dtype: torch.dtype
 ) -> list[Tensor]:
@@ -76,8 +92,10 @@ def roots_of(
     found: dict[int, Tensor] = {}
     for (size, rounds), members in alike.items():
         joined = torch.cat([factors[index] for index in members])
-        roots = inverse_fourth_root(joined, damping, rounds, dtype)
-        is_sound = roots.abs().amax((1, 2), keepdim=True) <= 2 * damping**-0.25
-        roots = roots.where(is_sound, torch.eye(size, dtype=roots.dtype, device=roots.device))
+        roots = _by_eigenvalues(joined, damping) if batching.is_on_host(joined) else None
+        if roots is None:
+            roots = inverse_fourth_root(joined, damping, rounds, dtype)
+            is_sound = roots.abs().amax((1, 2), keepdim=True) <= 2 * damping**-0.25
+            roots = roots.where(is_sound, torch.eye(size, dtype=roots.dtype, device=roots.device))
         found.update(zip(members, roots.split([len(factors[index]) for index in members])))
     return [found[index] for index in range(len(factors))]

@@ -30,7 +30,7 @@ POLAR_ROUNDS = {FULL: 3, MUON: 5}
 A, B, C = 3.4445, -4.7750, 2.0315
 # From this aspect ratio up, the rounds are cheaper on the Gram matrix than on the matrix itself.
 # With more than three rounds on it, its rounding errors would grow without bound.
-GRAM_ASPECT, MAX_GRAM_ROUNDS = 2, 3
+GRAM_ASPECT, MAX_GRAM_ROUNDS = 1.5, 3
 # In `clip`, the rest holds at least this share of the squared norm, which rounding cannot resolve.
 MIN_REST = 0.01
 # A multiple of the mean squared singular value. It keeps the basis whole for a low-rank matrix.
@@ -106,9 +106,14 @@ def whiten(x: Tensor, roots: Sequence[Root]) -> Tensor:
     return x
 
 
-def polar(x: Tensor, rounds: int) -> Tensor:
-    """A multiple of the polar decomposition's orthogonal factor, roughly, by Newton-Schulz."""
+def polar(x: Tensor, rounds: int, roots: Sequence[Root] = ()) -> Tensor:
+    """A multiple of the polar decomposition's orthogonal factor, roughly, by Newton-Schulz.
+
+    The result is whitened by `roots`.
+    """
     _, rows, columns = x.shape
+    if min(rows, columns) == 1:  # It has one singular value.
+        return whiten(x, roots)
     is_wide = rows <= columns
     gram = x.bmm(x.mT) if is_wide else x.mT.bmm(x)
     # The Gram matrix's norm bounds the top singular value more tightly than the matrix's own does.
@@ -125,14 +130,18 @@ def polar(x: Tensor, rounds: int) -> Tensor:
             if number < rounds - 1:
                 half = gram.baddbmm(change, gram, beta=A)
                 gram = half.baddbmm(half, change, beta=A)
-        return total.bmm(x) if is_wide else x.bmm(total)
+        # The short side's root is cheaper to apply to this small matrix than to x.
+        cut = int(bool(roots) and roots[0].axis == 1)
+        near, far = (roots[:cut], roots[cut:]) if is_wide else (roots[cut:], roots[:cut])
+        total = whiten(total, near)
+        return whiten(total.bmm(x) if is_wide else x.bmm(total), far)
     x = x.mul_(bound.rsqrt_())
     for number in range(rounds):
         if number:
             gram = x.bmm(x.mT) if is_wide else x.mT.bmm(x)
             change = gram.baddbmm(gram, gram, beta=B, alpha=C)
         x = x.baddbmm(change, x, beta=A) if is_wide else x.baddbmm(x, change, beta=A)
-    return x
+    return whiten(x, roots)
 
 
 def clip(x: Tensor, start: Tensor) -> tuple[Tensor, Tensor]:

@@ -82,7 +82,9 @@ def take_step(
         for index in absent:
             gradients[index] = torch.zeros_like(weights[index])
 
-        rate, decay, fresh, fresh_squares = rates[round.group].to(round.device, round.dtype)
+        rate, decay, fresh, fresh_squares = (
+            rates[round.group].to(round.device, round.dtype).unbind()
+        )
         gradient = round.packing.flatten(gradients).to(state[MOMENTUM].dtype)  # type: ignore[arg-type]
         if screening.factor is not None:
             gradient = gradient.mul(screening.factor.to(round.device)).nan_to_num_(0, 0, 0)
@@ -135,7 +137,7 @@ def _adam_steps(
     eps, log_betas = controls[0], controls[1:, None]
     corrections = log_betas.mul(count).expm1_().neg_().clamp_min_(1e-10)
     table = torch.cat([corrections, round.lengths.mul(rate)[None]])
-    first, second, lengths = table.index_select(1, round.segments.index())
+    first, second, lengths = table.index_select(1, round.segments.index()).unbind()
     eps = eps if gradient_norm is None else eps * gradient_norm
     roots = squares.div(second).sqrt_().add_(eps.add(1e-3 * SMALLEST_NORM))
     directions = torch.div(momentum, roots.mul_(first), out=roots)
@@ -226,9 +228,10 @@ def _direction(
             start = starts[bucket.spans[SINGULAR_VECTORS]].view(bucket.count, -1, rule.rank)
             x, basis = rules.clip(x, start)
             start.copy_(basis)
+            x = rules.whiten(x, roots)
         else:
-            x = rules.polar(x, rules.POLAR_ROUNDS[rule.kind])
-        x = rules.whiten(x, roots).mul_(is_live.amax(rule.neuron_axis, True).to(x.dtype))
+            x = rules.polar(x, rules.POLAR_ROUNDS[rule.kind], roots)
+        x = x.mul_(is_live.amax(rule.neuron_axis, True).to(x.dtype))
     # A norm over an outer axis is far slower on a CPU.
     norms = torch.linalg.vector_norm(x, dim=2) if across == 2 else x.square().sum(1).sqrt_()
     return x, norms.view(-1), live_neurons.reshape(-1)
@@ -287,8 +290,9 @@ def _update(
         # What has no gradient, such as the row of an unseen token, could not make up for decay.
         decays = is_live.to(round.dtype)
         by_run = round.decays.mul(decay)[:, None].split_with_sizes(round.run_lengths)
-        for run, own in zip(decays.split_with_sizes(round.run_sizes), by_run):
-            run.view(len(own), len(run) // len(own)).mul_(own)
+        runs = decays.split_with_sizes(round.run_sizes)
+        for run, own, count, size in zip(runs, by_run, round.run_lengths, round.run_sizes):
+            run.view(count, size // count).mul_(own)
         torch._foreach_addcmul_(parts, exact, views(decays))
     torch._foreach_sub_(exact, parts)
     if ROUNDING_ERROR in state:

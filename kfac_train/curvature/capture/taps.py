@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kfac_train.curvature.batching import bypass_autograd
+
 _listeners: "weakref.WeakValueDictionary[int, Listener]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
@@ -44,7 +46,8 @@ def _report(callback: Callable[..., None], *arguments: Tensor | None) -> None:
         return
     device = "cpu" if grad.is_meta else grad.device.type
     if not (torch.is_grad_enabled() or torch.is_autocast_enabled(device)):
-        callback(*arguments)  # Entering the two contexts costs more than many a callback.
+        with bypass_autograd():  # The two contexts below cost more than many a callback.
+            callback(*arguments)
         return
     with torch.no_grad(), torch.autocast(device, enabled=False):
         callback(*arguments)
