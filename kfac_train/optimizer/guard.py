@@ -25,8 +25,9 @@ SKIP_COUNTS = 4
 MAX_SKIPS_IN_A_ROW = 10
 # A loss scaler skips as a matter of course, but after this many its scale has fallen by 2^100.
 MAX_SCALER_SKIPS_IN_A_ROW = 100
-# A gradient is clipped to this many times the usual norm, so that no batch can flood the moments.
-# The usual norm is a running mean that gives this weight to each clipped one.
+# A gradient above this many times the usual norm is scaled down, and far above it to the usual norm
+# itself, so that no batch can flood the moments. The usual norm is a running mean of norms that are
+# clipped to that limit, and gives this weight to each.
 MAX_OUTLIER, FRESH_NORM = 10.0, 0.1
 # The limit stays within these bounds, so that the moments' squares fit in float32.
 NORM_LIMITS = 1e-10, 1e15
@@ -39,9 +40,10 @@ MAX_BUFFER_ELEMENTS = 1 << 16
 class Screening(NamedTuple):
     # 1 if the step is to be taken, and 0 if it is to be skipped.
     is_sound: Tensor
-    # What the gradient is to be multiplied by, or `None` if that is known to be 1.
+    # What the gradient is to be multiplied by, or `None` if that is known to be 1. Whatever
+    # is then not finite counts as zero.
     factor: Tensor | None
-    # The gradient's norm after that.
+    # The gradient's norm, up to the limit.
     norm: Tensor
 
 
@@ -105,7 +107,9 @@ def screen(
     unscaled = norm if loss_scale is None else norm / loss_scale.to(norm).view(())
     clipped = unscaled.fmin(limit)
     usual.lerp_(clipped.to(usual.dtype), is_sound.where(is_first, is_sound * FRESH_NORM))
-    factor = clipped.div(norm).nan_to_num_(0).mul_(is_sound)
+    kept = clipped / unscaled
+    factor = kept.clamp_min(1 / MAX_OUTLIER).mul_(kept).mul_(is_sound)
+    factor = factor if loss_scale is None else factor.div_(loss_scale.to(norm).view(()))
     is_needed = not is_on_host or factor.item() != 1
     return Screening(is_sound, factor if is_needed else None, clipped)
 

@@ -134,12 +134,12 @@ def _adam_steps(
     rate: Tensor,
 ) -> Tensor:
     """With an automatic rate, `eps` is in units of the gradient's norm, so no scale matters."""
-    eps, log_betas = controls[0], controls[1:, None]
+    eps, eps_for_norm, log_betas = controls[0], controls[1], controls[2:, None]
     corrections = log_betas.mul(count).expm1_().neg_().clamp_min_(1e-10)
     table = torch.cat([corrections, round.lengths.mul(rate)[None]])
     first, second, lengths = table.index_select(1, round.segments.index()).unbind()
-    eps = eps if gradient_norm is None else eps * gradient_norm
-    roots = squares.div(second).sqrt_().add_(eps.add(1e-3 * SMALLEST_NORM))
+    eps = eps if gradient_norm is None else eps.addcmul(eps_for_norm, gradient_norm)
+    roots = squares.div(second).sqrt_().add_(eps)
     directions = torch.div(momentum, roots.mul_(first), out=roots)
     if gradient_norm is not None:
         directions = directions.clamp_(-MAX_VECTOR_DIRECTION, MAX_VECTOR_DIRECTION)

@@ -122,8 +122,8 @@ def waits_raise(enabled=True):
 @pytest.mark.parametrize(
     ("dtype", "settings", "tolerance"),
     [
-        (torch.float64, {"lr": 0.01}, 1e-4),  # The rate reaches the card's kernel as float32.
-        (torch.float64, {"compile": True}, 1e-4),
+        (torch.float64, {"lr": 0.01}, 1e-4),
+        (torch.float64, {}, 1e-4),
         (torch.float32, {}, 0.2),  # A card's products are in bfloat16.
         (torch.bfloat16, {"lr": 0.01}, 0.2),
     ],
@@ -131,8 +131,8 @@ def waits_raise(enabled=True):
 def test_the_optimizer_steps_as_on_a_cpu_and_never_waits(dtype, settings, tolerance, rung):
     results = []
     for device in ("cpu", "cuda"):
-        model, own = net(dtype).to(device), {"compile": False} if device == "cpu" else {}
-        optimizer = KFACOptimizer(model, **settings | own)
+        model = net(dtype).to(device)
+        optimizer = KFACOptimizer(model, **settings)
         for step in range(6):
             optimizer.zero_grad()
             loss_of(model, batch(step).to(device)).backward()
@@ -140,6 +140,28 @@ def test_the_optimizer_steps_as_on_a_cpu_and_never_waits(dtype, settings, tolera
                 optimizer.step()
         results.append(weights(model.cpu()))
     assert distance(*results) < tolerance * distance(results[0], weights(net(dtype)))
+
+
+@pytest.mark.filterwarnings("ignore:KFACOptimizer skipped")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_replayed_graph_takes_the_eager_steps(dtype, rung):
+    results = []
+    for cuda_graph in (False, True):
+        model = net(dtype).cuda()
+        optimizer = KFACOptimizer(model, total_steps=20, update_freq=7, cuda_graph=cuda_graph)
+        for step in range(20):
+            optimizer.zero_grad()
+            (loss_of(model, batch(step).cuda()) * (torch.nan if step == 9 else 1)).backward()
+            optimizer.step()
+        results.append(weights(model.cpu()))
+    assert distance(*results) < 0.01 * distance(results[0], weights(net(dtype)))
+
+
+def test_a_step_inside_the_users_graph_is_refused():
+    optimizer = KFACOptimizer(model := net().cuda())
+    loss_of(model, batch(0).cuda()).backward()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="captured"):
+        optimizer.step()
 
 
 def test_the_optimizers_hooks_never_wait():
