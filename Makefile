@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo gpu-check test lint
 
 # The rivals hold their peak rate, as in `race`, which saves the trials that would find that out.
 RIVALS_SCHEDULE = --lr-schedule wsd --warmup-fraction 0.1 --cooldown-fraction 0.6
@@ -15,6 +15,9 @@ demo: $(VENV)/.installed
 		--arm "muon: $(RIVALS_SCHEDULE)" --arm "adamw: $(RIVALS_SCHEDULE)" \
 		--trials 14 --search-holdout 0.005 --budgets 0.5 0.7 0.85 1.4 \
 		--curve-points 1 --timing-steps 60
+
+gpu-check: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/gpu_check.py
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal

@@ -7,7 +7,7 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
-from kfac_train import KFAC
+from kfac_train import KFAC, KFACOptimizer
 from kfac_train.arms.options import UpdateOptions
 from kfac_train.arms.registry import ARMS
 from kfac_train.models.resnet import CifarResNet
@@ -17,6 +17,8 @@ from kfac_train.optimizer.schedule import PERIODS
 PERIOD, KFAC_PERIOD = PERIODS[0][1], 10
 # Past the frequent refreshes of the first steps.
 WARM_UP_STEPS = 10
+# Both are KFACOptimizer with no settings. The second replays its plain steps as a CUDA graph.
+EAGER, REPLAYED = "kfac-optimizer", "kfac-optimizer-replayed"
 # "lora" is distilgpt2 with adapters. All have the shapes of the public models, and random weights.
 TEXT_MODELS = ("gpt2", "distilgpt2", "lora", "minilm", "llama")
 LLAMA: dict[str, Any] = {
@@ -53,6 +55,11 @@ def build_case(name: str, batch: int, context: int, device: torch.device) -> Cas
         tokens = torch.randint(30_000, (batch, context), device=device)
         labels = tokens[:, 0] % 2 if name == "minilm" else tokens
         return Case(_text_model(name).to(device), lambda m: m(tokens, labels=labels).loss, "adamw")
+    if name == "mlp":
+        hidden = [layer for _ in range(3) for layer in (nn.Linear(256, 256), nn.ReLU())]
+        x, y = torch.randn(batch, 256, device=device), torch.randint(10, (batch,), device=device)
+        mlp = nn.Sequential(*hidden, nn.Linear(256, 10)).to(device)
+        return Case(mlp, lambda m: nn.functional.cross_entropy(m(x), y), "adamw")
     size = 32 if name == "resnet20" else 224
     model = CifarResNet(20) if name == "resnet20" else torchvision.models.get_model(name)
     images = torch.randn(batch, size, size, 3, device=device).permute(0, 3, 1, 2)
@@ -75,11 +82,15 @@ class Step:
         **kfac: Any,
     ) -> None:
         self.case, self.bfloat16, self.accumulate = case, bfloat16, accumulate
-        period = KFAC_PERIOD if arm == "kfac" else ARMS[arm].flags.get("kfac_update_freq")
-        options = UpdateOptions(
-            lr=1e-4, muon_companion_lr=1e-4, kfac_update_freq=period, compile=compile
-        )
-        self.optimizer = ARMS[arm].build(case.model, options)
+        self.optimizer: torch.optim.Optimizer
+        if arm in (EAGER, REPLAYED):
+            self.optimizer = KFACOptimizer(case.model, cuda_graph=arm == REPLAYED)
+        else:
+            period = KFAC_PERIOD if arm == "kfac" else None
+            options = UpdateOptions(
+                lr=1e-4, muon_companion_lr=1e-4, kfac_update_freq=period, compile=compile
+            )
+            self.optimizer = ARMS[arm].build(case.model, options)
         self.preconditioner = None
         if arm == "kfac":
             self.preconditioner = KFAC(

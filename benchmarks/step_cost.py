@@ -9,18 +9,19 @@ steps, after the frequent refreshes of the first 10.
 import argparse
 import gc
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from step_cases import PERIOD, TEXT_MODELS, WARM_UP_STEPS, Step, build_case
+from step_cases import EAGER, PERIOD, REPLAYED, TEXT_MODELS, WARM_UP_STEPS, Step, build_case
 
 from kfac_train.comparison.report import table
 from kfac_train.comparison.timing import describe_machine, time_interleaved
 from kfac_train.runtime import distributed
 from kfac_train.runtime.allocator import keep_freed_memory
 
-ARMS = ("kfac", "kfac-optimizer", "muon")
-BATCHES = {"resnet20": 128, "resnet50": 256, "gpt2": 16, "llama": 4, "minilm": 32}
+ARMS = ("kfac", EAGER, "muon")
+BATCHES = {"resnet20": 128, "resnet50": 256, "gpt2": 16, "llama": 4, "minilm": 32, "mlp": 256}
 # The first is a part of backward, and the rest of the update.
 CURVATURE_PHASES = ("statistics", "factors", "decomposition", "preconditioning")
 
@@ -56,7 +57,8 @@ def measure(name: str, options: argparse.Namespace, device: torch.device) -> str
     time_interleaved(steps, WARM_UP_STEPS)
     seconds = time_interleaved(steps, options.periods * PERIOD)
     baseline = next(iter(steps))
-    header = [f"{name}, batch {batch}", "ms per step", f"over {baseline}"]
+    batches = f"{options.accumulate} batches of" if options.accumulate > 1 else "batch"
+    header = [f"{name}, {batches} {batch}", "ms per step", f"over {baseline}"]
     rows = [[arm, f"{1e3 * s:.1f}", f"{s / seconds[baseline]:.2f}"] for arm, s in seconds.items()]
     if options.profile:
         header += [*steps[baseline].phases, *CURVATURE_PHASES]
@@ -64,17 +66,20 @@ def measure(name: str, options: argparse.Namespace, device: torch.device) -> str
     return table(header, rows)
 
 
-def main() -> None:
+def parse(arguments: Sequence[str] | None = None) -> tuple[argparse.Namespace, torch.device]:
     parser = argparse.ArgumentParser(description=__doc__)
     switch = argparse.BooleanOptionalAction
     parser.add_argument("--device", default="auto")
-    device = distributed.choose_device(parser.parse_known_args()[0].device)
+    device = distributed.choose_device(parser.parse_known_args(arguments)[0].device)
     on_card = device.type == "cuda"
     models = ["llama", "resnet50"] if on_card else ["resnet20"]
     parser.add_argument(
-        "--models", nargs="+", default=models, help=f"{', '.join(TEXT_MODELS)}, or torchvision's"
+        "--models",
+        nargs="+",
+        default=models,
+        help=f"{', '.join(TEXT_MODELS)}, mlp, or torchvision's",
     )
-    parser.add_argument("--arms", nargs="+", default=ARMS, choices=ARMS)
+    parser.add_argument("--arms", nargs="+", default=ARMS, choices=(*ARMS, REPLAYED))
     parser.add_argument("--baseline", choices=("sgd", "adamw"))
     parser.add_argument("--batch", type=int)
     parser.add_argument("--accumulate", type=int, default=1, help="batches in a step")
@@ -83,7 +88,11 @@ def main() -> None:
     parser.add_argument("--bf16", action=switch, default=on_card)
     parser.add_argument("--compile", action=switch, default=on_card)
     parser.add_argument("--profile", action=switch, default=True)
-    options = parser.parse_args()
+    return parser.parse_args(arguments), device
+
+
+def main() -> None:
+    options, device = parse()
     keep_freed_memory()
     # Every arm's model is compiled from the same code, and K-FAC's twice.
     torch._dynamo.config.recompile_limit = 32

@@ -91,6 +91,13 @@ def commit() -> str:
     return subprocess.run(command, cwd=HERE, capture_output=True, text=True).stdout.strip()
 
 
+def best_settings(name: str, arm: str) -> dict[str, Any]:
+    """The settings of an arm's best stored trial on a problem."""
+    rows = map(json.loads, (RESULTS / f"{name}.jsonl").read_text().splitlines())
+    trials = [row for row in rows if row["run"][0] == arm and "validation" in row["losses"]]
+    return min(trials, key=lambda row: row["losses"]["validation"])["run"][1]  # type: ignore[no-any-return]
+
+
 class Runs:
     """One problem's runs. A run is reused only for the same problem and version of its arm."""
 
