@@ -1,9 +1,11 @@
 """`KFACOptimizer`. It sizes its own steps and chooses its decay, so it has no default rates."""
 
+from typing import get_args
+
 from torch import nn
 from torch.optim import Optimizer
 
-from kfac_train.arms.arm import Arm
+from kfac_train.arms.arm import Arm, TaskKind
 from kfac_train.arms.groups import parameter_groups
 from kfac_train.arms.kfac_options import in_flag_terms
 from kfac_train.arms.options import UpdateOptions
@@ -11,8 +13,7 @@ from kfac_train.optimizer import KFACOptimizer
 from kfac_train.optimizer.schedule import HOLD_SHARE, WARMUP_SHARE
 from kfac_train.runtime.errors import UsageError
 
-# The shape that `total_steps` gives. A new model ends lower with it than with the long warm-up that
-# suits the other optimizers. In fine-tuning it makes no difference.
+# The shape that `total_steps` gives, which the automatic step is sized for.
 OWN_SCHEDULE = {
     "warmup_fraction": WARMUP_SHARE,
     "lr_schedule": "wsd",
@@ -48,6 +49,6 @@ ARM = Arm(
     uses_curvature=True,
     build=build,
     own_defaults={"lr": None, "weight_decay": None, "momentum": 0.8},
-    defaults={"cifar": OWN_SCHEDULE, "imagenet": OWN_SCHEDULE, "lm": OWN_SCHEDULE},
+    defaults=dict.fromkeys(get_args(TaskKind), OWN_SCHEDULE),
     shards=True,
 )

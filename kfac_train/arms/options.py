@@ -88,7 +88,9 @@ class SpeedOptions:
     precision: Literal["fp32", "bf16", "fp16"] = option("fp32", "the forward pass's autocast type")
     tf32: bool = option(True, "let CUDA multiply float32 matrices in TensorFloat-32")
     compile: bool = option(
-        False, "apply torch.compile to the model and the update", on_resume="ignore"
+        False,
+        "apply torch.compile to the model, and to the update of KFAC or Muon",
+        on_resume="ignore",
     )
     cuda_graphs: bool = option(
         False,

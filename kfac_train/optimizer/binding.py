@@ -75,6 +75,11 @@ class Binding:
         self._unplanned: list[Tensor] = list(self.layout.layers_of)
         self._has_roots, self._replay = False, replay.Replay()
 
+    def change_settings(self, settings: OptimizerSettings) -> None:
+        """For those that leave the plan as it is."""
+        self._settings = self.sizes.settings = settings
+        self.sizes.written_for = None
+
     def follow(self, groups: Groups, states: States) -> None:
         """Catch up with moves, casts, freezing, and changes to the state. It sends nothing."""
         if self._placement != placement_of(groups):
@@ -109,7 +114,9 @@ class Binding:
         ranks = ranks_of(list(layout.group_of), process_group or attachment.process_group)
         relation: Relation | None = Relation.STRANGERS
         together = None
-        of_model = {p: name for name, p in attachment.model.named_parameters() if p.requires_grad}
+        of_model: dict[Tensor, str] = {
+            p: name for name, p in attachment.model.named_parameters() if p.requires_grad
+        }
         if ranks.world_size > 1 and layout.is_sharded:
             relation, together = Relation.REPLICAS, ranks
         elif ranks.world_size > 1:

@@ -55,6 +55,8 @@ class KFACOptimizer(torch.optim.Optimizer):
         amsgrad, maximize, differentiable: AdamW's options, which must be `False`.
     """
 
+    _is_past_end: bool
+
     def __init__(
         self,
         model: nn.Module | ParamsT | None = None,
@@ -264,6 +266,22 @@ class KFACOptimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
         binding.attachment.buffers.remember()
         self._prepare_step()
+
+    @property
+    def total_steps(self) -> int | None:
+        """The length of the run. It may be set later, as long as every rank sets it."""
+        return self._settings.total_steps
+
+    @total_steps.setter
+    def total_steps(self, total_steps: int | None) -> None:
+        arguments.check_counts(total_steps=total_steps)
+        if total_steps != self._settings.total_steps:
+            self._settings, self._is_past_end = (
+                self._settings._replace(total_steps=total_steps),
+                False,
+            )
+            if self._binding:
+                self._binding.change_settings(self._settings)
 
     def rate_in_use(self) -> float:
         """The first group's coming step, as the rate at which AdamW's steps would be as long.

@@ -48,7 +48,7 @@ class Replay:
         A new kind of step runs eagerly once, which loads its kernels, and is captured if it comes
         again at once. So a model that leaves out other gradients in each step is never captured.
         """
-        key = key, [tensor is None for tensor in (*inputs.gradients, *inputs[1:])]
+        key = key, *(tensor is None for tensor in (*inputs.gradients, *inputs[1:]))
         if key != self._key:
             self._key, self._graph, self._inputs = key, None, []
             return step(inputs)

@@ -69,7 +69,7 @@ def decide_meanings(groups: Sequence[Group], defaults: Group) -> None:
             is_named = all(others) if others else not asks_for_automatic(defaults)
         group["lr_is_named"] = is_named
         if is_named:  # A warm-up that is written by hand starts below it.
-            group["highest_lr"] = float(group.get("initial_lr", group["lr"]))
+            group["highest_lr"] = float(group.get("initial_lr") or group["lr"])
 
 
 def is_named(group: Group) -> bool:
@@ -144,8 +144,8 @@ def _automatic_rates(groups: Sequence[Group], step: int, total_steps: int | None
     if not (top := max(rates)):
         return rates
     peak = max(top, *[group["highest_lr"] for group in groups])
-    goal = float(max([group.get("max_lr", group.get("initial_lr", 0)) for group in groups]))
-    longest = min(LONGEST_WARMUP, (total_steps or math.inf) / 2)
+    goal = float(max([group.get("max_lr") or group.get("initial_lr", 0) for group in groups]))
+    longest = min(LONGEST_WARMUP, total_steps or LONGEST_WARMUP)
     if top == peak < goal <= peak * longest / max(1, step):
         peak = goal
     own = planned_shape(step, total_steps) if total_steps else min(1.0, (step + 1) / WARMUP_STEPS)

@@ -83,7 +83,7 @@ class WholeModel:
 
 class Sizes:
     def __init__(self, layout: Layout, settings: OptimizerSettings) -> None:
-        self._layout, self._settings = layout, settings
+        self._layout, self.settings = layout, settings
         self.whole_model: WholeModel | None = None
         # What the plan's lengths were last written for.
         self.written_for: object = None
@@ -95,7 +95,7 @@ class Sizes:
         gradient's norm, log β₁ and log β₂.
         """
         layout, rows, on_device = self._layout, [], []
-        rates = schedule.rates_of(groups, number, self._settings.total_steps)
+        rates = schedule.rates_of(groups, number, self.settings.total_steps)
         for index, (group, mode, rate) in enumerate(zip(groups, modes, rates)):
             if isinstance(rate, Tensor):
                 on_device.append((index, rate))
@@ -112,11 +112,11 @@ class Sizes:
         return controls
 
     def _last_refresh_before(self, number: int) -> int:
-        return schedule.last_refresh(max(0, number - 1), self._settings.update_freq)
+        return schedule.last_refresh(max(0, number - 1), self.settings.update_freq)
 
     def _lengths(self, groups: Groups, states: States, number: int) -> tuple[Tensor, Tensor]:
         """Each parameter's length and decay, for a rate of 1, in the order of `Layout.position`."""
-        layout, settings = self._layout, self._settings
+        layout, settings = self._layout, self.settings
         number = self._last_refresh_before(number)
         run_length = schedule.run_length(number, settings.total_steps)
         if self.whole_model:
@@ -147,7 +147,7 @@ class Sizes:
         The factor is one for all groups, so that the ratios between their rates hold. It takes no
         group's median matrix past its automatic step.
         """
-        layout, settings = self._layout, self._settings
+        layout, settings = self._layout, self.settings
         length = automatic.new_full((), ADAMW_LENGTH * MAX_LENGTHENING**settings.curvature)
         named = [group for group in groups if schedule.is_named(group)]
         settling = schedule.settling(named, number, settings.total_steps)
@@ -178,7 +178,7 @@ class Sizes:
 
     def rate_in_use(self, groups: Groups, states: States, number: int) -> float:
         layout = self._layout
-        rate = float(schedule.rates_of(groups, number, self._settings.total_steps)[0])
+        rate = float(schedule.rates_of(groups, number, self.settings.total_steps)[0])
         lengths, matrices = self._lengths(groups, states, number)[0], len(layout.layers_of)
         # The first group may hold only vectors, so all parameters with its kind of rate count.
         kinds = list(map(schedule.is_named, groups))

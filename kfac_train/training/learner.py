@@ -14,6 +14,7 @@ from kfac_train.criteria import CriterionConfig, CriterionsFactory, LossTerm
 from kfac_train.curvature.batching import sent_to
 from kfac_train.curvature.wrappers import unwrap
 from kfac_train.data.examples import derive_seed
+from kfac_train.optimizer import KFACOptimizer
 from kfac_train.runtime import distributed
 from kfac_train.runtime.errors import UsageError
 from kfac_train.runtime.shards import local_part
@@ -27,7 +28,7 @@ from kfac_train.training.plan import Plan
 from kfac_train.training.preconditioning import build_preconditioner
 from kfac_train.training.records.tally import Tally, as_vector
 from kfac_train.training.records.usage import Stopwatch
-from kfac_train.training.schedule import rate_schedule
+from kfac_train.training.schedule import length_for_optimizer, rate_schedule
 from kfac_train.training.skipping import BufferSnapshot, leaving_buffers_alone, step_if_finite
 
 AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -69,6 +70,8 @@ class Learner:
             recompute_activations(unwrap(model), self._cleanup)
         self.optimizer = options.arm.build(self.model, options)
         self.scheduler = LambdaLR(self.optimizer, rate_schedule(options, plan))
+        self._plan = plan
+        self._give_length_of_run()
         self.scaler = torch.amp.GradScaler(device.type, enabled=options.precision == "fp16")
         self.preconditioner = build_preconditioner(
             self.model, self.optimizer, options, plan, self.scaler
@@ -83,6 +86,10 @@ class Learner:
     def curvature(self) -> Any:
         """Whichever of the preconditioner and the optimizer has a report and diagnostics."""
         return self.preconditioner or (self.optimizer if self.options.uses_curvature else None)
+
+    def _give_length_of_run(self) -> None:
+        if isinstance(self.optimizer, KFACOptimizer):
+            self.optimizer.total_steps = length_for_optimizer(self.options, self._plan)
 
     def _reference_models(self) -> list[nn.Module]:
         parts = vars(self.criterion).values()
@@ -233,6 +240,7 @@ class Learner:
 
     def load_state_dict(self, checkpoint: dict[str, Any], step: int) -> None:
         """The model holds the checkpoint's weights already."""
+        self._give_length_of_run()  # A resume at another batch size changes it.
         restore_optimizer(
             self.optimizer,
             self.scheduler,

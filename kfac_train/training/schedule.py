@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 
 from kfac_train.arms.options import OptimizerOptions
+from kfac_train.optimizer.schedule import planned_shape
 from kfac_train.training.plan import Plan
 
 
@@ -62,3 +63,11 @@ def rate_schedule(options: OptimizerOptions, plan: Plan) -> Callable[[int], floa
         return 1 - done if options.lr_schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
 
     return factor
+
+
+def length_for_optimizer(options: OptimizerOptions, plan: Plan) -> int | None:
+    """`KFACOptimizer`'s `total_steps`, unless its own schedule would then cut the run's."""
+    factor, total = rate_schedule(options, plan), plan.total_steps
+    steps = [*range(0, total, total // 100 + 1), total - 1]
+    fits = total > 0 and all(factor(step) <= 1.001 * planned_shape(step, total) for step in steps)
+    return total if fits else None

@@ -237,3 +237,20 @@ def test_kfac_optimizers_own_schedule_yields_to_flags_and_to_a_stored_run(flags,
     given = lm.RECIPE.read_flags(["--data", "text", *flags.split()])
     options = lm.RECIPE.resolve(given, stored).options
     assert (options.lr_schedule, options.warmup_fraction) == expected
+
+
+@pytest.mark.parametrize(
+    ("schedule", "total_steps"),
+    [({}, 8), ({"lr_schedule": "cosine"}, 8), ({"lr_schedule": "step"}, None)],
+)
+def test_kfac_optimizer_is_told_the_length_unless_that_would_cut_the_schedule(
+    schedule, total_steps
+):
+    seen = []
+
+    class Watch(Callback):
+        def on_train_start(self, trainer):
+            seen.append(trainer.optimizer.total_steps)
+
+    fit(optimizer="kfac", max_steps=8, warmup_fraction=0.25, callbacks=[Watch()], **schedule)
+    assert seen == [total_steps]

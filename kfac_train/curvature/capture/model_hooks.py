@@ -104,7 +104,8 @@ class ModelHooks:
         self._hooks, self._output_hooks = HiddenHooks(), HiddenHooks()
         self._attentions = []
         for attention, layers in coverage.attentions.items():
-            self.sites[attention] = projections = [[] for _ in layers]
+            projections: list[list[TapSite]] = [[] for _ in layers]
+            self.sites[attention] = projections
             wanted = partial(self._is_attention_wanted, projections)
             observe = partial(self._observe_projection, projections)
             self._attentions.append(ObservedAttention(attention, wanted, observe))
@@ -136,7 +137,8 @@ class ModelHooks:
             self._output_hooks.remove()
             self.outputs.begin_pass()
         if bool(self.recorders) != self._hooks.are_installed:
-            for part in (self._hooks, *self._attentions):
+            parts: list[HiddenHooks | ObservedAttention] = [self._hooks, *self._attentions]
+            for part in parts:
                 part.install() if self.recorders else part.remove()
 
     def _is_in_hooked_module(self) -> bool:
