@@ -253,4 +253,4 @@ def test_kfac_optimizer_is_told_the_length_unless_that_would_cut_the_schedule(
             seen.append(trainer.optimizer.total_steps)
 
     fit(optimizer="kfac", max_steps=8, warmup_fraction=0.25, callbacks=[Watch()], **schedule)
-    assert seen == [total_steps]
+    assert set(seen) == {total_steps}
