@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from kfac_train.curvature.capture.hooks import Capture
+from kfac_train.curvature.capture.kept_samples import ShardRecorder
 from kfac_train.curvature.capture.model_hooks import NO_DATA_PARALLEL
 from kfac_train.curvature.capture.recorder import Recorder
 from kfac_train.curvature.diagnostics import PhaseTimer
@@ -37,6 +38,7 @@ class Observer:
         *,
         join_bias: bool = False,
         split_fused: bool = False,
+        is_sharded: bool = False,
         grad_scaler: torch.amp.GradScaler | None = None,
     ) -> None:
         if not isinstance(model, nn.Module):
@@ -52,13 +54,14 @@ class Observer:
         )
         self._form = {"join_bias": join_bias, "split_fused": split_fused}
         self._recording = max_rows, self.timer, grad_scaler
+        self._recorder_type = ShardRecorder if is_sharded else Recorder
         self._wrappers = [w for w in wrapper_chain(model) if w is not self.model]
         self._attach()
 
     def _attach(self) -> None:
         self.coverage = discover(self.model, self._skip_layers, **self._form)
         self.layers = self.coverage.layers
-        self.recorder = Recorder(self.layers, *self._recording)
+        self.recorder = self._recorder_type(self.layers, *self._recording)
         self.capture = Capture(self.model, self.coverage, self.recorder)
         self._detach = weakref.finalize(self, _close, weakref.ref(self.capture))
         self._parameters = {id(p): p for p in self.model.parameters()}

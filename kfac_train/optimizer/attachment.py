@@ -13,6 +13,7 @@ from kfac_train.curvature.capture.recorder import Recorder
 from kfac_train.curvature.layers.layer import Layer
 from kfac_train.curvature.observer import Observer
 from kfac_train.curvature.ranks import group_of
+from kfac_train.curvature.shards import is_sharded
 from kfac_train.optimizer.guard import BufferGuard
 from kfac_train.optimizer.modules import as_one_module, find_models
 from kfac_train.optimizer.outputs import OutputMeter
@@ -87,7 +88,14 @@ class Attachment:
             p in self.bare and p.ndim == 1 for p in names
         )
         whole = as_one_module(self.models, self.bare)
-        self.observer = Observer(whole, settings.skip_layers, settings.max_rows, split_fused=True)
+        self.is_sharded = any(map(is_sharded, names))
+        self.observer = Observer(
+            whole,
+            settings.skip_layers,
+            settings.max_rows,
+            split_fused=True,
+            is_sharded=self.is_sharded,
+        )
         self.model, self.statistics = self.observer.model, self.observer.recorder.statistics
         in_model = {p: name for name, p in self.model.named_parameters() if p in names}
         self.names = names | in_model | self.bare

@@ -14,12 +14,20 @@ from kfac_train.optimizer.attachment import Attachment, Groups, OptimizerSetting
 from kfac_train.optimizer.buffers import Buffers
 from kfac_train.optimizer.diagnostics import Diagnosis
 from kfac_train.optimizer.guard import SKIPS, Screening
+from kfac_train.optimizer.job import Job
 from kfac_train.optimizer.layout import Layout
 from kfac_train.optimizer.matrices import FACTORS
 from kfac_train.optimizer.plan import Plan
-from kfac_train.optimizer.ranks import Relation, ranks_of, refuse_other_parallelism, relation_of
+from kfac_train.optimizer.ranks import (
+    Relation,
+    job_of,
+    ranks_of,
+    refuse_other_parallelism,
+    relation_of,
+)
 from kfac_train.optimizer.refresh import Refresh, hand_out_probes, make_roots
 from kfac_train.optimizer.schedule import is_refresh_due
+from kfac_train.optimizer.shard_samples import JobSamples
 from kfac_train.optimizer.sizes import Mode, Sizes, WholeModel, modes_of, table_of
 from kfac_train.optimizer.state import States
 from kfac_train.optimizer.step import Inputs, Watcher, take_step
@@ -80,6 +88,11 @@ class Binding:
         self._settings = self.sizes.settings = settings
         self.sizes.written_for = None
 
+    @property
+    def shared_plan(self) -> Plan | None:
+        """The plan, once several ranks share it."""
+        return self._plan if self.ranks else None
+
     def follow(self, groups: Groups, states: States) -> None:
         """Catch up with moves, casts, freezing, and changes to the state. It sends nothing."""
         if self._placement != placement_of(groups):
@@ -111,15 +124,18 @@ class Binding:
         """It waits until the first step, since a framework may wrap the model after we are made."""
         attachment, layout = self.attachment, self.layout
         refuse_other_parallelism(attachment.model)
-        ranks = ranks_of(list(layout.group_of), process_group or attachment.process_group)
+        group = process_group or attachment.process_group
+        if layout.is_sharded:
+            self.ranks = job_of(attachment.names, layout.layers_of, group)
+            self._plan, self.knows_ranks = None, True
+            return
+        ranks = ranks_of(list(layout.group_of), group)
         relation: Relation | None = Relation.STRANGERS
         together = None
         of_model: dict[Tensor, str] = {
             p: name for name, p in attachment.model.named_parameters() if p.requires_grad
         }
-        if ranks.world_size > 1 and layout.is_sharded:
-            relation, together = Relation.REPLICAS, ranks
-        elif ranks.world_size > 1:
+        if ranks.world_size > 1:
             own = {p: attachment.names[p] for p in layout.group_of}
             relation, together = relation_of(ranks, own, of_model)
         if together and relation is Relation.PARTS:
@@ -154,7 +170,11 @@ class Binding:
         is_planned = len(layout.ladder.choices) == 1
         if new and is_refresh and not is_planned:
             counts = [attachment.statistics[layer].samples_offered for layer in layout.layers]
-            if self.ranks:
+            if isinstance(self.ranks, Job):
+                counts = JobSamples(
+                    self.ranks, layout, attachment.observer.recorder
+                ).counts.tolist()
+            elif self.ranks:
                 summed = self.ranks.sum_numbers(to_device(counts, layout.device, torch.float32))
                 counts = summed.tolist()
             # An optimizer that was made after the first forward pass has not seen that batch.
@@ -179,7 +199,9 @@ class Binding:
         plan, buffers = self.take_over(states)
         gradients = [parameter.grad for parameter in plan.parameters]
         stepped = [p for p, gradient in zip(plan.parameters, gradients) if gradient is not None]
-        if not plan.is_plain or any([g.is_sparse for g in gradients if g is not None]):  # noqa: C419
+        if plan.shards:
+            gradients = plan.shards.gradients_of(plan.parameters)
+        elif not plan.is_plain or any([g.is_sparse for g in gradients if g is not None]):  # noqa: C419
             gradients = [None if gradient is None else plain(gradient) for gradient in gradients]
         with bypass_autograd():
             flats, modes = buffers.flats(states), modes_of(groups)
@@ -250,5 +272,5 @@ class Binding:
         elif not is_due:
             return
         attachment.measure(layout.layers if is_due else (), number, settings.curvature)
-        if is_due and settings.curvature and self._plan and self._buffers:
+        if is_due and settings.curvature and self._plan and self._buffers and not layout.is_sharded:
             hand_out_probes(self._plan, self._buffers.flats(states), attachment)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kfac_train.curvature.shards import is_sharded, local, own_region, shape_of
 from kfac_train.optimizer import migration
 from kfac_train.optimizer.attachment import Attachment
 from kfac_train.optimizer.guard import USUAL_NORM
@@ -32,11 +33,11 @@ from kfac_train.optimizer.state import (
 from kfac_train.optimizer.tensors import (
     Packing,
     Tensors,
+    as_sharded,
     dense_like,
-    is_sharded,
-    local,
+    own_part,
     plain,
-    shard_like,
+    row_placements,
     whole,
 )
 
@@ -49,10 +50,11 @@ class _Slot(NamedTuple):
     entry: Entry
 
 
-def _placements(slot: _Slot) -> Any:
+def _placements(slot: _Slot) -> tuple[Any, ...]:
     """Of an entry that is sharded."""
-    *outer, last = slot.parameter.placements
-    return [*outer, last if slot.entry.follows == "parameter" else type(last)(0)]
+    if slot.entry.follows == "parameter":
+        return tuple(slot.parameter.placements)
+    return row_placements(slot.parameter, slot.entry.shape[0])
 
 
 def _is_sharded(slot: _Slot) -> bool:
@@ -62,11 +64,9 @@ def _is_sharded(slot: _Slot) -> bool:
 def _local_form(slot: _Slot) -> Tensor:
     if slot.entry.follows == "parameter":
         return dense_like(plain(slot.parameter.data))
-    shape = list(slot.entry.shape)
+    shape: Any = slot.entry.shape
     if _is_sharded(slot):
-        mesh = slot.parameter.device_mesh
-        chunk = -(-shape[0] // mesh.size(-1))
-        shape[0] = max(0, min(chunk, shape[0] - chunk * mesh.get_local_rank(mesh.ndim - 1)))
+        shape = shape_of(own_region(shape, _placements(slot), slot.parameter.device_mesh))
     return torch.empty(shape, device="meta")
 
 
@@ -76,19 +76,16 @@ def _as_entry(view: Tensor, slot: _Slot) -> Tensor:
     view = (torch.view_as_complex(view) if slot.entry.dtype.is_complex else view).data
     if not _is_sharded(slot):
         return view
-    from torch.distributed.tensor import DTensor
-
-    stride = torch.empty(shape, device="meta").stride()
-    mesh, placements = parameter.device_mesh, _placements(slot)
-    return DTensor.from_local(view, mesh, placements, shape=shape, stride=stride)
+    return as_sharded(view, parameter.device_mesh, _placements(slot), shape)
 
 
-def _local_part(value: Tensor, slot: _Slot) -> Tensor:
+def _local_part(value: Any, slot: _Slot) -> Tensor:
     if not _is_sharded(slot):
         return whole(value)
-    if not is_sharded(value):
-        value = shard_like(value, slot.parameter, _placements(slot)[-1].dim)
-    return local(value)
+    place = slot.parameter.device_mesh, _placements(slot)
+    if is_sharded(value) and (value.device_mesh, tuple(value.placements)) == place:
+        return local(value)
+    return own_part(whole(value), *place)
 
 
 class Buffers:

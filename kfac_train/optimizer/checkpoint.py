@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from kfac_train.curvature.shards import is_sharded
 from kfac_train.optimizer import migration
 from kfac_train.optimizer.arguments import check_group
 from kfac_train.optimizer.attachment import Attachment, Groups
@@ -29,7 +30,12 @@ from kfac_train.optimizer.state import (
     rung_in,
     with_columns,
 )
-from kfac_train.optimizer.tensors import is_sharded, shard_like
+from kfac_train.optimizer.tensors import as_sharded, own_part, row_placements
+
+
+def _sharded_by_rows(whole: Tensor, weight: Any) -> Tensor:
+    place = weight.device_mesh, row_placements(weight, len(whole))
+    return as_sharded(own_part(whole, *place), *place, whole.shape)
 
 
 def exported(layout: Layout, weight: Tensor, state: dict[str, Any]) -> dict[str, Any]:
@@ -49,7 +55,7 @@ def exported(layout: Layout, weight: Tensor, state: dict[str, Any]) -> dict[str,
     for key, entry in sorted(largest.items()):
         if key not in state:
             zeros = torch.zeros(entry.shape[0], 1, dtype=entry.dtype, device=weight.device)
-            state[key] = shard_like(zeros, weight, 0) if is_sharded(weight) else zeros
+            state[key] = _sharded_by_rows(zeros, weight) if is_sharded(weight) else zeros
         if state[key].shape[1] < entry.shape[1]:
             state[key] = with_columns(state[key], entry.shape[1])
     return state

@@ -72,8 +72,9 @@ def screen(
     norm = torch.linalg.vector_norm(norms)
     if is_on_host and not 1e-15 < norm.item() < math.inf:
         norm = torch.linalg.vector_norm(norms := _norms(plan, gradients, wide))
-    if plan.shards:  # FSDP ranks hold different shards, so they must all-reduce the norm.
-        norm = plan.shards.sum_numbers(norm.to(wide).square()).div_(plan.copies_of_shards).sqrt_()
+    if plan.shards:  # Ranks hold different shards, so they must all-reduce the norm.
+        stepped = [p for p, own in zip(plan.parameters, gradients) if own is not None]
+        norm = plan.shards.norm_of(norms.to(wide), stepped)
 
     norm = norm.to(usual.device)
     is_alone = loss_scale is None and found_inf is None and not plan.replicas

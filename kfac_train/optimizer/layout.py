@@ -10,7 +10,7 @@ from kfac_train.optimizer.attachment import Attachment, Groups, OptimizerSetting
 from kfac_train.optimizer.ladder import Ladder, Rung, is_table
 from kfac_train.optimizer.matrices import MatrixWeight
 from kfac_train.optimizer.step_size import StepSize
-from kfac_train.optimizer.tensors import is_sharded, working_dtype
+from kfac_train.optimizer.tensors import working_dtype
 
 
 def _is_trained(parameter: Tensor) -> bool:
@@ -34,7 +34,7 @@ class Layout:
         first = next(iter(self.layers_of or self.group_of or attachment.names), torch.empty(0))
         self.device, self.dtype = first.device, working_dtype(first.dtype.to_real())
         self.weight_count = max(1, sum(p.numel() for p in self.group_of))
-        self.is_sharded = any(map(is_sharded, self.group_of))
+        self.is_sharded = attachment.is_sharded
         # Matrices come first, and then vectors.
         self.position = {p: index for index, p in enumerate([*self.layers_of, *self.vectors])}
         self.step_size = self._make_step_size()

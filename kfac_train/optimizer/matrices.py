@@ -1,8 +1,10 @@
 """A weight as the matrices that rules work on, and the form of their state."""
 
+import copy
+import functools
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -97,10 +99,28 @@ class MatrixWeight:
         self.pieces = [
             self._piece(part, f"_{number}" * (len(parts) > 1)) for number, part in enumerate(parts)
         ]
-        # Weights of one form can share their operations.
-        self.form: Hashable = tuple(
-            (p.rule, p.input_axis, p.layers[0].groups, p.window) for p in self.pieces
-        )
+        # Which of the weight's groups it stands for.
+        self.groups = range(layers[0].groups)
+        # Whether its first axis counts its groups, as that of stacked experts does.
+        self.is_stack = layers[0].view_shape[:1] == self.dense.shape[:-2] and len(self.groups) > 1
+        self.is_stack &= self.dense.is_contiguous()
+
+    @functools.cached_property
+    def form(self) -> Hashable:
+        """Weights of one form can share their operations."""
+        return tuple((p.rule, p.input_axis, p.layers[0].groups, p.window) for p in self.pieces)
+
+    def of_groups(self, groups: range) -> "MatrixWeight":
+        """Some of a stack's matrices, as a weight of their own."""
+        part = copy.copy(self)
+        vars(part).pop("form", None)
+        part.groups, part.dense, part.pieces = groups, self.dense[: len(groups)], []
+        for piece in self.pieces:
+            layers = tuple(x.resized(part.dense.shape, x.piece) for x in piece.layers)
+            window = piece.window and ((len(groups), *piece.window[0][1:]), *piece.window[1:])
+            part.pieces.append(replace(piece, layers=layers, window=window))
+        part.layers = [layer for piece in part.pieces for layer in piece.layers]
+        return part
 
     def _piece(self, layers: Sequence[Layer], suffix: str) -> Piece:
         is_transposed = is_stored_transposed(layers[0])

@@ -304,7 +304,9 @@ class KFACOptimizer(torch.optim.Optimizer):
         else:
             rate = "the rate will be chosen automatically"
         max_rows = self._settings.max_rows
-        return build_report(binding.attachment, binding.layout, self.state, rate, max_rows)
+        return build_report(
+            binding.attachment, binding.layout, self.state, rate, max_rows, binding.shared_plan
+        )
 
     def request_diagnostics(self) -> None:
         """Measure the coming step. Call it before the backward pass. It changes no result."""

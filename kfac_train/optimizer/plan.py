@@ -8,7 +8,7 @@ a *bucket* is those of a share's matrices that have one shape and rule.
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,8 @@ from torch import Tensor
 from kfac_train.curvature.batching import cpu_has_bfloat16, to_device
 from kfac_train.curvature.factors import cosine_basis
 from kfac_train.curvature.ranks import Ranks
-from kfac_train.optimizer.distributor import Distributor, distributor_for
+from kfac_train.optimizer.distributor import Distributor, ReplicaDistributor
+from kfac_train.optimizer.job import Job
 from kfac_train.optimizer.ladder import flops_of
 from kfac_train.optimizer.layout import Layout
 from kfac_train.optimizer.matrices import (
@@ -28,11 +29,11 @@ from kfac_train.optimizer.matrices import (
     Piece,
 )
 from kfac_train.optimizer.rules import Root
+from kfac_train.optimizer.shard_distributor import ShardDistributor
 from kfac_train.optimizer.tensors import (
     Packing,
     Segments,
     dense_like,
-    is_sharded,
     plain,
     working_dtype,
 )
@@ -83,10 +84,12 @@ class Bucket:
         self.layers = [layer for _, piece in members for layer in piece.layers]
         self.shape = self.count, *self.rule.shape
         self.window: tuple[Any, ...] = self.shape, (math.prod(self.rule.shape), self.shape[2], 1)
-        self._start = start
+        self._start, self.has_gaps = start, False
         if self.piece.window:
             size, strides, offset = self.piece.window
-            self.window = (len(members), *size), (matrix.dense.numel(), *strides)
+            window = (len(members), *size), (matrix.dense.numel(), *strides)
+            self.has_gaps = not torch.empty_strided(*window, device="meta").is_contiguous()
+            self.window = window if self.has_gaps else self.window
             self._start += offset
         self.spans = {
             name: slice(
@@ -113,7 +116,7 @@ class Bucket:
     def read(self, flat: Tensor) -> Tensor:
         """It is a copy where the matrices do not lie one after the other."""
         view = flat.as_strided(*self.window, flat.storage_offset() + self._start)
-        return view.contiguous().view(self.shape) if self.piece.window else view
+        return view.contiguous().view(self.shape) if self.has_gaps else view
 
     def basis(self, factors: Tensor, axis: int) -> Tensor:
         (shape, start), size = self.bases[axis], self.slot.rows * self.slot.columns
@@ -152,6 +155,10 @@ class Share:
         order = sorted(range(len(positions)), key=positions.__getitem__)
         self.in_order_of_weights = to_device(order, self.device, torch.long)
         self.by_weight = Segments(list(counts.values()), self.device)
+        # The share of each weight's matrices that is here. It is 1 but for sharded experts.
+        totals = {layout.position[m.weight]: layout.matrices[m.weight] for m in self.matrices}
+        parts = [n / sum(p.count for p in totals[at].pieces) for at, n in counts.items()]
+        self.parts_of_weights = to_device(parts, self.device, dtype)
         rules = [piece.rule for _, piece in self.pieces for _ in range(piece.count)]
         self.neurons = Segments([rule.neurons for rule in rules], self.device)
         self.matrix_of_neuron = self.neurons.index()
@@ -179,7 +186,7 @@ class Round:
         shares: Sequence[Share] = (),
         distributor: Distributor | None = None,
     ) -> None:
-        """The weights are those of the shares, in their order. Each rank has one share."""
+        """Each rank has one share. Weights that are not sharded are in the shares' order."""
         self.group, self.weights, self.shares = layout.group_of[weights[0]], list(weights), shares
         self.positions = to_device([layout.position[w] for w in weights], layout.device, torch.long)
         self.distributor = distributor or Distributor()
@@ -199,20 +206,30 @@ class Round:
         self.is_alone = type(self.distributor) is Distributor
         self.own = shares[self.distributor.rank]
         self.own.prepare(layout, self.dtype, self.product_dtype)
+        self.matrices = [layout.matrices[weight] for weight in weights]
         self.pieces = [member for share in shares for member in share.pieces]
+        if self.distributor.makes_copies:
+            self.pieces = [(matrix, piece) for matrix in self.matrices for piece in matrix.pieces]
         # Adjacent weights of one size: how many there are, and how many entries they have.
         runs = [list(run) for _, run in itertools.groupby(self.packing.sizes)]
         self.run_lengths, self.run_sizes = list(map(len, runs)), list(map(sum, runs))
         self._copy_of_factors: Tensor | None = None
 
     def whole_factors(self, flat: Tensor, is_new: bool = False) -> Tensor:
-        """Those of this rank's share. Shards are gathered only when they are new."""
-        if is_new or self._copy_of_factors is None:
-            factors = self.distributor.to_owner(self, {FACTORS: flat})[FACTORS]
-            if not self.distributor.makes_copies:
-                return factors
-            self._copy_of_factors = factors
-        return self._copy_of_factors
+        """Those of this rank's share. Between refreshes, shards come from the owner's copy."""
+        if self._copy_of_factors is not None and not is_new:
+            return self._copy_of_factors
+        return self.distributor.to_owner(self, {FACTORS: flat})[FACTORS]
+
+    def keep_factors(self, factors: Tensor) -> None:
+        """A plain step only multiplies by them, so the copy has the products' type."""
+        if self.distributor.makes_copies:
+            self._copy_of_factors = factors.to(self.product_dtype)
+
+    def owner_bytes(self) -> int:
+        """Of what this rank keeps beside its state: its share's roots, and any copy of factors."""
+        copied = self.own.sizes[FACTORS] if self.distributor.makes_copies else 0
+        return copied * self.product_dtype.itemsize + sum(map(root_bytes, self.own.matrices))
 
 
 def _vector_rounds(layout: Layout, vectors: Sequence[Tensor]) -> list[Round]:
@@ -226,16 +243,20 @@ def _vector_rounds(layout: Layout, vectors: Sequence[Tensor]) -> list[Round]:
     return [Round(layout, own) for own in rounds]
 
 
+def _dearest_first(matrices: Sequence[MatrixWeight]) -> Iterator[MatrixWeight]:
+    forms: dict[Any, list[MatrixWeight]] = defaultdict(list)
+    for matrix in sorted(matrices, key=flops_of_weight, reverse=True):
+        forms[matrix.form].append(matrix)
+    return itertools.chain(*forms.values())
+
+
 def owners_in_rounds(
     matrices: Sequence[MatrixWeight], loads: list[float], limit: int
 ) -> list[list[list[MatrixWeight]]]:
     """For each round and rank, its weights. The dearest go to the ranks with the lowest `loads`."""
-    forms: dict[Any, list[MatrixWeight]] = defaultdict(list)
-    for matrix in sorted(matrices, key=flops_of_weight, reverse=True):
-        forms[matrix.form].append(matrix)
     rounds: list[list[list[MatrixWeight]]] = []
     elements = 0
-    for matrix in itertools.chain(*forms.values()):
+    for matrix in _dearest_first(matrices):
         if not rounds or elements + matrix.dense.numel() > limit:
             rounds, elements = [*rounds, [[] for _ in loads]], 0
         rounds[-1][owner := loads.index(min(loads))].append(matrix)
@@ -244,10 +265,31 @@ def owners_in_rounds(
     return rounds
 
 
-def round_limit(device: torch.device, ranks: int, has_shards: bool) -> int:
+def owners_of_shards(
+    matrices: Sequence[MatrixWeight], loads: list[float], distributor: ShardDistributor
+) -> list[list[list[MatrixWeight]]]:
+    """The same for a sharded model, where no rank holds a whole round and so only shares count."""
+    rounds: list[list[list[MatrixWeight]]] = []
+    sizes: list[list[int]] = []
+    for matrix in _dearest_first(matrices):
+        parts = []
+        for part, ranks in distributor.parts_of(matrix):
+            parts.append((owner := min(ranks, key=loads.__getitem__), part, part.dense.numel()))
+            loads[owner] += flops_of_weight(part) + 1
+        fits = (all(not s[r] or s[r] + n <= MAX_ELEMENTS for r, _, n in parts) for s in sizes)
+        if (number := [*fits, True].index(True)) == len(rounds):
+            rounds.append([[] for _ in loads])
+            sizes.append([0] * len(loads))
+        for owner, part, elements in parts:
+            rounds[number][owner].append(part)
+            sizes[number][owner] += elements
+    return rounds
+
+
+def round_limit(device: torch.device, ranks: int) -> int:
     if ranks == 1:
         return ELEMENTS_IN_CACHE if device.type == "cpu" else MAX_ELEMENTS
-    return MAX_ELEMENTS * (ranks if has_shards else min(ranks, MAX_WHOLE_SHARES))
+    return MAX_ELEMENTS * min(ranks, MAX_WHOLE_SHARES)
 
 
 class Plan:
@@ -256,28 +298,26 @@ class Plan:
     def __init__(self, layout: Layout, ranks: Ranks | None) -> None:
         """`ranks` train this model together, as replicas or with a shard each."""
         self.layout = layout
-        self.replicas, self.shards = (None, ranks) if layout.is_sharded else (ranks, None)
-        if self.shards:
-            sharded: Any = next(filter(is_sharded, layout.group_of))
-            self.copies_of_shards = self.shards.world_size / sharded.device_mesh.size(-1)
+        self.replicas, self.shards = (None, ranks) if isinstance(ranks, Job) else (ranks, None)
+        distributor = ReplicaDistributor(self.replicas) if self.replicas else Distributor()
+        distributor = ShardDistributor(self.shards) if self.shards else distributor
         alike: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
         for weight, group in layout.group_of.items():
             product = _product_dtype(layout.matrices[weight]) if weight in layout.matrices else None
-            mesh = getattr(weight, "device_mesh", None)
-            alike[group, product, mesh, weight.dtype, weight.device].append(weight)
+            alike[group, product, weight.dtype, weight.device].append(weight)
         self.rounds: list[Round] = []
-        distributors: dict[Any, tuple[Distributor, list[float]]] = {}
-        for (_, product, mesh, _, device), weights in alike.items():
+        loads = [0.0] * distributor.size
+        for (_, product, _, device), weights in alike.items():
             if product is None:
                 self.rounds += _vector_rounds(layout, weights)
                 continue
-            if mesh not in distributors:
-                distributor = distributor_for(mesh, self.replicas)
-                distributors[mesh] = distributor, [0.0] * distributor.size
-            distributor, loads = distributors[mesh]
-            limit = round_limit(device, distributor.size, mesh is not None)
-            for owned in owners_in_rounds([layout.matrices[w] for w in weights], loads, limit):
-                members = [matrix.weight for own in owned for matrix in own]
+            matrices = [layout.matrices[weight] for weight in weights]
+            if isinstance(distributor, ShardDistributor):
+                rounds = owners_of_shards(matrices, loads, distributor)
+            else:
+                rounds = owners_in_rounds(matrices, loads, round_limit(device, distributor.size))
+            for owned in rounds:
+                members = list(dict.fromkeys(matrix.weight for own in owned for matrix in own))
                 shares = [Share(own, device) for own in owned]
                 self.rounds.append(Round(layout, members, shares, distributor))
         self.parameters: list[Tensor] = []

@@ -2,7 +2,7 @@
 
 import enum
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,12 +10,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from kfac_train.curvature.ranks import Ranks
+from kfac_train.curvature.shards import is_sharded, local, own_region, shape_of, sharded_axis
 from kfac_train.curvature.wrappers import class_names
-from kfac_train.optimizer.tensors import is_sharded, plain
+from kfac_train.optimizer.job import Job, group_of_meshes
+from kfac_train.optimizer.tensors import plain
 
 WHAT_WORKS = (
-    "KFACOptimizer works with DistributedDataParallel, and with fully_shard (FSDP2) on a 1-D mesh "
-    "or on one that replicates and shards."
+    "KFACOptimizer works with DistributedDataParallel, and with weights that are DTensors, as "
+    "fully_shard (FSDP2) and torch's parallel styles make them."
 )
 # Cards of different kinds may round a sum over one gradient differently.
 ROUNDING = 1e-5
@@ -36,12 +38,24 @@ def refuse_other_parallelism(model: nn.Module) -> None:
         raise ValueError(f"FSDP1 flattens weights, so it is not supported. {WHAT_WORKS}")
     parameters: Any = model.named_parameters()
     for name, parameter in parameters:
+        if hasattr(parameter, "_st_info"):
+            raise ValueError(
+                f"{name!r} is a tensor-parallel shard that was made a plain tensor for DDP, which "
+                "is not supported. Use fully_shard on a mesh that replicates."
+            )
         if not is_sharded(parameter):
             continue
-        *outer, last = parameter.placements
-        is_plain = type(last).__name__ == "Shard" and all(p.is_replicate() for p in outer)
-        if "FSDPModule" not in names or not is_plain or len(outer) > 1:
-            raise ValueError(f"{name!r} is tensor-parallel, which is not supported. {WHAT_WORKS}")
+        mesh, placements = parameter.device_mesh, parameter.placements
+        is_known = all(p.is_replicate() or sharded_axis(p, 1) is not None for p in placements)
+        if not is_known or (
+            local(parameter).numel()
+            and local(parameter).shape != shape_of(own_region(parameter.shape, placements, mesh))
+        ):
+            raise ValueError(
+                f"{name!r} is placed as {placements}, with a shard of shape "
+                f"{tuple(local(parameter).shape)}. KFACOptimizer supports Replicate, and Shard as "
+                "torch.chunk cuts it."
+            )
         if parameter.device.type == "cpu" and parameter.device_mesh.device_type != "cpu":
             raise ValueError(
                 f"{name!r} is kept on the host by FSDP's CPU offload, which KFACOptimizer does not "
@@ -50,16 +64,53 @@ def refuse_other_parallelism(model: nn.Module) -> None:
 
 
 def ranks_of(parameters: Sequence[Any], group: Any) -> Ranks:
-    """Unless a group is given, those of the parameters' mesh, or else the whole job."""
-    mesh = next((p.device_mesh for p in parameters if is_sharded(p)), None)
-    if group is None and mesh is not None and mesh.size() < dist.get_world_size():
-        if mesh.ndim > 1:
-            raise ValueError("the model's mesh is only part of the job: give its process_group")
-        group = mesh.get_group()
     if parameters:
         return Ranks(group, parameters[0].device)
     needs_card = dist.is_available() and dist.is_initialized() and dist.get_backend(group) == "nccl"
     return Ranks(group, torch.device("cuda" if needs_card else "cpu"))
+
+
+def job_of(names: Mapping[Any, str], matrices: Collection[Tensor], group: Any) -> Job:
+    """Unless a group is given, the ranks of the largest mesh. The host waits for it."""
+    meshes = list(dict.fromkeys(p.device_mesh for p in names if is_sharded(p)))
+    ranks = Ranks(group or group_of_meshes(meshes), next(iter(names)).device)
+    members = set(map(ranks.global_rank, range(ranks.world_size)))
+    if not all(members.issuperset(mesh.mesh.flatten().tolist()) for mesh in meshes):
+        raise ValueError(
+            "the model's weights lie on meshes that reach outside KFACOptimizer's ranks: give all "
+            "the ranks that train this model as process_group"
+        )
+    # Where a mesh repeats over the ranks, or there is none, the ranks must hold copies.
+    repeated = [
+        p
+        for p in matrices
+        if (p.device_mesh.size() if is_sharded(p) else 1) < len(members)  # type: ignore[attr-defined]
+    ]
+    own = (
+        [(name, tuple(p.shape)) for p, name in names.items()],
+        [tuple(mesh.get_coordinate()) for mesh in meshes],
+        [_sums_of([p] if p.grad is None else [p, p.grad], ranks.device).tolist() for p in repeated],
+    )
+    every: list[Any] = [None] * ranks.world_size
+    dist.all_gather_object(every, own, ranks.group)
+    shapes, coordinates, sums = zip(*every)
+    if any(other != own[0] for other in shapes):
+        raise ValueError(
+            "the ranks of a sharded model gave KFACOptimizer different parameters. Give each the "
+            "same ones, and give each pipeline stage a process_group of its own ranks."
+        )
+    job = Job(ranks.group, ranks.device, dict(zip(meshes, zip(*coordinates))))
+    for weight, found in zip(repeated, zip(*sums)):
+        for holders in job.holders(
+            weight, weight.shape, getattr(weight, "placements", ())
+        ).values():
+            if not _are_equal(list(zip(*[found[rank] for rank in holders]))):
+                raise ValueError(
+                    f"{names[weight]!r} is not sharded over all of the model's ranks, so those "
+                    "that repeat it must hold copies, but its values or its gradient differ. Make "
+                    "it a DTensor on a mesh of all ranks, or give it an optimizer of its own."
+                )
+    return job
 
 
 class SomeRanks(Ranks):
@@ -89,14 +140,24 @@ def sample_of(gradient: Tensor) -> Tensor:
     return flat[:: len(flat) // SAMPLED_ENTRIES | 1][:SAMPLED_ENTRIES]
 
 
-def _fingerprint(names: Mapping[Tensor, str], device: torch.device) -> Tensor:
-    """A checksum of the names and shapes, and then two sums over a sample of the gradient."""
-    description = str([(name, tuple(p.shape)) for p, name in names.items()])
-    samples = [sample_of(plain(p.grad)).to(device).float() for p in names if p.grad is not None]
+def _sums_of(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """Two sums over a sample of the tensors. The first is of magnitudes."""
+    samples = [sample_of(plain(tensor.detach())).to(device).float() for tensor in tensors]
     sample = torch.cat([torch.zeros(1, device=device), *samples])
     signs = torch.arange(len(sample), device=device).cos()
-    checksum = torch.full((), float(zlib.crc32(description.encode()) >> 8), device=device)
-    return torch.stack([checksum, sample.abs().sum(), sample.dot(signs)]).nan_to_num(0, 0, 0)
+    return torch.stack([sample.abs().sum(), sample.dot(signs)]).nan_to_num(0, 0, 0)
+
+
+def _are_equal(sums: Sequence[Sequence[float]]) -> bool:
+    """From each of those two sums on all ranks."""
+    return all(max(own) - min(own) <= ROUNDING * max(sums[0]) for own in sums)
+
+
+def _fingerprint(names: Mapping[Tensor, str], device: torch.device) -> Tensor:
+    """A checksum of the names and shapes, and then the sums of the gradient."""
+    description = str([(name, tuple(p.shape)) for p, name in names.items()])
+    checksum = torch.full((1,), float(zlib.crc32(description.encode()) >> 8), device=device)
+    return torch.cat([checksum, _sums_of([p.grad for p in names if p.grad is not None], device)])
 
 
 def relation_of(
@@ -118,10 +179,9 @@ def relation_of(
     for relation, found in ((Relation.REPLICAS, of_own), (Relation.PARTS, of_models)):
         if busy and len({checksum for checksum, *_ in found}) == 1:
             _, *sums = zip(*found)
-            if not (size := max(sums[0])):
+            if not max(sums[0]):
                 return None, ranks if relation is Relation.REPLICAS else None
-            are_equal = all(max(own) - min(own) <= ROUNDING * size for own in sums)
-            if are_equal and own:
+            if own and _are_equal(sums):
                 return relation, ranks
             break
     return Relation.STRANGERS, None

@@ -1,6 +1,6 @@
 """A refresh, in which a batch's statistics go into the factors, the roots and the scales."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import median
 
 import torch
@@ -8,6 +8,8 @@ from torch import Tensor
 
 from kfac_train.curvature import batching
 from kfac_train.curvature.batching import to_device, true_float32
+from kfac_train.curvature.capture.statistics import Statistics
+from kfac_train.curvature.layers.layer import Layer
 from kfac_train.curvature.ranks import Ranks
 from kfac_train.curvature.stacks import stacked_sums
 from kfac_train.optimizer import scales
@@ -15,10 +17,11 @@ from kfac_train.optimizer.attachment import Attachment
 from kfac_train.optimizer.factors import DAMPING, DiagonalFactor
 from kfac_train.optimizer.matrices import FACTORS
 from kfac_train.optimizer.outputs import Output
-from kfac_train.optimizer.plan import Bucket, Plan, Round
+from kfac_train.optimizer.plan import Bucket, Plan, Round, Share
 from kfac_train.optimizer.roots import roots_of
 from kfac_train.optimizer.rules import EMBEDDING, Root
 from kfac_train.optimizer.scales import SCALES
+from kfac_train.optimizer.shard_samples import JobSamples
 from kfac_train.optimizer.step import GRADIENT, STEP
 from kfac_train.optimizer.tensors import Tensors, plain, to_unit_norm
 
@@ -59,6 +62,7 @@ def make_roots(round: Round, factors: Tensor) -> None:
         of_core = factors if isinstance(factor, DiagonalFactor) else next(solved)
         root = factor.root(state, of_core, axis, is_off, twice=bucket.rule.kind == EMBEDDING)
         bucket.roots.append(Root(factor, axis, bucket.root_memory[axis].copy_(root)))
+    round.keep_factors(factors)
 
 
 def hand_out_probes(plan: Plan, flats: Sequence[Tensors], attachment: Attachment) -> None:
@@ -68,12 +72,16 @@ def hand_out_probes(plan: Plan, flats: Sequence[Tensors], attachment: Attachment
             continue
         wholes = round.distributor.to_all(round, FACTORS, state[FACTORS])
         for share, factors in zip(round.shares, wholes):
-            for bucket in share.buckets:
-                for side, axis in enumerate(bucket.piece.axes):
-                    own = bucket.slot.views(bucket.slots(factors), axis)
-                    if (probe := bucket.rule.factor_on(axis).probe(own)) is not None:
-                        for layer, part in zip(bucket.layers, probe.chunk(len(bucket.layers))):
-                            attachment.statistics[layer].probes[side] = part
+            _set_probes(share, factors, attachment.statistics)
+
+
+def _set_probes(share: Share, factors: Tensor, statistics: Mapping[Layer, Statistics]) -> None:
+    for bucket in share.buckets:
+        for side, axis in enumerate(bucket.piece.axes) if bucket.bases else ():
+            own = bucket.slot.views(bucket.slots(factors), axis)
+            if (probe := bucket.rule.factor_on(axis).probe(own)) is not None:
+                for layer, part in zip(bucket.layers, probe.chunk(len(bucket.layers))):
+                    statistics[layer].probes[side] = part
 
 
 class Refresh:
@@ -96,6 +104,8 @@ class Refresh:
             old_scales,
             batches,
         )
+        self._statistics, recorder = attachment.statistics, attachment.observer.recorder
+        self._samples = plan.shards and JobSamples(plan.shards, plan.layout, recorder)
         self._batch = self._sum_statistics(ranks)
         self._needs_sizes = scales.may_lack_sizes(old_scales)
         # For each bucket of the present round, the fields of `Measured` for each matrix.
@@ -115,10 +125,14 @@ class Refresh:
             # The loss is of the output's derivatives, so the gradient at the output says nothing.
             output, heads = torch.zeros_like(output), torch.zeros_like(heads)
         samples = median([own.samples_offered for own in statistics if own.samples_offered] or [0])
-        sums = torch.cat([output, to_device([samples], layout.device, layout.dtype), heads])
+        count = to_device([samples], layout.device, layout.dtype)
+        if ranks and self._samples:
+            output = self._samples.counted_once(output)
+            count.copy_(self._samples.usual_count() / ranks.world_size)
+        sums = torch.cat([output, count, heads])
         if ranks:
             with self._timer.phase("factors"):
-                ranks.sum_packed(statistics)
+                ranks.sum_packed([] if self._samples else statistics)
                 sums = ranks.sum_numbers(sums).to(layout.device)
         totals, heads = sums.split([len(output) + 1, len(heads)])
         *output, samples = totals * self._batches
@@ -128,6 +142,12 @@ class Refresh:
     def before(self, round: Round, state: Tensors, own: Tensors) -> Sequence[str]:
         share, weights = round.own, None
         self._rounds.append(round)
+        if self._samples and FACTORS in state:
+            own[FACTORS] = round.whole_factors(state[FACTORS], is_new=True)
+            self._statistics = {x: Statistics(x) for bucket in share.buckets for x in bucket.layers}
+            _set_probes(share, own[FACTORS], self._statistics)
+            with self._timer.phase("factors"):
+                self._samples.sums_for(round, self._statistics)
         if self._needs_sizes:
             flat = round.packing.flatten([plain(weight.data) for weight in round.weights])
             weights = round.distributor.to_owner(round, {WEIGHTS: flat.to(round.product_dtype)})
@@ -157,7 +177,7 @@ class Refresh:
         A matrix that no hook has seen takes its factors from its own gradient, as in Shampoo (Gupta
         et al., 2018). An idle one, such as an expert that no token chose, keeps its factors.
         """
-        statistics = [self._attachment.statistics[layer] for layer in bucket.layers]
+        statistics = [self._statistics[layer] for layer in bucket.layers]
         layer, slots = bucket.layers[0], bucket.slots(factors)
         is_seen = all(own.packed is not None and own.samples_offered for own in statistics)
         *sums, samples = (part.to(factors.device) for part in stacked_sums(statistics))
@@ -202,6 +222,8 @@ class Refresh:
             found = torch.cat([torch.stack(self._found.pop(own), 1) for own in share.buckets])
             means = share.by_weight.means(found[share.in_order_of_weights])
             means[:, 0] *= share.by_weight.sizes
+            if self._samples:
+                means[:, 1:] *= share.parts_of_weights[:, None]
             self._measured[share.weight_positions] = means.to(self._measured)
 
     def store_scales(self, flats: Sequence[Tensors], is_sound: Tensor) -> None:
@@ -213,6 +235,8 @@ class Refresh:
                 measured[torch.cat(own)] = distributor.summed(measured[torch.cat(own)])
         absent = [weight.grad is None for weight in plan.layout.layers_of]
         is_skipped = to_device(absent, measured.device, torch.bool) | (is_sound == 0)
+        if plan.shards:  # A rank whose experts were all idle may have no gradient for them.
+            is_skipped = plan.shards.gathered(is_skipped.float()).all(0).to(measured.device)
         columns = scales.Measured(*measured.unbind(1))
         table = scales.updated(self._old_scales, columns, self._batch, is_skipped)
         for round, state in zip(plan.rounds, flats):

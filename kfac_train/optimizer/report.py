@@ -1,25 +1,28 @@
 """`KFACOptimizer.report()`: the rate in use, and each layer's rule and cost."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
 from kfac_train.curvature.layers.layer import Layer
 from kfac_train.curvature.report import Report, Treatment, describe_layers
+from kfac_train.curvature.shards import is_sharded, local, own_region, shape_of
 from kfac_train.optimizer.attachment import Attachment
 from kfac_train.optimizer.guard import SKIPS
+from kfac_train.optimizer.job import shard_count
 from kfac_train.optimizer.layout import Layout
 from kfac_train.optimizer.matrices import FACTORS, MatrixWeight
-from kfac_train.optimizer.plan import flops_of_weight, root_bytes
-from kfac_train.optimizer.state import States, chosen_rung, entries_of
-from kfac_train.optimizer.tensors import is_sharded
+from kfac_train.optimizer.plan import Plan, flops_of_weight, root_bytes
+from kfac_train.optimizer.state import Entry, States, chosen_rung, entries_of
+from kfac_train.optimizer.tensors import row_placements
 
 ADAMW = "AdamW"
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerReport(Report):
-    """Print it for a table. `memory_bytes` counts this rank's state and the factors' roots."""
+    """Print it for a table. `memory_bytes` counts this rank's state, roots and copies."""
 
     rate: str
     # The number of weights under each rule.
@@ -60,9 +63,17 @@ def _has_samples(attachment: Attachment, layer: Layer) -> bool:
 
 
 def build_report(
-    attachment: Attachment, layout: Layout, states: States, rate: str, max_rows: int | None
+    attachment: Attachment,
+    layout: Layout,
+    states: States,
+    rate: str,
+    max_rows: int | None,
+    plan: Plan | None,
 ) -> OptimizerReport:
-    """Until a batch has chosen the rungs, the report shows the most expensive ones."""
+    """Until a batch has chosen the rungs, the report shows the most expensive ones.
+
+    `plan` is that of several ranks, which says whose roots are whose.
+    """
     top = layout.rungs_of(layout.ladder.choices[0])
     saved = {weight: chosen_rung(states.get(weight, {})) for weight in top}
     matrices = {w: MatrixWeight(layout.layers_of[w], saved[w] or top[w]) for w in top}
@@ -85,12 +96,11 @@ def build_report(
         matrix = matrices.get(parameter)
         rules[matrix.pieces[0].rule.name if matrix else ADAMW] += parameter.numel()
         for name, entry in entries_of(parameter, matrix, is_first=False).items():
-            share = _own_share(parameter) if entry.follows else 1
-            sizes[name.startswith(FACTORS)] += round(
-                share * entry.shape.numel() * entry.dtype.itemsize
-            )
-        if matrix:
-            sizes[True] += round(_own_share(parameter) * root_bytes(matrix))
+            sizes[name.startswith(FACTORS)] += _own_numel(parameter, entry) * entry.dtype.itemsize
+        if matrix and not plan:  # Until there are owners, each rank is given an even share.
+            sizes[True] += root_bytes(matrix) // shard_count(parameter)
+    if plan:
+        sizes[True] += sum(round.owner_bytes() for round in plan.rounds if round.shares)
 
     notes = []
     if len(layout.ladder.choices) > 1 and not all(saved.values()):
@@ -115,5 +125,10 @@ def build_report(
     )
 
 
-def _own_share(parameter: Any) -> float:
-    return 1 / parameter.device_mesh.size(-1) if is_sharded(parameter) else 1
+def _own_numel(parameter: Any, entry: Entry) -> int:
+    if not (entry.follows and is_sharded(parameter)):
+        return entry.shape.numel()
+    if entry.follows == "parameter":
+        return local(parameter).numel()
+    placements = row_placements(parameter, entry.shape[0])
+    return math.prod(shape_of(own_region(entry.shape, placements, parameter.device_mesh)))

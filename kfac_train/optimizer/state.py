@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from kfac_train.curvature.shards import is_sharded, local
 from kfac_train.optimizer.guard import SKIP_COUNTS, SKIPS, USUAL_NORM
 from kfac_train.optimizer.ladder import Rung
 from kfac_train.optimizer.layout import Layout
 from kfac_train.optimizer.matrices import MatrixWeight
 from kfac_train.optimizer.scales import SCALE_COUNT, SCALES
-from kfac_train.optimizer.tensors import is_sharded, local, working_dtype
+from kfac_train.optimizer.tensors import as_sharded, working_dtype
 
 VERSION = 4
 MOMENTUM, SQUARES, COUNT, ROUNDING_ERROR = "exp_avg", "exp_avg_sq", "step", "rounding_error"
@@ -59,8 +60,7 @@ def with_columns(tensor: Any, columns: int) -> Tensor:
     part = F.pad(local(tensor), (0, columns - tensor.shape[1]))
     if not is_sharded(tensor):
         return part
-    shape, mesh = torch.Size([len(tensor), columns]), tensor.device_mesh
-    return type(tensor).from_local(part, mesh, tensor.placements, shape=shape, stride=(columns, 1))
+    return as_sharded(part, tensor.device_mesh, tensor.placements, (len(tensor), columns))
 
 
 def fitted(name: str, value: Any, shape: tuple[int, ...], may_be_padded: bool) -> Tensor:

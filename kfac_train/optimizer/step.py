@@ -72,7 +72,7 @@ def take_step(
     for round, state in zip(plan.rounds, states):
         gradients, mode = inputs.gradients[round.span], modes[round.group]
         absent = [index for index, gradient in enumerate(gradients) if gradient is None]
-        if len(absent) == len(gradients):
+        if len(absent) == len(gradients) and not plan.shards:  # Other ranks' experts may have one.
             continue
         weights = [weight.data for weight in round.weights]
         weights = weights if round.is_plain else list(map(plain, weights))
@@ -190,7 +190,7 @@ def _matrix_steps(
         scales = scales.mul_(lengths).to(round.product_dtype)
         for bucket, x in zip(share.buckets, directions):
             target = bucket.view(own[STEP])
-            if bucket.piece.window:
+            if bucket.has_gaps:
                 target.copy_(x.mul_(_for_neurons(bucket, scales)).view(target.shape))
             else:
                 torch.mul(x, _for_neurons(bucket, scales), out=target)

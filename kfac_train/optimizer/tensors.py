@@ -1,6 +1,7 @@
 """Helpers for tensors that may be sharded or oddly laid out, and for many that share a buffer."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,19 +9,11 @@ import torch
 from torch import Tensor
 
 from kfac_train.curvature.batching import to_device
+from kfac_train.curvature.shards import is_sharded, local, own_region, sharded_axis
 
 Tensors = dict[str, Tensor]
 # Squares underflow below about 1e-19, so a norm that is computed as less than this proves nothing.
 SMALLEST_NORM = 1e-15
-
-
-def is_sharded(tensor: Any) -> bool:
-    return hasattr(tensor, "device_mesh")
-
-
-def local(tensor: Any) -> Tensor:
-    """This rank's shard, or the tensor itself."""
-    return getattr(tensor, "_local_tensor", tensor)
 
 
 def plain(tensor: Tensor) -> Tensor:
@@ -34,13 +27,34 @@ def whole(tensor: Any) -> Tensor:
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
-def shard_like(whole: Tensor, parameter: Any, axis: int) -> Tensor:
-    """A tensor that every rank has whole, sharded along an axis over the parameter's mesh."""
-    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+def row_placements(parameter: Any, rows: int) -> tuple[Any, ...]:
+    """For state that is sharded along its first axis, over the ranks that shard the parameter.
 
-    placements = [*[Replicate()] * (parameter.device_mesh.ndim - 1), Shard(axis)]
-    whole = whole.to(parameter.device)
-    return distribute_tensor(whole, parameter.device_mesh, placements, src_data_rank=None)
+    Where whole experts are dealt out evenly, each one's rows then lie with it.
+    """
+    from torch.distributed.tensor import Replicate, Shard
+
+    axes = [sharded_axis(own, parameter.ndim) for own in parameter.placements]
+    count = math.prod(size for axis, size in zip(axes, parameter.device_mesh.shape) if axis == 0)
+    if parameter.ndim == 3 and not (any(axes) or len(parameter) % count or rows % count):
+        return tuple(parameter.placements)
+    return tuple(Replicate() if axis is None else Shard(0) for axis in axes)
+
+
+def own_part(whole: Tensor, mesh: Any, placements: Sequence[Any]) -> Tensor:
+    """This rank's shard of a tensor that it has all of."""
+    for axis, runs in enumerate(own_region(whole.shape, placements, mesh)):
+        parts = [whole.narrow(axis, run.start, len(run)) for run in runs or [range(0)]]
+        whole = parts[0] if len(parts) == 1 else torch.cat(parts, axis)
+    return whole
+
+
+def as_sharded(part: Tensor, mesh: Any, placements: Sequence[Any], shape: Sequence[int]) -> Tensor:
+    """The `DTensor` of this shape of which this rank holds `part`."""
+    from torch.distributed.tensor import DTensor
+
+    form = torch.empty(tuple(shape), device="meta")
+    return DTensor.from_local(part, mesh, placements, shape=form.shape, stride=form.stride())
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:

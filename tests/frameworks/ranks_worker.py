@@ -31,7 +31,8 @@ from transformers import Trainer, TrainingArguments
 from trl import SFTConfig, SFTTrainer
 
 from kfac_train import KFACOptimizer
-from kfac_train.optimizer.tensors import is_sharded, whole
+from kfac_train.curvature.shards import is_sharded
+from kfac_train.optimizer.tensors import whole
 
 sys.path.append(str(Path(__file__).parents[1] / "ranks"))
 from forking import on_ranks

@@ -19,8 +19,10 @@ from kfac_train.curvature.capture.taps import (
     can_tap,
     report_by_number,
     tap_unsaved,
+    to_local,
 )
 from kfac_train.curvature.capture.unseen_head import logits_of, possible_heads
+from kfac_train.curvature.shards import is_sharded, local
 
 SAMPLED_VALUES, SAMPLED_VECTORS = 1 << 14, 64
 
@@ -98,7 +100,8 @@ class _TracedTap(torch.autograd.Function):
         if node is not None:
             parts = DirectGradients.of_current_pass(ctx.owner).reach_tap(node, grad)
         if parts is None:
-            return grad, None, report_by_number(number.detach(), values, grad.detach(), []), None
+            report = report_by_number(number.detach(), values, to_local(grad.detach()), [])
+            return grad, None, report, None
         if not parts:
             return grad, None, None, None
         report = report_by_number(number.detach(), _sample(values), torch.stack(parts), [parts[0]])
@@ -137,9 +140,9 @@ class OutputTaps:
     def tap(self, call: _Call, output: Tensor) -> Tensor:
         if not _is_measurable(output):
             return output
-        is_hidden = output.shape[-1] in call.heads
+        is_hidden = output.shape[-1] in call.heads and not is_sharded(output)
         if torch.compiler.is_compiling():
-            values = output.detach() if is_hidden else _sample(output)
+            values = output.detach() if is_hidden else _sample(to_local(output.detach()))
             return _traced_tap(output, values, call.listener.number, self._owner)
         return self._tap(call.source, call.heads[output.shape[-1]] if is_hidden else [], output)
 
@@ -149,7 +152,7 @@ class OutputTaps:
         return self._tap(id(weight), [], output) if is_wanted else output
 
     def _tap(self, source: int, heads: list[nn.Module], output: Tensor) -> Tensor:
-        values = _Values(_sample(output), output.data if heads else None)
+        values = _Values(_sample(local(output)), output.data if heads else None)
         if self._latest:
             self._latest.whole = None
         self._latest, enclosing = values, None
@@ -241,7 +244,7 @@ class OutputTaps:
 
 
 def _is_measurable(output: Tensor) -> bool:
-    has_values = output.ndim > 0 and output.numel() > 0
+    has_values = output.ndim > 0 and local(output).numel() > 0
     return has_values and output.requires_grad and output.is_floating_point()
 
 

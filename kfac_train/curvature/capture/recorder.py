@@ -10,6 +10,7 @@ from kfac_train.curvature.diagnostics import PhaseTimer
 from kfac_train.curvature.layers.bags import unpacked
 from kfac_train.curvature.layers.kinds import Convolution, LayerKind, TransposedLinear
 from kfac_train.curvature.layers.layer import Layer
+from kfac_train.curvature.shards import local
 
 # Sources of samples, best first. A tied embedding's lookups count only if its head is never called.
 MODULE_CALL, USE, UNUSUAL_USE = range(3)
@@ -33,6 +34,8 @@ def _pass_penalty(weight: Tensor) -> int | None:
 
 class Recorder:
     """The statistics of a model's layers since the last step."""
+
+    keeps_samples = False
 
     def __init__(
         self,
@@ -98,7 +101,7 @@ class Recorder:
         """Return the statistics that one call's samples go to, if they count."""
         penalty = _pass_penalty(weight)
         self.saw_derivatives |= penalty is None and grad.requires_grad
-        if penalty is None or not samples or weight.shape != layer.weight_shape:
+        if penalty is None or not samples or local(weight).shape != layer.weight_shape:
             return None
         statistics, backward_pass = self.statistics[layer], torch._C._current_graph_task_id()
         # The gradient of an earlier pass was thrown away, as when a scaler skips a step.

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from kfac_train.curvature.batching import bypass_autograd
+from kfac_train.curvature.shards import is_sharded, local
 
 _listeners: "weakref.WeakValueDictionary[int, Listener]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
@@ -88,7 +89,8 @@ class _CompiledTap(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         saved, number, extra = ctx.saved_tensors
         extras = [] if extra is None else [extra]
-        return grad, None, report_by_number(number.detach(), saved, grad.detach(), extras), None
+        report = report_by_number(number.detach(), saved, to_local(grad.detach()), extras)
+        return grad, None, report, None
 
 
 class _Tap(torch.autograd.Function):
@@ -113,21 +115,28 @@ class _Tap(torch.autograd.Function):
 def tap(value: Tensor, saved: Tensor, listener: Listener, extra: Tensor | None = None) -> Tensor:
     """Return `value`. Backward calls the listener with `saved`, the gradient, and any `extra`."""
     if torch.compiler.is_compiling():
-        return _CompiledTap.apply(value, saved.detach(), listener.number, extra)
+        return _CompiledTap.apply(value, to_local(saved.detach()), listener.number, extra)
     # `.data` has its own version counter, so a tap never makes backward raise. If `saved` may be
     # overwritten before backward, the caller must pass a copy.
-    return _Tap.apply(value, saved.data, listener.callback, () if extra is None else (extra,))
+    return _Tap.apply(
+        value, local(saved).data, listener.callback, () if extra is None else (extra,)
+    )
 
 
 def tap_unsaved(value: Tensor, callback: Callable[[Tensor], None]) -> Tensor:
     """A tap that saves no tensor, so activation checkpointing may recompute without it."""
-    return _Tap.apply(value, None, lambda _, grad: callback(grad), ())
+    return _Tap.apply(value, None, lambda _, grad: callback(local(grad)), ())
+
+
+def to_local(tensor: Any) -> Tensor:
+    """This rank's part, in a way that the compiler can trace. Our operators know no DTensor."""
+    return tensor.to_local() if is_sharded(tensor) else tensor
 
 
 def mark_batch(first_input: Tensor) -> Tensor:
     """Return a tensor that identifies one forward pass. Its length is the batch size."""
     if torch.compiler.is_compiling():
-        return _mark_opaquely(first_input.detach())
+        return _mark_opaquely(to_local(first_input.detach()))
     return _new_mark(first_input)
 
 

@@ -6,12 +6,13 @@ Calls are watched only in steps that gather statistics, and only in eager code.
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kfac_train.curvature.capture.calls import (
     PARSERS,
@@ -27,6 +28,7 @@ from kfac_train.curvature.capture.statistics import Place
 from kfac_train.curvature.capture.taps import can_tap, tap_unsaved
 from kfac_train.curvature.layers.bags import unpacked
 from kfac_train.curvature.layers.layer import Layer
+from kfac_train.curvature.shards import is_sharded, local
 
 # We trace an operand back through casts, masks and normalisations for this many autograd nodes.
 MAX_NODES = 32
@@ -49,6 +51,40 @@ class _Submatrix(NamedTuple):
 
 def _base(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
+
+
+def _leaves_behind(tensor: Tensor) -> list[Tensor]:
+    """The parameters that a tensor was computed from, or none if it is an activation."""
+    if tensor.grad_fn is None:
+        return [tensor] if isinstance(tensor, nn.Parameter) else []
+    nodes: list[Any] = [tensor.grad_fn]
+    for node in nodes:
+        if len(nodes) > MAX_NODES or node.name().startswith(_LAYER_NODES):
+            return []
+        nodes += {after for after, _ in node.next_functions if after and after not in nodes}
+    return [node.variable for node in nodes if hasattr(node, "variable")]
+
+
+def _shard_behind(tensor: Any) -> tuple[Tensor, Tensor] | None:
+    """The parameter behind an operand, and the local tensor of its shape that the operand views.
+
+    The `_base` of `weight.to_local()` tells neither, as FSDP2 keeps it in a flat buffer.
+    """
+    if not isinstance(tensor, Tensor) or not tensor.requires_grad or tensor.layout != torch.strided:
+        return None
+    found = []
+    for leaf in _leaves_behind(tensor):
+        base = local(leaf if torch._C._is_alias_of(local(tensor), local(leaf)) else _base(tensor))
+        if leaf.ndim > 1 and base.shape == local(leaf).shape:
+            found.append((leaf, base))
+    return found[0] if len(found) == 1 else None
+
+
+def _as_view_of(base: Tensor, used: Tensor) -> Tensor:
+    """A tensor without data that lies in its own `_base` as `used` lies in `base`."""
+    blank = torch.empty_strided(base.shape, base.stride(), device="meta")
+    offset = used.storage_offset() - base.storage_offset()
+    return blank.as_strided(used.shape, used.stride(), offset)
 
 
 def _submatrix(layer: Layer, base: Tensor, used: Tensor) -> _Submatrix | None:
@@ -92,6 +128,7 @@ class WeightUseMode(TorchFunctionMode):
         self._is_muted, self._after_use = is_muted, after_use
         self._watched: dict[Recorder, Collection[Layer]] = {}
         self._shapes: set[torch.Size] = set()
+        self._has_shards = False
         self._by_parameter: dict[int, list[tuple[Recorder, Layer]]] = {}
 
     def watch(self, recorder: Recorder, layers: Collection[Layer]) -> None:
@@ -100,6 +137,7 @@ class WeightUseMode(TorchFunctionMode):
             self._watched[recorder] = list(layers)
             self._shapes.update(layer.weight_shape for layer in layers)
         self._by_parameter = {}
+        self._has_shards |= recorder.keeps_samples
 
     def is_watching(self) -> bool:
         return bool(self._watched)
@@ -129,16 +167,7 @@ class WeightUseMode(TorchFunctionMode):
         base = _base(tensor)
         if base.shape not in self._shapes or base.layout != torch.strided:
             return None
-        if base.grad_fn is None:
-            return base if isinstance(base, nn.Parameter) else None
-        nodes: list[Any] = [base.grad_fn]
-        found = []
-        for node in nodes:
-            if len(nodes) > MAX_NODES or node.name().startswith(_LAYER_NODES):
-                return None
-            if (leaf := getattr(node, "variable", None)) is not None and leaf.shape == base.shape:
-                found.append(leaf)
-            nodes += {after for after, _ in node.next_functions if after and after not in nodes}
+        found = [leaf for leaf in _leaves_behind(base) if leaf.shape == base.shape]
         return found[0] if len(found) == 1 else None
 
     def __torch_function__(
@@ -149,6 +178,8 @@ class WeightUseMode(TorchFunctionMode):
             return output
         if not can_tap(output) or not output.requires_grad or not output.numel():
             return output
+        if self._has_shards:
+            return self._tap_shards(PARSERS[function], (args, kwargs or {}), output)
         parameters: list[Tensor] = []
 
         def is_weight(operand: Any) -> bool:
@@ -165,6 +196,37 @@ class WeightUseMode(TorchFunctionMode):
         if not parameters:
             return output
         layers = self._layers_of(parameters[-1])
+        return self._after_use(layers[0][1].weight if layers else None, output)
+
+    def _tap_shards(self, parse: Any, arguments: Any, output: Tensor) -> Tensor:
+        """The same for a sharded model, whose calls are read as this rank computes them."""
+        given = {id(local(value)): value for value in tree_leaves(arguments)}
+        args, kwargs = tree_map_only(Tensor, local, arguments)
+        weights: list[tuple[Tensor, Tensor, bool]] = []
+
+        def is_weight(operand: Any) -> bool:
+            if found := _shard_behind(operand := given.get(id(operand), operand)):
+                weights.append((*found, is_sharded(operand)))
+            return found is not None
+
+        for use in parse(is_weight, *args, **kwargs):
+            parameter, base, is_whole = weights[-1]
+            use = use._replace(weight=_as_view_of(base, use.weight))
+            for recorder, layer in self._layers_of(parameter):
+                own_use, part = use, cast(Any, recorder)
+                if recorder.keeps_samples:
+                    if (part := part.of_part(layer)) is None:
+                        continue
+                    layer = part.layer
+                    if isinstance(use, LookupCall) and not is_whole:
+                        own_use = use._replace(tokens=part.as_in_whole_table(use.tokens))
+                with torch.no_grad():
+                    record = _UseRecorder(part).prepare(layer, own_use, local(output))
+                if record is not None:
+                    output = tap_unsaved(output, record)
+        if not weights:
+            return output
+        layers = self._layers_of(weights[-1][0])
         return self._after_use(layers[0][1].weight if layers else None, output)
 
 

@@ -1,5 +1,9 @@
 """One matrix of a model: where it lies in its parameter, and the shape of its factors."""
 
+import copy
+import dataclasses
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -15,13 +19,24 @@ class Layer:
         self.kind = kind
         self.weight = kind.weight
         self.bias = kind.bias
+        self._take_shape(self.weight.shape, piece)
+        self.is_embedding = isinstance(kind, Embedding)
+        self.fit_sides(MAX_FACTOR_DIM, MAX_FACTOR_DIM)
+
+    def _take_shape(self, shape: Sequence[int], piece: slice | None) -> None:
         self.piece = piece
-        self.weight_shape = self.weight.shape
+        self.weight_shape = torch.Size(shape)
         self.view_shape = self.view(torch.empty(self.weight_shape, device="meta")).shape
         self.groups, self.outputs = self.view_shape[:2]
         self.inputs = self.view_shape[2:].numel()
-        self.is_embedding = isinstance(kind, Embedding)
-        self.fit_sides(MAX_FACTOR_DIM, MAX_FACTOR_DIM)
+
+    def resized(self, shape: Sequence[int], piece: slice | None) -> "Layer":
+        """The layer of a part of the weight, such as some of its experts or one rank's shard."""
+        layer = copy.copy(self)
+        layer._take_shape(shape, piece)
+        sides = [dataclasses.replace(side, groups=layer.groups) for side in self.sides]
+        layer.input_side, layer.output_side = sides
+        return layer
 
     def fit_sides(self, max_input_dim: int, max_output_dim: int) -> None:
         self.output_side = Side.fitting(self.groups, self.outputs, max_output_dim)
