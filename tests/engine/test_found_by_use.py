@@ -131,7 +131,7 @@ def test_each_expert_is_a_matrix_and_an_idle_one_rests(batched):
     separate = Separate(nn.Linear(4, 3, bias=False) for _ in range(3)).double()
     together = Using(torch.stack([layer.weight for layer in separate]), run)
     # At this rate no step is lengthened, so the lengths do not depend on how weights are grouped.
-    optimizers = [KFACOptimizer(model, 1.0, weight_decay=0) for model in (separate, together)]
+    optimizers = [KFACOptimizer(model, 0.9, weight_decay=0) for model in (separate, together)]
     busy = torch.ones(3)
     for chosen in torch.tensor([[1, 1, 1], [1, 0, 1], [0, 0, 1]]):
         busy.copy_(chosen)

@@ -14,7 +14,7 @@ from typing import Any
 
 from kfac_train.runtime.errors import UsageError
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 Values = dict[str, Any]
 
@@ -52,7 +52,16 @@ def _from_format_2(settings: Values) -> Values:
     return {"input_lr_scale": 1.0} | kept | {"split_version": 1, "muon_input_layers": whole}
 
 
-_STEPS: dict[int, Callable[[Values], Values]] = {1: _from_format_1, 2: _from_format_2}
+def _from_format_3(settings: Values) -> Values:
+    """Its settings still hold. The number was raised for the optimizers' new states."""
+    return settings
+
+
+_STEPS: dict[int, Callable[[Values], Values]] = {
+    1: _from_format_1,
+    2: _from_format_2,
+    3: _from_format_3,
+}
 
 
 def _format_of(settings: Mapping[str, Any]) -> Any:
