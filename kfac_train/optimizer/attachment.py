@@ -102,9 +102,9 @@ class Attachment:
         self.layers: dict[Tensor, list[Layer]] = defaultdict(list)
         for layer in self.observer.layers:
             self.layers[layer.weight].append(layer)
-        own_layers = [layer for layer in self.observer.layers if layer.weight in names]
+        self.own_layers = [layer for layer in self.observer.layers if layer.weight in names]
         # The hooks must not refer to `self`, or the model would keep a dropped optimizer attached.
-        have_gradients = partial(_have_gradients, self.observer.recorder, own_layers)
+        have_gradients = partial(_have_gradients, self.observer.recorder, self.own_layers)
         self.outputs = OutputMeter(self.model, self.observer.capture, have_gradients)
         self._remove_hooks = weakref.finalize(self, _close, weakref.ref(self.outputs))
         self.buffers = BufferGuard(self.model)

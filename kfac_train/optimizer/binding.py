@@ -13,7 +13,7 @@ from kfac_train.optimizer import replay, state
 from kfac_train.optimizer.attachment import Attachment, Groups, OptimizerSettings
 from kfac_train.optimizer.buffers import Buffers
 from kfac_train.optimizer.diagnostics import Diagnosis
-from kfac_train.optimizer.guard import SKIPS, Screening
+from kfac_train.optimizer.guard import SKIPS, Screening, shrink_first_outliers
 from kfac_train.optimizer.job import Job
 from kfac_train.optimizer.layout import Layout
 from kfac_train.optimizer.matrices import FACTORS
@@ -26,11 +26,11 @@ from kfac_train.optimizer.ranks import (
     relation_of,
 )
 from kfac_train.optimizer.refresh import Refresh, hand_out_probes, make_roots
-from kfac_train.optimizer.schedule import is_refresh_due
+from kfac_train.optimizer.schedule import EARLY_REFRESHES, is_refresh_due
 from kfac_train.optimizer.shard_samples import JobSamples
 from kfac_train.optimizer.sizes import Mode, Sizes, WholeModel, modes_of, table_of
 from kfac_train.optimizer.state import States
-from kfac_train.optimizer.step import Inputs, Watcher, take_step
+from kfac_train.optimizer.step import Inputs, Watcher, shrink_moments, take_step
 from kfac_train.optimizer.tensors import Tensors, plain
 
 _form_of = operator.attrgetter("dtype", "device")
@@ -99,7 +99,8 @@ class Binding:
             if self.knows_ranks:
                 self._last_met = self._placement, self.ranks, self.sizes.whole_model
             self._lay_out(groups)
-            # One rank may move or freeze the model just to save it. It must not then meet alone.
+            # One rank may move or freeze the model just to save it, and then undo that. The other
+            # ranks would not join it in comparing gradients again, so the old answer is kept.
             if self._last_met and self._last_met[0] == self._placement:
                 _, self.ranks, self.sizes.whole_model = self._last_met
                 self.knows_ranks = True
@@ -112,10 +113,9 @@ class Binding:
 
     def take_over(self, states: States) -> tuple[Plan, Buffers]:
         """Return the plan, with all of the state in its buffers."""
-        if self._plan is None:
-            self._plan, self._buffers = Plan(self.layout, self.ranks), None
-        if self._buffers is None:
+        if self._plan is None or self._buffers is None:
             with torch.inference_mode(False), torch.no_grad():
+                self._plan, self._buffers = self._plan or Plan(self.layout, self.ranks), None
                 self._buffers = Buffers(self._plan, self.attachment, states)
             self._has_roots, self.sizes.written_for = False, None
         return self._plan, self._buffers
@@ -215,7 +215,9 @@ class Binding:
             self.sizes.write(plan, groups, modes, states, number)
             inputs = Inputs(gradients, self.sizes.controls(groups, modes, number), *scaler)
             refresh = self._start_refresh(plan, groups, states, number) if is_refresh else None
-            is_sound = self._run(plan, flats, modes, inputs, refresh).is_sound
+            is_sound, _, norm = self._run(plan, flats, modes, inputs, refresh)
+            if refresh and number <= EARLY_REFRESHES[-1]:
+                shrink_moments(flats, shrink_first_outliers(flats[plan.first_round], norm))
             if refresh:
                 refresh.store_scales(flats, is_sound)
                 self.sizes.written_for = None
@@ -271,6 +273,7 @@ class Binding:
                 attachment.statistics[layer].probes = [None, None]
         elif not is_due:
             return
-        attachment.measure(layout.layers if is_due else (), number, settings.curvature)
+        # Frozen layers are included, since they may be thawed before the batch.
+        attachment.measure(attachment.own_layers if is_due else (), number, settings.curvature)
         if is_due and settings.curvature and self._plan and self._buffers and not layout.is_sharded:
             hand_out_probes(self._plan, self._buffers.flats(states), attachment)

@@ -16,7 +16,7 @@ from torch import Tensor
 from kfac_train.curvature.shards import is_sharded, local, own_region, shape_of
 from kfac_train.optimizer import migration
 from kfac_train.optimizer.attachment import Attachment
-from kfac_train.optimizer.guard import USUAL_NORM
+from kfac_train.optimizer.guard import LARGEST_NORM
 from kfac_train.optimizer.matrices import FACTORS, PIECE_ENTRIES
 from kfac_train.optimizer.plan import Plan, Round
 from kfac_train.optimizer.scales import SCALES
@@ -105,23 +105,20 @@ class Buffers:
             [(kind, *own[0][:2], self._fill(own, states)) for kind, own in members.items()]
             for members in kinds
         ]
-        for parameter in attachment.names.keys() & states.keys() - layout.group_of.keys():
-            # A frozen weight's views would keep whole buffers alive.
-            own = states[parameter]
-            own.update({key: value.clone() for key, value in own.items() if torch.is_tensor(value)})
+        for parameter, own in states.items():
+            # The views of a weight that was frozen or replaced would keep whole buffers alive.
+            if isinstance(parameter, Tensor) and parameter not in layout.group_of:
+                own.update({k: value.clone() for k, value in own.items() if torch.is_tensor(value)})
         self._keys = [slot[:2] for slot in slots]
         # Roots and step lengths follow from these, so a change in place must be noticed too.
         self._sources = [slot[:2] for slot in slots if slot.key.startswith((FACTORS, SCALES))]
-        self.note(states)
-
-    def note(self, states: States) -> None:
-        """Take the state as it now is for our own."""
         self._signature = self._signature_of(states)
 
     def are_in_place(self, states: States) -> bool:
         try:
             return self._signature_of(states) == self._signature
-        except (KeyError, AttributeError, RuntimeError):  # Inference tensors have no version.
+        # An entry may be missing, a plain number, or an inference tensor, which has no version.
+        except (KeyError, AttributeError, TypeError, RuntimeError):
             return False
 
     def _signature_of(self, states: States) -> list[list[int]]:
@@ -161,7 +158,7 @@ class Buffers:
                 is_known = parameter not in self._attachment.bare or self._fits(state, key, entries)
                 if not (is_on_rung and is_known and key in entries):
                     del state[key]
-            elif key in (ROUNDING_ERROR, USUAL_NORM) and key not in entries:
+            elif key in (ROUNDING_ERROR, LARGEST_NORM) and key not in entries:
                 del state[key]
         if matrix and not is_on_rung:
             state |= matrix.rung._asdict() | {"is_planned": False}

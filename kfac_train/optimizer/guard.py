@@ -18,17 +18,20 @@ from kfac_train.optimizer.tensors import Tensors, widest_dtype
 if TYPE_CHECKING:
     from kfac_train.optimizer.plan import Plan
 
-# The first parameter's state keeps these for the whole optimizer. The first has four counts: all
-# skipped steps, those in a row, a loss scaler's in a row, and steps in which replicas differed.
-SKIPS, USUAL_NORM = "skips", "usual_gradient_norm"
-SKIP_COUNTS = 4
+# The first parameter's state keeps these for the whole optimizer.
+SKIPS, LARGEST_NORM = "skips", "largest_gradient_norm"
+# The counts in the first: all skipped steps, those in a row, a loss scaler's in a row, and the
+# steps in which replicas had different gradients.
+ALL_SKIPS, IN_A_ROW, SCALERS_IN_A_ROW, DRIFTS, SKIP_COUNTS = range(5)
 MAX_SKIPS_IN_A_ROW = 10
 # A loss scaler skips as a matter of course, but after this many its scale has fallen by 2^100.
 MAX_SCALER_SKIPS_IN_A_ROW = 100
-# A gradient above this many times the usual norm is scaled down, and far above it to the usual norm
-# itself, so that no batch can flood the moments. The usual norm is a running mean of norms that are
-# clipped to that limit, and gives this weight to each.
-MAX_OUTLIER, FRESH_NORM = 10.0, 0.1
+# A gradient whose norm is over this many times the largest so far is scaled down, and far beyond
+# that to the largest norm itself, so that no batch can flood the moments. A mean norm would not do
+# as the yardstick, because batches with a rare class lie far above it, and must count in full.
+MAX_OUTLIER = 100.0
+# The largest norm grows by at most this factor in a step.
+MAX_GROWTH = 2.0
 # The limit stays within these bounds, so that the moments' squares fit in float32.
 NORM_LIMITS = 1e-10, 1e15
 # The `stacklevel` of the user's line in `KFACOptimizer.step`, past torch's three wrappers.
@@ -65,9 +68,9 @@ def screen(
     found_inf: Tensor | None,
 ) -> Screening:
     """Decide whether to skip the step and how far to clip it, and keep count in `state`."""
-    usual, counts, layout = state[USUAL_NORM][0], state[SKIPS], plan.layout
+    largest, counts, layout = state[LARGEST_NORM][0], state[SKIPS], plan.layout
     # Squares of a finite gradient may overflow in float32. A CPU is slow in float64, but can look.
-    is_on_host, wide = batching.is_on_host(usual), widest_dtype(layout.device)
+    is_on_host, wide = batching.is_on_host(largest), widest_dtype(layout.device)
     norms = _norms(plan, gradients, None if is_on_host else wide)
     norm = torch.linalg.vector_norm(norms)
     if is_on_host and not 1e-15 < norm.item() < math.inf:
@@ -76,43 +79,50 @@ def screen(
         stepped = [p for p, own in zip(plan.parameters, gradients) if own is not None]
         norm = plan.shards.norm_of(norms.to(wide), stepped)
 
-    norm = norm.to(usual.device)
+    norm, in_a_row = norm.to(largest.device), counts[IN_A_ROW:DRIFTS]
     is_alone = loss_scale is None and found_inf is None and not plan.replicas
-    if (
-        is_on_host
-        and is_alone
-        and 0 < norm.item() < min(MAX_OUTLIER * usual.item(), NORM_LIMITS[1])
-    ):
-        # It is an ordinary batch, and what follows would come to this.
-        usual.lerp_(norm.to(usual.dtype), FRESH_NORM)
-        counts[1:3].zero_()
-        return Screening(torch.ones_like(usual), None, norm)
+    if is_on_host and is_alone and 0 < norm.item() <= largest.item():
+        in_a_row.zero_()  # A CPU can see that the batch is ordinary, which saves the rest.
+        return Screening(torch.ones_like(largest), None, norm)
 
     is_sound = norm < math.inf
     if found_inf is not None:
-        is_sound &= found_inf.to(usual.device).view(()) == 0
+        is_sound &= found_inf.to(largest.device).view(()) == 0
     if plan.replicas:
         present = [index for index, own in enumerate(gradients) if own is not None]
         by_parameter = norms.new_zeros(len(gradients))
         by_parameter[batching.to_device(present, norms.device, torch.long)] = norms
         has_drifted = have_drifted(plan.replicas, by_parameter, gradients[present[-1]])  # type: ignore[arg-type]
-        counts[3].add_(has_drifted)
+        counts[DRIFTS].add_(has_drifted)
         is_sound &= ~has_drifted
-    is_sound = is_sound.to(usual.dtype)
+    is_sound = is_sound.to(largest.dtype)
     skip = torch.rsub(is_sound, 1)
-    counts[2 if found_inf is not None else slice(2)].add_(skip)
-    counts[1:3].mul_(skip)
+    counts[slice(SCALERS_IN_A_ROW) if found_inf is None else SCALERS_IN_A_ROW].add_(skip)
+    in_a_row.mul_(skip)
 
-    is_first = usual == 0
-    limit = usual.mul(MAX_OUTLIER).masked_fill_(is_first, math.inf).clamp_(*NORM_LIMITS)
+    limit = largest.mul(MAX_OUTLIER).masked_fill_(largest == 0, math.inf).clamp_(*NORM_LIMITS)
     unscaled = norm if loss_scale is None else norm / loss_scale.to(norm).view(())
     clipped = unscaled.fmin(limit)
-    usual.lerp_(clipped.to(usual.dtype), is_sound.where(is_first, is_sound * FRESH_NORM))
+    grown = limit.mul_(MAX_GROWTH / MAX_OUTLIER).clamp_max_(clipped).mul_(is_sound)
+    largest.clamp_min_(grown)
     kept = clipped / unscaled
     factor = kept.clamp_min(1 / MAX_OUTLIER).mul_(kept).mul_(is_sound)
     factor = factor if loss_scale is None else factor.div_(loss_scale.to(norm).view(()))
     is_needed = not is_on_host or factor.item() != 1
     return Screening(is_sound, factor if is_needed else None, clipped)
+
+
+def shrink_first_outliers(state: Tensors, norm: Tensor) -> Tensor:
+    """The first batches have nothing to be compared with, so they are judged by those after them.
+
+    If this early gradient's norm is far below theirs, it becomes the largest. The result is the
+    factor by which the moments must then shrink, and is otherwise 1.
+    """
+    largest = state[LARGEST_NORM][0]
+    ratio = (norm / largest).to(largest)
+    ratio = ratio.where((ratio > 0) & (ratio < MAX_OUTLIER**-2), 1)
+    largest.mul_(ratio)
+    return ratio
 
 
 class SkipAlarm:
@@ -129,15 +139,16 @@ class SkipAlarm:
         if counts.is_meta:
             return
         if self._host is None:
-            self._host = torch.zeros(
-                SKIP_COUNTS, dtype=torch.float32, device="cpu", pin_memory=counts.is_cuda
-            )
+            with torch.inference_mode(False):
+                self._host = torch.zeros(
+                    SKIP_COUNTS, dtype=torch.float32, device="cpu", pin_memory=counts.is_cuda
+                )
             # The memory is read as it is, whether or not the latest copy has arrived.
             self._memory = (ctypes.c_float * SKIP_COUNTS).from_address(self._host.data_ptr())
         self._host.copy_(counts, non_blocking=counts.device.type in batching.COPIES_WITHOUT_WAITING)
         _, in_a_row, by_scaler, drifts = self._memory
         if drifts:
-            counts[3].zero_()
+            counts[DRIFTS].zero_()
             raise RuntimeError(
                 "the ranks had the same gradient at first, so they share KFACOptimizer's work, but "
                 "their gradients now differ. No such step was taken. If each rank trains its own "

@@ -111,6 +111,14 @@ def take_step(
     return screening
 
 
+def shrink_moments(states: Sequence[Tensors], factor: Tensor) -> None:
+    """Make them what they would be if all gradients so far had been multiplied by the factor."""
+    for state in states:
+        for kind in (MOMENTUM, SQUARES, SQUARES):
+            if kind in state:
+                state[kind].mul_(factor.to(state[kind].device))
+
+
 def _tensors_of(
     round: Round, state: Tensors, weights: list[Tensor], indices: list[int]
 ) -> list[Tensor]:

@@ -58,7 +58,7 @@ def test_a_loss_of_1e30_times_the_usual_scale_trains(lr):
 
 
 @pytest.mark.parametrize("lr", [None, 0.003])
-@pytest.mark.parametrize("first", [3, 9])
+@pytest.mark.parametrize("first", [0, 3, 9])
 def test_three_batches_with_a_huge_and_wrong_loss_hardly_set_a_run_back(lr, first):
     def run(scale):
         model, optimizer = build(lr=lr, total_steps=60, update_freq=None)
@@ -68,7 +68,49 @@ def test_three_batches_with_a_huge_and_wrong_loss_hardly_set_a_run_back(lr, firs
         return loss_of(model, batch(99)).item()
 
     untrained = loss_of(net(), batch(99)).item()
-    assert untrained - run(-1e15) > 0.85 * (untrained - run(1))
+    assert untrained - run(-1e15) > 0.75 * (untrained - run(1))
+
+
+@pytest.mark.parametrize("lr", [None, 0.003])
+def test_batches_with_a_rare_class_count_in_full(lr):
+    """One batch in twenty has a positive, and a gradient of many times the mean."""
+    model, steps = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1)), 400
+    nn.init.constant_(model[2].bias, -4.0)
+    optimizer = KFACOptimizer(model, lr, total_steps=steps)
+    for step, x in enumerate(torch.randn(steps, 16, 4)):
+        y = (torch.arange(16) < (step % 20 == 19))[:, None].float()
+        optimizer.zero_grad()
+        nn.functional.binary_cross_entropy_with_logits(model(x), y).backward()
+        optimizer.step()
+    assert 1 / 10 < model(torch.randn(500, 4)).sigmoid().mean() * 320 < 10
+
+
+def test_gradients_between_many_of_zero_count_in_full():
+    ours, theirs = (nn.Parameter(torch.zeros(5)) for _ in range(2))
+    settings = {"lr": 0.1, "betas": (0.8, 0.99), "weight_decay": 0}
+    optimizers = KFACOptimizer([ours], **settings), torch.optim.AdamW([theirs], **settings)
+    for step, gradient in enumerate(torch.randn(100, 5)):
+        for parameter, optimizer in zip((ours, theirs), optimizers):
+            parameter.grad = gradient * (step % 20 == 3)
+            optimizer.step()
+    assert torch.allclose(ours, theirs, atol=1e-5)
+
+
+def test_layers_that_are_frozen_in_turns_go_on_being_refreshed():
+    model, optimizer = build()
+    for step in range(10):
+        model.hidden.requires_grad_(step % 2 == 0), model.head.requires_grad_(step % 2 == 1)
+        before = optimizer.state[model.head.weight].get("factors", torch.zeros(1)).sum().item()
+        train(model, optimizer, [step])
+    assert optimizer.state[model.head.weight]["factors"].sum() != before
+
+
+def test_a_count_may_be_a_plain_number_and_the_first_step_in_inference_mode():
+    model, optimizer = build()
+    loss_of(model, batch(0)).backward()
+    torch.inference_mode()(optimizer.step)()
+    optimizer.state[model.head.bias]["step"] = 1
+    assert_same(train(model, optimizer, range(1, 4)), train(*build(), range(4)))
 
 
 def test_the_two_paths_of_the_screen_agree():

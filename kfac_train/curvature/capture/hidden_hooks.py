@@ -13,11 +13,12 @@ _AFTER = "_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_
 
 
 class _Hook:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
+    def __init__(self, function: Callable[..., Any], arguments: int) -> None:
+        self.function, self.arguments = function, arguments
 
     def __call__(self, *args: Any) -> Any:
-        return self.function(*args)
+        # While another thread puts the hook on or takes it off, torch may leave out the keywords.
+        return self.function(*args) if len(args) == self.arguments else None
 
 
 def _without_our_hooks(table: dict[int, Any], hooks: dict[int, Any]) -> OrderedDict[int, Any]:
@@ -59,11 +60,11 @@ class HiddenHooks:
         self._installed: list[tuple[int, list[Any]]] = []
 
     def before(self, module: nn.Module, function: Callable[..., None]) -> None:
-        self._entries.append(_Entry(module, _new_key(), _Hook(function), _BEFORE))
+        self._entries.append(_Entry(module, _new_key(), _Hook(function, 3), _BEFORE))
 
     def after(self, module: nn.Module, function: Callable[..., Any]) -> None:
         """Add a forward hook that runs before the others, even if the module raises."""
-        self._entries.append(_Entry(module, _new_key(), _Hook(function), _AFTER))
+        self._entries.append(_Entry(module, _new_key(), _Hook(function, 4), _AFTER))
 
     @property
     def are_installed(self) -> bool:
