@@ -15,6 +15,8 @@ def build(model: nn.Module, options: UpdateOptions) -> Optimizer:
     betas = float(options.momentum), float(options.beta2)
     groups = parameter_groups(model, options)
     fused = all(suits_fused_kernels(p) for group in groups for p in group["params"])
+    if len({getattr(p, "device_mesh", None) for g in groups for p in g["params"]}) > 1:
+        return AdamW(groups, betas=betas, foreach=False)  # One kernel cannot span meshes.
     return AdamW(groups, betas=betas, fused=fused)
 
 

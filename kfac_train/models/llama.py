@@ -29,7 +29,7 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 class Attention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.heads = heads
+        self.head_width = width // heads
         self.q_proj = nn.Linear(width, width, bias=False)
         self.k_proj = nn.Linear(width, width, bias=False)
         self.v_proj = nn.Linear(width, width, bias=False)
@@ -37,7 +37,7 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         query, key, value = (
-            project(x).unflatten(-1, (self.heads, -1)).transpose(1, 2)
+            project(x).unflatten(-1, (-1, self.head_width)).transpose(1, 2)
             for project in (self.q_proj, self.k_proj, self.v_proj)
         )
         query, key = _rotate(query, cos, sin), _rotate(key, cos, sin)
@@ -81,6 +81,15 @@ class Llama(OwnModel):
         self.reset_parameters()
         self.blocks = nn.ModuleList(LlamaBlock(width, heads, dropout) for _ in range(layers))
         self.norm = nn.RMSNorm(width, NORM_EPSILON)
+
+    @property
+    def tp_plan(self) -> dict[str, str]:
+        """How tensor parallelism splits it, in transformers' terms."""
+        plan = {f"blocks.*.self_attn.{name}_proj": "colwise" for name in "qkv"}
+        plan |= {f"blocks.*.mlp.{name}_proj": "colwise" for name in ("gate", "up")}
+        plan |= dict.fromkeys(["blocks.*.self_attn.o_proj", "blocks.*.mlp.down_proj"], "rowwise")
+        head = {"head": "colwise_gather_output"} if isinstance(self.head, nn.Linear) else {}
+        return plan | head | {"tokens": "embedding_rowwise"}
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.tokens.weight, std=self.tokens.embedding_dim**-0.5)

@@ -113,6 +113,8 @@ class Attachment:
         self.measured_layers: set[Layer] = set()
         self.seen_by_hooks: set[Layer] = set()
         self.has_measured = False
+        # It is false for a pipeline's stages but the last, from the first step on.
+        self.sees_output = True
         self._step = 0
 
     def measure(self, layers: Collection[Layer], step: int, with_hooks: bool) -> None:

@@ -17,6 +17,7 @@ from kfac_train.optimizer.guard import SKIPS, Screening, shrink_first_outliers
 from kfac_train.optimizer.job import Job
 from kfac_train.optimizer.layout import Layout
 from kfac_train.optimizer.matrices import FACTORS
+from kfac_train.optimizer.modules import pipeline_stages
 from kfac_train.optimizer.plan import Plan
 from kfac_train.optimizer.ranks import (
     Relation,
@@ -67,7 +68,7 @@ class Binding:
     ) -> None:
         self._settings, self.identity = settings, identity_of(groups)
         self.attachment = Attachment(model, groups, settings)
-        self._last_met: tuple[list[Any], Ranks | None, WholeModel | None] | None = None
+        self._last_met: tuple[list[Any], Ranks | None, Sizes] | None = None
         self.diagnostics: dict[str, float] = {}
         self._lay_out(groups)
 
@@ -97,12 +98,13 @@ class Binding:
         """Catch up with moves, casts, freezing, and changes to the state. It sends nothing."""
         if self._placement != placement_of(groups):
             if self.knows_ranks:
-                self._last_met = self._placement, self.ranks, self.sizes.whole_model
+                self._last_met = self._placement, self.ranks, self.sizes
             self._lay_out(groups)
             # One rank may move or freeze the model just to save it, and then undo that. The other
             # ranks would not join it in comparing gradients again, so the old answer is kept.
             if self._last_met and self._last_met[0] == self._placement:
-                _, self.ranks, self.sizes.whole_model = self._last_met
+                _, self.ranks, sizes = self._last_met
+                self.sizes.whole_model, self.sizes.is_stage = sizes.whole_model, sizes.is_stage
                 self.knows_ranks = True
         if self._buffers is None or not self._buffers.are_in_place(states):
             self._buffers, self._replay = None, replay.Replay()
@@ -124,6 +126,9 @@ class Binding:
         """It waits until the first step, since a framework may wrap the model after we are made."""
         attachment, layout = self.attachment, self.layout
         refuse_other_parallelism(attachment.model)
+        stages = pipeline_stages(layout.group_of)
+        self.sizes.is_stage = bool(stages)
+        attachment.sees_output = all(stage.is_last for stage in stages)
         group = process_group or attachment.process_group
         if layout.is_sharded:
             self.ranks = job_of(attachment.names, layout.layers_of, group)

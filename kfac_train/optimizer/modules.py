@@ -7,7 +7,8 @@ and works for a model that is compiled.
 
 import gc
 import itertools
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -28,18 +29,18 @@ class BareParameter(ModuleHolder):
         self._parameters["weight"] = parameter
 
 
-def _live_modules() -> list[nn.Module]:
+def _live(kind: type) -> list[Any]:
     was_frozen = gc.get_freeze_count() > 0
     gc.unfreeze()  # `gc.freeze()` hides objects from the search.
     objects = gc.get_objects()
     if was_frozen:
         gc.freeze()
-    classes = [nn.Module]
+    classes = [kind]
     for base in classes:
         classes += type.__subclasses__(base)
     # A process can hold millions of objects, so the loop over them runs no Python code.
-    is_module = map(set(map(id, classes)).__contains__, map(id, map(type, objects)))
-    return list(itertools.compress(objects, is_module))
+    is_wanted = map(set(map(id, classes)).__contains__, map(id, map(type, objects)))
+    return list(itertools.compress(objects, is_wanted))
 
 
 def _is_plain(module: nn.Module) -> bool:
@@ -49,7 +50,7 @@ def _is_plain(module: nn.Module) -> bool:
 
 def _outermost_owners(parameters: Sequence[Tensor]) -> list[nn.Module]:
     """The modules that hold any of the parameters and lie in no other, largest first."""
-    wanted, modules = set(map(id, parameters)), list(filter(_is_plain, _live_modules()))
+    wanted, modules = set(map(id, parameters)), list(filter(_is_plain, _live(nn.Module)))
     parents: dict[int, list[nn.Module]] = {}
     for module in modules:
         for child in module._modules.values():
@@ -83,11 +84,19 @@ def find_models(model: nn.Module | None, parameters: Sequence[Tensor]) -> list[n
     return models
 
 
+def pipeline_stages(parameters: Collection[Tensor]) -> list[Any]:
+    """The stages of `torch.distributed.pipelining` that hold any of the parameters."""
+    if (pipelining := sys.modules.get("torch.distributed.pipelining.stage")) is None:
+        return []
+    stages = [s for s in _live(pipelining._PipelineStageBase) if vars(s).get("num_stages", 1) > 1]
+    return [s for s in stages if any(p in parameters for p in s.submod.parameters())]
+
+
 def are_copied(model: nn.Module | None, parameters: Sequence[Tensor]) -> bool:
     """During a copy or an unpickling, whether the modules of these parameters are finished."""
     if model is not None:
         return "_modules" in vars(model) and all(are_copied(m, ()) for m in model.children())
-    if not all(vars(module) for module in _live_modules()):
+    if not all(vars(module) for module in _live(nn.Module)):
         return False
     held = {id(p) for found in find_models(None, parameters) for p in found.parameters()}
     return held.issuperset(map(id, parameters))

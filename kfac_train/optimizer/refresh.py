@@ -121,8 +121,8 @@ class Refresh:
         output = attachment.outputs.totals(layout.device).to(layout.dtype)
         firsts = [own[0] for own in layout.layers_of.values()]
         heads = attachment.outputs.heads(firsts, layout.device).to(layout.dtype)
-        if attachment.observer.recorder.saw_derivatives:
-            # The loss is of the output's derivatives, so the gradient at the output says nothing.
+        if attachment.observer.recorder.saw_derivatives or not attachment.sees_output:
+            # The loss is of the output's derivatives, or of a later pipeline stage's output.
             output, heads = torch.zeros_like(output), torch.zeros_like(heads)
         samples = median([own.samples_offered for own in statistics if own.samples_offered] or [0])
         count = to_device([samples], layout.device, layout.dtype)

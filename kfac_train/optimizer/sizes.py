@@ -85,6 +85,8 @@ class Sizes:
     def __init__(self, layout: Layout, settings: OptimizerSettings) -> None:
         self._layout, self.settings = layout, settings
         self.whole_model: WholeModel | None = None
+        # Whether the parameters are those of one stage of a pipeline.
+        self.is_stage = False
         # What the plan's lengths were last written for.
         self.written_for: object = None
 
@@ -124,6 +126,11 @@ class Sizes:
         else:
             peak = layout.step_size.automatic(table_of(layout, states), run_length)
         matrices, modes = len(layout.layers_of), modes_of(groups)
+        if self.is_stage and not all(mode.is_named for mode in modes):
+            raise ValueError(
+                "KFACOptimizer cannot choose the rate of a pipeline stage, because it sizes steps "
+                "by their effect on the whole model's output. Name a rate, as for AdamW."
+            )
         vectors = peak.vector_lengths.to(peak.lengths).expand(len(layout.vectors))
         lengths, decays = (torch.cat([own, vectors]) for own in peak[:2])
 
@@ -145,9 +152,11 @@ class Sizes:
         """AdamW's length is too short for these directions, so it is lengthened, within limits.
 
         The factor is one for all groups, so that the ratios between their rates hold. It takes no
-        group's median matrix past its automatic step.
+        group's median matrix past its automatic step. A pipeline's stages do not know that step.
         """
         layout, settings = self._layout, self.settings
+        if self.is_stage:
+            return automatic.new_full((), ADAMW_LENGTH)
         length = automatic.new_full((), ADAMW_LENGTH * MAX_LENGTHENING**settings.curvature)
         named = [group for group in groups if schedule.is_named(group)]
         settling = schedule.settling(named, number, settings.total_steps)

@@ -64,6 +64,9 @@ class LMOptions(TextOptions):
         on_resume="ignore",
     )
     dropout: float = option(0.0, "dropout on each block's two branches", FRACTION)
+    tensor_parallel: int = option(
+        1, "split each layer over this many processes, which then share each batch", POSITIVE
+    )
     cutoffs: tuple[int, ...] = option(
         (),
         "frequency ranks at which adaptive_loss starts each tail; by default from the counts",

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from kfac_train.runtime.shards import local_part
+from kfac_train.runtime.shards import local_part, split_like
 from kfac_train.training.checkpoints.file import model_weights
 
 
@@ -59,4 +59,4 @@ def _parts(weights: Mapping[str, Tensor]) -> list[Tensor]:
 def restore_live_weights(model: nn.Module, live: Mapping[str, Tensor]) -> None:
     weights = model_weights(model)
     for name, weight in live.items():
-        weights[name].copy_(weight)
+        weights[name].copy_(split_like(weight, weights[name]))

@@ -28,6 +28,8 @@ def _uses(module: nn.Module) -> Counter[nn.Parameter]:
 
 
 def _members(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    if isinstance(module, nn.AdaptiveLogSoftmaxWithLoss):
+        return  # A rank may skip a tail, and the others would wait for it to gather the weights.
     listed = isinstance(module, nn.ModuleList | nn.Sequential)
     for name, child in module.named_children():
         if listed and any(True for _ in child.children()) and not isinstance(child, nn.ModuleList):

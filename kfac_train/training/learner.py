@@ -18,7 +18,7 @@ from kfac_train.optimizer import KFACOptimizer
 from kfac_train.runtime import distributed
 from kfac_train.runtime.errors import UsageError
 from kfac_train.runtime.shards import local_part
-from kfac_train.training import parallel
+from kfac_train.training import parallel, tensor_parallel
 from kfac_train.training.averaging import WeightAverage, restore_live_weights
 from kfac_train.training.blocks import recompute_activations
 from kfac_train.training.checkpoints.file import gather_state
@@ -63,7 +63,7 @@ class Learner:
         # Before sharding, since a criterion may copy the model for a reference.
         self.criterion = CriterionsFactory.build_criterion(criterion, self.model)
         if options.sharded:
-            parallel.shard(unwrap(model), device, may_idle)
+            parallel.shard(unwrap(model), device, may_idle, options)
             for reference in self._reference_models():
                 reference.to(device)
         if options.activation_checkpointing:
@@ -81,6 +81,8 @@ class Learner:
         self.update_clock = Stopwatch(device)
         self._parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
         self._unread: list[Tensor] = []
+        # Of the ranks that share a batch, one reports it.
+        self._reports = distributed.rank() % options.tensor_parallel == 0
 
     @property
     def curvature(self) -> Any:
@@ -140,6 +142,8 @@ class Learner:
 
         with self.update_clock.running():
             self.scaler.unscale_(self.optimizer)
+            if is_split := self.options.tensor_parallel > 1:
+                tensor_parallel.settle_gradients(self._parameters)
             terms_per_rank = count / ranks
             if len(batches) > 1:
                 count, loss = self._totals(terms)
@@ -148,7 +152,8 @@ class Learner:
                 # Curvature was gathered before the correction, and is quadratic in the gradient.
                 terms_per_rank = count / ranks * correction**2
             if self.options.clip_grad_norm:
-                nn.utils.clip_grad_norm_(self._parameters, self.options.clip_grad_norm)
+                clip = tensor_parallel.clip_gradients if is_split else nn.utils.clip_grad_norm_
+                clip(self._parameters, self.options.clip_grad_norm)
             if self.preconditioner is None:
                 applied = step_if_finite(self.optimizer, self.device)
             else:
@@ -162,7 +167,7 @@ class Learner:
         buffers.restore_unless(applied)  # A bad batch also poisons BatchNorm.
         if self.average:
             self.average.update(step + 1)
-        for term in terms:
+        for term in terms if self._reports else ():
             self.tally.add(term, applied)
         mean_loss = torch.where(count > 0, loss / count, 0.0)
         loss_scale = self.scaler.scale(torch.ones((), device=self.device))
@@ -189,7 +194,8 @@ class Learner:
             torch._foreach_mul_(grads, factor.to(torch.promote_types(grads[0].dtype, torch.float)))
 
     def _seed_dropout(self, step: int) -> None:
-        seed = derive_seed("dropout", self.options.seed, step, distributed.rank())
+        part = distributed.rank() // self.options.tensor_parallel
+        seed = derive_seed("dropout", self.options.seed, step, part)
         torch.default_generator.manual_seed(seed)
         if self.device.type != "cpu":
             torch.get_device_module(self.device).manual_seed(seed)
@@ -198,8 +204,11 @@ class Learner:
     def flops_per_element(self, batch: Any) -> float | None:
         """Three times the forward pass's, for each unit of the criterion's throughput.
 
-        `None` where that rule would flatter: with frozen weights, or a reference model.
+        `None` where that rule would flatter: with frozen weights, or a reference model. And under
+        tensor parallelism, where the counter sees some operations whole and some in part.
         """
+        if self.options.tensor_parallel > 1:
+            return None
         if self._reference_models() or not all(p.requires_grad for p in self.model.parameters()):
             return None
         with (
@@ -224,7 +233,7 @@ class Learner:
         try:
             for batch, counts in batches:
                 term = self.score(batch)
-                if counts:
+                if counts and self._reports:
                     tally.add(term)
         finally:
             parallel.free_gathered_weights(self.model)

@@ -34,6 +34,9 @@ from kfac_train.settings.options import (
 class LengthOptions:
     """length and batches"""
 
+    # This many ranks share each batch. A recipe that can split its model makes it a setting.
+    tensor_parallel = 1
+
     epochs: float = option(1.0, "passes over the training data", POSITIVE)
     max_steps: int | None = option(
         None,
@@ -72,7 +75,6 @@ class MachineOptions:
     parallel: Literal["ddp", "fsdp"] = option(
         "ddp",
         "ddp keeps a whole model in each process, and fsdp shards it with FSDP2",
-        on_resume="refuse",
     )
     meta_init: bool = option(
         False, "under fsdp, build the model without weights, and draw them a block at a time"
@@ -138,8 +140,8 @@ class TrainingOptions(OutputOptions, MachineOptions, UpdateOptions, LengthOption
             raise UsageError("--cuda-graphs cannot accumulate: drop --batches-per-allreduce")
         self._imply(val_batch_size=self.batch_size)
         self._resolve_kfac()
-        self._resolve_rate()
         self._resolve_parallel()
+        self._resolve_rate()
 
     @property
     def arm(self) -> Arm:
@@ -147,11 +149,11 @@ class TrainingOptions(OutputOptions, MachineOptions, UpdateOptions, LengthOption
 
     @property
     def sharded(self) -> bool:
-        return self.parallel == "fsdp"
+        return self.parallel == "fsdp" or self.tensor_parallel > 1
 
     @property
     def batches_per_step(self) -> int:
-        return distributed.planned_world_size() * self.batches_per_allreduce
+        return distributed.planned_world_size() // self.tensor_parallel * self.batches_per_allreduce
 
     @property
     def optimizer_title(self) -> str:
@@ -210,7 +212,9 @@ class TrainingOptions(OutputOptions, MachineOptions, UpdateOptions, LengthOption
 
     def _resolve_parallel(self) -> None:
         if self.eval_only and distributed.planned_world_size() == 1:
-            self.parallel, self.meta_init = "ddp", False
+            self.parallel, self.meta_init, self.tensor_parallel = "ddp", False, 1
+        if self.tensor_parallel > 1:
+            self._check_tensor_parallel()
         if self.meta_init and not self.sharded:
             raise UsageError("--meta-init needs --parallel fsdp")
         if self.sharded and (self.has_preconditioner or not self.arm.shards):
@@ -220,6 +224,21 @@ class TrainingOptions(OutputOptions, MachineOptions, UpdateOptions, LengthOption
             )
         if self.sharded and self.cuda_graphs:
             raise UsageError("--cuda-graphs needs --parallel ddp")
+
+    def _check_tensor_parallel(self) -> None:
+        name, ranks = f"--tensor-parallel {self.tensor_parallel}", distributed.planned_world_size()
+        if ranks % self.tensor_parallel:
+            raise UsageError(
+                f"{name} needs a multiple of that many processes, not {ranks}: launch them with "
+                "torchrun, or give --tensor-parallel 1"
+            )
+        if self.has_preconditioner or not self.arm.shards or self.optimizer == "muon":
+            raise UsageError(
+                f"{name} works with --optimizer kfac or adamw, or a factory that takes sharded "
+                "weights, and with no KFAC before the optimizer"
+            )
+        if self.precision == "fp16" or self.cuda_graphs:
+            raise UsageError(f"{name} supports neither --precision fp16 nor --cuda-graphs")
 
     def _resolve_rate(self) -> None:
         # A stored run has both, and keeps its `lr` whatever the number of processes is now.

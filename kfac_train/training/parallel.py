@@ -1,4 +1,4 @@
-"""One model over many ranks: replicated by DDP, or sharded by FSDP2."""
+"""One model over many ranks: replicated by DDP, sharded by FSDP2, or split layer by layer."""
 
 import contextlib
 import copy
@@ -17,6 +17,8 @@ from kfac_train.runtime.errors import UsageError
 from kfac_train.runtime.shards import is_sharded, split_like
 from kfac_train.training.blocks import find_blocks
 from kfac_train.training.meta_init import initial_values
+from kfac_train.training.options import TrainingOptions
+from kfac_train.training.tensor_parallel import split_layers
 
 
 def check_layout(model: nn.Module, parallel: str) -> None:
@@ -25,8 +27,8 @@ def check_layout(model: nn.Module, parallel: str) -> None:
     split = any(map(is_sharded, model.parameters()))
     if "FullyShardedDataParallel" in wrappers or (split and "FSDPModule" not in wrappers):
         raise UsageError(
-            "FSDP1 and tensor parallelism are not supported. Give the plain model, with "
-            "--parallel fsdp (FSDP2) or ddp"
+            "a model under FSDP1 or tensor parallelism is not supported. Give the plain model, "
+            "with --parallel fsdp (FSDP2) or ddp, or with the lm recipe's --tensor-parallel"
         )
     if split and parallel != "fsdp":
         raise UsageError("the model is under fully_shard, which needs --parallel fsdp")
@@ -54,7 +56,7 @@ def gradient_sync(model: nn.Module, *, wanted: bool) -> contextlib.AbstractConte
 
 
 @torch.no_grad()
-def shard(model: nn.Module, device: torch.device, may_idle: bool) -> None:
+def shard(model: nn.Module, device: torch.device, may_idle: bool, options: TrainingOptions) -> None:
     """In place, a block at a time, so that the card never holds the whole model."""
     if isinstance(model, FSDPModule):
         return
@@ -66,9 +68,20 @@ def shard(model: nn.Module, device: torch.device, may_idle: bool) -> None:
     skeleton = copy.deepcopy(model) if on_meta else None
     for weight in () if on_meta else model.parameters():  # As DDP does.
         weight.copy_(distributed.as_on_rank_zero(weight.to(device)))
-    mesh = init_device_mesh(device.type, (distributed.world_size(),))
-    for module in [*find_blocks(model).values(), model]:
-        fully_shard(module, mesh=mesh)
+    width = options.tensor_parallel
+    ranks, wants_shards = distributed.world_size() // width, options.parallel == "fsdp"
+    if width == 1:
+        mesh = init_device_mesh(device.type, (ranks,))
+    else:  # DDP cannot wrap split layers, so FSDP2 replicates them.
+        shape = (1, ranks, width) if wants_shards else (ranks, 1, width)
+        mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replicas", "shards", "tensor"))
+        split_layers(model, mesh["tensor"])
+        mesh = mesh["shards"] if wants_shards else mesh["replicas", "shards"]
+    if width == 1 or ranks > 1:
+        for module in [*find_blocks(model).values(), model]:
+            fully_shard(module, mesh=mesh)
+    elif not on_meta:
+        model.to(device)
     if may_idle and hasattr(model, "set_reduce_scatter_unused_params"):  # Not in older torch.
         model.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
     if skeleton is not None:

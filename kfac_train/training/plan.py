@@ -17,7 +17,10 @@ class Plan:
 
     def __init__(self, options: LengthOptions, examples: int | None) -> None:
         """A stream has no number of examples, and its whole run counts as one epoch."""
-        self._parts = distributed.world_size() * options.batches_per_allreduce
+        # Tensor-parallel ranks are neighbours, and count as one.
+        self._rank = distributed.rank() // options.tensor_parallel
+        self._ranks = distributed.world_size() // options.tensor_parallel
+        self._parts = self._ranks * options.batches_per_allreduce
         if examples is None:
             if options.max_steps is None:
                 raise UsageError("an IterableDataset has no epochs: give max_steps")
@@ -68,11 +71,11 @@ class Plan:
                 seed = derive_seed("augmentation", self.options.seed, epoch)
             places = np.arange(self.examples_per_step) + within * self.examples_per_step
             parts = np.array_split(order[places % self.examples], self._parts)
-            for part in parts[distributed.rank() :: distributed.world_size()]:
+            for part in parts[self._rank :: self._ranks]:
                 yield Request(part.tolist(), seed)
 
     def validation_requests(self, examples: int) -> list[Request]:
         """This rank's share, which may be empty. No example is repeated to even the shares out."""
-        mine = range(distributed.rank(), examples, distributed.world_size())
+        mine = range(self._rank, examples, self._ranks)
         size = self.options.val_batch_size or self.options.batch_size
         return [Request(list(mine[start : start + size])) for start in range(0, len(mine), size)]

@@ -127,9 +127,6 @@ class Layout(NamedTuple):
     # dealt out over the tensor-parallel ranks, or just sharded as other weights are.
     expert_ranks: int = 0
 
-    def __str__(self):
-        return "-".join(map(str, self))
-
     @property
     def batch_parts(self):
         return self.replicas * self.shards
@@ -200,9 +197,13 @@ def laid_out(layout, depth=1):
     return model
 
 
-def backward(model, layout, step, batch=8):
+def tokens_of(step):
+    return torch.randint(VOCABULARY, (8, 8), generator=torch.Generator().manual_seed(step))
+
+
+def backward(model, layout, step):
     """Of this rank's part of one step's batch."""
-    tokens = torch.randint(VOCABULARY, (batch, 8), generator=torch.Generator().manual_seed(step))
-    own = tokens.chunk(layout.batch_parts)[dist.get_rank() // layout.tensor % layout.batch_parts]
+    parts = tokens_of(step).chunk(layout.batch_parts)
+    own = parts[dist.get_rank() // layout.tensor % len(parts)]
     with loss_parallel() if layout.sequence else contextlib.nullcontext():
         F.cross_entropy(model(own).flatten(0, 1), own.roll(1, 1).flatten()).backward()

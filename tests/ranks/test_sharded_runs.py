@@ -169,7 +169,7 @@ def test_models_that_arrive_sharded_or_cannot_be_built_empty():
     with distributed.at_least_one_rank(torch.device("cpu")):
         mesh, model = init_device_mesh("cpu", (1,)), mlp()
         parallelize_module(model[0], mesh, ColwiseParallel())
-        with pytest.raises(UsageError, match="tensor parallelism.*--parallel fsdp"):
+        with pytest.raises(UsageError, match="tensor parallelism.*plain model"):
             fit(model=model)
         model = fully_shard(mlp(), mesh=mesh)
         with pytest.raises(UsageError, match="needs --parallel fsdp"):

@@ -102,6 +102,10 @@ class _Tap(torch.autograd.Function):
             ctx.save_for_backward(saved)
         ctx.callback, ctx.extras = callback, extras
         ctx.set_materialize_grads(False)
+        if is_sharded(value):  # Its `detach` would all-reduce a vocabulary-parallel embedding's.
+            own: Any = value
+            form = {"shape": own.shape, "stride": own.stride()}
+            return own.from_local(local(own).detach(), own.device_mesh, own.placements, **form)
         return value.detach()  # Autograd does not treat this as a view, so it may change in place.
 
     @staticmethod

@@ -66,6 +66,10 @@ class Keeper:
         compare_settings(stored, run.settings, run.options)
         if "checksums" in checkpoint:
             checkpoint |= self._read_shards(checkpoint)
+        elif run.options.sharded and not run.options.eval_only:
+            checkpoint["optimizer"] = sharded.split_state(
+                checkpoint["optimizer"], learner.optimizer
+            )
         self._load_weights(checkpoint)
         learner.criterion.load_state_dict(checkpoint["criterion"])
         run.progress = RunProgress(**checkpoint["progress"])
@@ -81,7 +85,7 @@ class Keeper:
     def _read_shards(self, rest: dict[str, Any]) -> dict[str, Any]:
         run, path = self._run, self.resumed_from
         assert path is not None
-        if not run.options.sharded:
+        if run.options.eval_only and not run.options.sharded:
             return {"model": sharded.whole_weights(path)}
         optimizer = None if run.options.eval_only else run.learner.optimizer
         weights = model_weights(run.learner.model)
@@ -127,7 +131,7 @@ class Keeper:
             with writing_to(self.folder):
                 self.checkpoints.make_way_for(origin, run.progress.step, named=named)
                 write_json(self.folder / "config.json", run.settings)
-            return self.checkpoints.best.exists()
+            return bool(self.checkpoints.bests())
 
         if not distributed.from_rank_zero(prepare):
             run.progress.best_score = None

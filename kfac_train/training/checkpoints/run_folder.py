@@ -153,9 +153,9 @@ class Checkpoints:
         return dict(sorted((int(m[1]), self.folder / m[0]) for m in matches if m))
 
     def newest_first(self) -> list[Path]:
-        return [*self._bests(), *self.by_step().values()][::-1]
+        return [*self.bests(), *self.by_step().values()][::-1]
 
-    def _bests(self) -> list[Path]:
+    def bests(self) -> list[Path]:
         return [*self.folder.glob(f"{BEST}.pt"), *self.folder.glob(BEST + sharded.SUFFIX)]
 
     def newest(self) -> tuple[Path, bytes, dict[str, Any]] | None:
@@ -184,11 +184,11 @@ class Checkpoints:
         if origin and origin.resolve().parent != self.folder.resolve():
             names = ("metrics.jsonl", "summary.json", "config.json")
             records = [self.folder / name for name in names]
-            displaced = [*ours.values(), *self._bests(), *records] if ours else []
+            displaced = [*ours.values(), *self.bests(), *records] if ours else []
         else:
             displaced = [path for number, path in ours.items() if number > step]
             if displaced and named and origin and origin.stem != BEST:
-                displaced += self._bests()
+                displaced += self.bests()
         if displaced:
             aside = Path(tempfile.mkdtemp(prefix="set-aside-", dir=self.folder))
             for path in filter(Path.exists, displaced):
@@ -220,6 +220,8 @@ class Checkpoints:
                 if is_best:
                     with self.best.open("rb") as source, atomic_write(path) as copy:
                         shutil.copyfileobj(source, copy)
+        for old in set(self.bests()) - {self.best} if is_best else ():  # Of another layout.
+            remove(old)
         for old in list(self.by_step().values())[:-keep]:
             remove(old)
 

@@ -25,7 +25,7 @@ from torch.optim import Optimizer
 from kfac_train.runtime import distributed
 from kfac_train.runtime.errors import DamagedCheckpointError, UsageError, first_line
 from kfac_train.runtime.files import PARTIAL_PREFIX
-from kfac_train.runtime.shards import is_sharded
+from kfac_train.runtime.shards import is_sharded, split_like
 from kfac_train.training.checkpoints.migrations import FORMAT_VERSION
 
 SUFFIX = ".dcp"
@@ -208,6 +208,22 @@ def whole_weights(path: Path) -> dict[str, Tensor]:
     tensors = {name: reader.empty(name) for name in reader.tensors if name.startswith("model.")}
     reader.fill(tensors)
     return {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
+
+
+def split_state(saved: Mapping[str, Any], optimizer: Optimizer) -> dict[str, Any]:
+    """An optimizer's state dict of whole tensors, with its moments sharded as the weights are."""
+    weights = dict(enumerate(p for group in optimizer.param_groups for p in group["params"]))
+
+    def split(value: Any, weight: Tensor | None) -> Any:
+        if isinstance(value, Tensor) and weight is not None and value.shape == weight.shape:
+            return split_like(value, weight)
+        return value
+
+    state = {
+        number: {name: split(value, weights.get(number)) for name, value in own.items()}
+        for number, own in saved["state"].items()
+    }
+    return {**saved, "state": state}
 
 
 def read_parts(
