@@ -162,7 +162,7 @@ class Sizes:
         settling = schedule.settling(named, number, settings.total_steps)
         for index, group in enumerate(groups):
             own = [layout.position[w] for w in layout.layers_of if layout.group_of[w] == index]
-            if own and schedule.is_named(group) and (peak := schedule.named_peak(group)):
+            if own and schedule.is_named(group) and (peak := schedule.peak_of(group)):
                 median = automatic[to_device(own, automatic.device, torch.long)].median()
                 length = length.minimum(median * (settling / peak))
         return length.clamp_min(ADAMW_LENGTH)
@@ -171,7 +171,7 @@ class Sizes:
         self, plan: Plan, groups: Groups, modes: Sequence[Mode], states: States, number: int
     ) -> None:
         """Bring the plan's lengths up to date. Set `written_for` to `None` when scales change."""
-        peaks = [schedule.named_peak(g) for g, mode in zip(groups, modes) if mode.is_named]
+        peaks = [schedule.peak_of(g) for g, mode in zip(groups, modes) if mode.is_named]
         key = plan, modes, peaks, self._last_refresh_before(number)
         if key == self.written_for:
             return
@@ -186,7 +186,7 @@ class Sizes:
                 torch.mul(own, share.root_widths, out=share.neuron_lengths)
 
     def rate_in_use(self, groups: Groups, states: States, number: int) -> float:
-        layout = self._layout
+        layout, groups = self._layout, [schedule.noted(group, number) for group in groups]
         rate = float(schedule.rates_of(groups, number, self.settings.total_steps)[0])
         lengths, matrices = self._lengths(groups, states, number)[0], len(layout.layers_of)
         # The first group may hold only vectors, so all parameters with its kind of rate count.

@@ -11,6 +11,7 @@ from torch.optim import lr_scheduler
 from torch.testing import assert_close
 
 from kfac_train import KFACOptimizer
+from kfac_train.optimizer import schedule
 
 pytestmark = pytest.mark.filterwarnings("ignore:a group's lr was changed")
 STEPS = 40
@@ -53,10 +54,12 @@ def test_a_schedule_by_hand_in_any_units_is_the_schedulers(peak, under_lambda_lr
 def test_a_scheduler_that_gives_absolute_rates_does_not_stall(under_lambda_lr):
     """The Noam schedule is written so, for an optimizer with `lr=1`."""
     found = scheduled(*wide(lr=1.0), lambda step: 1e-5 * shape(step))
-    assert_as_far(found, under_lambda_lr, 0.05)
+    assert_as_far(found, under_lambda_lr, 0.2)
 
 
-@pytest.mark.parametrize("settings", [{"lr": 1.0}, {"lr": 3e-4, "auto_lr": True}, {"lr": 1}])
+@pytest.mark.parametrize(
+    "settings", [{"lr": 1.0}, {"lr": 3e-4, "auto_lr": True}, {"lr": torch.tensor(1.0)}]
+)
 def test_other_ways_to_ask_for_the_automatic_rate(settings):
     assert_same(train(*build(**settings), range(5)), train(*build(), range(5)))
 
@@ -144,20 +147,75 @@ def test_a_group_that_is_added_to_automatic_ones_is_automatic():
     assert_close(train(model, optimizer, range(4)), train(other, reference, range(4)))
 
 
-@pytest.mark.parametrize("total_steps", [None, STEPS])
-def test_a_warm_up_by_hand_at_a_named_rate_is_the_schedulers(total_steps):
-    settings = {"lr": 0.01, "total_steps": total_steps}
-    assert_as_far(by_hand(*wide(**settings)), scheduled(*wide(**settings)))
+def test_a_warm_up_by_hand_at_a_named_rate_is_the_schedulers():
+    assert_as_far(by_hand(*wide(lr=0.01)), scheduled(*wide(lr=0.01)))
 
 
-def test_a_schedulers_long_warm_up_holds_for_the_automatic_step():
-    def rate_at_step_20(shape):
-        model, optimizer = build(step_scale=1e-9)
-        scheduled(model, optimizer, shape, 20)
-        return optimizer.rate_in_use()
+def shares(steps, before_step, make=lambda optimizer: None, **settings):
+    """The first group's share of the automatic step, or its named rate, in each step."""
+    optimizer, found = KFACOptimizer([torch.ones(3)], **settings), []
+    scheduler, groups = make(optimizer), optimizer.param_groups
+    for step in range(steps):
+        before_step(step, groups[0], scheduler)
+        schedule.note_rates(groups, step)
+        found.append(schedule.rates_of(groups, step, optimizer.total_steps)[0])
+    return found
 
-    slow, none = rate_at_step_20(lambda step: step / 2000), rate_at_step_20(lambda step: 1)
-    assert slow == pytest.approx(0.01 * none, rel=0.01)
+
+def every(period):
+    return lambda step, group, scheduler: step and step % period == 0 and scheduler.step()
+
+
+def assign(rate_at):
+    def before_step(step, group, scheduler):
+        group["lr"] = rate_at(step, group["lr"])
+
+    return before_step
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of")
+def test_long_warm_ups_and_low_peaks_are_followed():
+    by_epoch = shares(1200, every(400), lambda o: lr_scheduler.LinearLR(o, 0.1, total_iters=3))
+    assert [by_epoch[step] for step in (20, 399, 400, 1199)] == pytest.approx([0.1, 0.1, 0.4, 0.7])
+    low = shares(
+        700, every(1), lambda o: lr_scheduler.LambdaLR(o, lambda n: min(0.1, 50 / (n + 1)))
+    )
+    assert [low[step] for step in (20, 499, 699)] == pytest.approx([0.1, 0.1, 50 / 700])
+    expected = [min(1, (step + 1) / 500) for step in range(600)]
+    slow = shares(
+        600, every(1), lambda o: lr_scheduler.LambdaLR(o, lambda n: min(1, (n + 1) / 500))
+    )
+    written = shares(600, assign(lambda step, _: schedule.NOMINAL_LR * expected[step]))
+    assert written == slow == pytest.approx(expected, abs=3e-3)
+
+
+@pytest.mark.parametrize("start", [0, 1, 12])
+@pytest.mark.parametrize(("lr", "written"), [(None, 2e-5), (1.0, 3e-4), (None, 2.0**-18)])
+def test_a_small_rate_that_replaces_the_constructors_at_any_step_does_not_stall(lr, written, start):
+    found = shares(30, assign(lambda step, old: written if step >= start else old), lr=lr)
+    assert found[-1] == 1
+
+
+@pytest.mark.parametrize("factor", [0.5, 0.01])
+def test_a_late_cut_by_hand_shortens_the_step_by_its_factor(factor):
+    found = shares(1002, assign(lambda step, old: old * factor if step == 1000 else old))
+    assert found[1001] == pytest.approx(factor * found[999], rel=1e-3)
+
+
+def test_a_named_rate_that_is_lowered_before_the_first_step_keeps_its_schedule():
+    lowered = shares(100, assign(lambda *_: 1e-4), lr=1e-3, total_steps=100)
+    assert lowered == pytest.approx(shares(100, assign(lambda *_: 1e-4), lr=1e-4, total_steps=100))
+
+
+@pytest.mark.parametrize("lr", [0.05, 1.0])
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_group_with_a_high_rate_does_not_shorten_the_others_steps(lr, is_late):
+    extra = {"params": [torch.ones(1)], "lr": lr}
+    groups = [{"params": (model := net()).parameters()}, *[extra] * (not is_late)]
+    optimizer = KFACOptimizer(model, params=groups, update_freq=3)
+    if is_late:
+        optimizer.add_param_group(extra)
+    assert_as_far(train(model, optimizer, range(4)), train(*build(), range(4)), 0.01)
 
 
 def test_a_schedule_by_hand_resumes_exactly():

@@ -123,7 +123,7 @@ def test_replays_equal_eager_steps_through_new_rates_refreshes_skips_and_a_resum
 def test_a_weight_that_moves_in_memory_gets_a_new_graph(graphs):
     def run(cuda_graph):
         model, optimizer = build(update_freq=100, cuda_graph=cuda_graph)
-        for step in range(14):
+        for step in range(33):
             if step == 10:
                 model.head.weight.data = model.head.weight.data.clone()
             optimizer.zero_grad()

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kfac_train.curvature.batching import bypass_autograd
 from kfac_train.curvature.shards import is_sharded, local
 
 _listeners: "weakref.WeakValueDictionary[int, Listener]" = weakref.WeakValueDictionary()
@@ -47,8 +46,7 @@ def _report(callback: Callable[..., None], *arguments: Tensor | None) -> None:
         return
     device = "cpu" if grad.is_meta else grad.device.type
     if not (torch.is_grad_enabled() or torch.is_autocast_enabled(device)):
-        with bypass_autograd():  # The two contexts below cost more than many a callback.
-            callback(*arguments)
+        callback(*arguments)  # Entering the two contexts costs more than many a callback.
         return
     with torch.no_grad(), torch.autocast(device, enabled=False):
         callback(*arguments)
