@@ -25,7 +25,7 @@ class Diagnosis:
         self._factors = state.get(FACTORS)
         return ()
 
-    def saw(self, bucket: Bucket, direction: Tensor, own: Tensors) -> None:
+    def saw(self, bucket: Bucket, x: Tensor, units: Tensor, own: Tensors) -> None:
         pass
 
     def after(self, round: Round, flats: Tensors, own: Tensors) -> None:

@@ -44,6 +44,7 @@ MAX_ELEMENTS = 1 << 25
 ELEMENTS_IN_CACHE = 1 << 21
 # Under DDP every rank holds a whole round, so a round does not grow past this many shares' size.
 MAX_WHOLE_SHARES = 4
+MAX_UNEVEN_VECTOR = 1 << 14
 # On a CPU, bfloat16 products of smaller matrices than this are no faster than float32's.
 MIN_BFLOAT16_FLOPS = 10_000_000
 
@@ -83,7 +84,7 @@ class Bucket:
         self.rule, self.count = self.piece.rule, sum(piece.count for _, piece in members)
         self.layers = [layer for _, piece in members for layer in piece.layers]
         self.shape = self.count, *self.rule.shape
-        self.window: tuple[Any, ...] = self.shape, (math.prod(self.rule.shape), self.shape[2], 1)
+        self.window: tuple[Any, Any] = self.shape, (math.prod(self.rule.shape), self.shape[2], 1)
         self._start, self.has_gaps = start, False
         if self.piece.window:
             size, strides, offset = self.piece.window
@@ -115,8 +116,7 @@ class Bucket:
 
     def read(self, flat: Tensor) -> Tensor:
         """It is a copy where the matrices do not lie one after the other."""
-        view = flat.as_strided(*self.window, flat.storage_offset() + self._start)
-        return view.contiguous().view(self.shape) if self.has_gaps else view
+        return self.view(flat).contiguous().view(self.shape) if self.has_gaps else self.view(flat)
 
     def basis(self, factors: Tensor, axis: int) -> Tensor:
         (shape, start), size = self.bases[axis], self.slot.rows * self.slot.columns
@@ -200,7 +200,8 @@ class Round:
         ).unbind()
         self.span = slice(0)  # Among the plan's parameters.
         if not shares:
-            self.segments = Segments(self.packing.sizes, self.device)
+            is_uneven = len(set(self.packing.sizes)) > 1
+            self.segments = Segments(self.packing.sizes, self.device) if is_uneven else None
             return
         self.product_dtype = _product_dtype(next(m for s in shares for m in s.matrices))
         self.is_alone = type(self.distributor) is Distributor
@@ -233,14 +234,15 @@ class Round:
 
 
 def _vector_rounds(layout: Layout, vectors: Sequence[Tensor]) -> list[Round]:
-    rounds: list[list[Tensor]] = []
-    elements = 0
+    """Uneven sizes need an index for each entry, so large ones go only with their own size."""
+    by_size: dict[int, list[Tensor]] = defaultdict(list)
     for vector in vectors:
-        if not rounds or elements + vector.numel() > MAX_ELEMENTS:
-            rounds, elements = [*rounds, []], 0
-        rounds[-1].append(vector)
-        elements += vector.numel()
-    return [Round(layout, own) for own in rounds]
+        by_size[vector.numel() * (vector.numel() > MAX_UNEVEN_VECTOR)].append(vector)
+    rounds = []
+    for size, alike in by_size.items():
+        count = max(1, round_limit(alike[0].device, 1) // size) if size else len(alike)
+        rounds += [Round(layout, alike[i : i + count]) for i in range(0, len(alike), count)]
+    return rounds
 
 
 def _dearest_first(matrices: Sequence[MatrixWeight]) -> Iterator[MatrixWeight]:

@@ -206,15 +206,20 @@ class Refresh:
         torch.where((is_active & is_sound)[:, None], new, slots, out=slots)
         return (traces[0] / samples.clamp_min(1e-30) * traces[1]).where(has_samples, 0)
 
-    def saw(self, bucket: Bucket, direction: Tensor, own: Tensors) -> None:
+    def saw(self, bucket: Bucket, x: Tensor, units: Tensor, own: Tensors) -> None:
         """The movement is tr(A) · tr(G), times tr(Uᵀ G U A) over that of a random direction."""
-        if bucket.rule.factors:
-            slots, multiply = bucket.slots(own[FACTORS]), [f.multiply for f in bucket.rule.factors]
-            rows, columns = (
-                multiply[a - 1](bucket.slot.views(slots, a), direction, a) for a in (1, 2)
-            )
-            alignment = rows.mul_(columns).sum(2).to(slots.dtype).sum(1).clamp_min(0)
-            self._found[bucket][0] *= alignment * (self._batches / direction[0].numel())
+        if not (rule := bucket.rule).factors:
+            return
+        slots = bucket.slots(own[FACTORS])
+
+        def times_factor(matrices: Tensor, axis: int) -> Tensor:
+            return rule.factor_on(axis).multiply(bucket.slot.views(slots, axis), matrices, axis)
+
+        # The neurons' scales commute with the other axis's factor, which saves a temporary.
+        products = times_factor(x * units, rule.neuron_axis).mul_(units)
+        products = products.mul_(times_factor(x, 3 - rule.neuron_axis))
+        alignment = products.sum(2).to(slots.dtype).sum(1).clamp_min(0)
+        self._found[bucket][0] *= alignment * (self._batches / x[0].numel())
 
     def after(self, round: Round, flats: Tensors, own: Tensors) -> None:
         share = round.own

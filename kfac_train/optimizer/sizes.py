@@ -32,6 +32,8 @@ USUAL_GRADIENT = 1e-3
 # Smaller gradients have squares that underflow, and must not be divided by zero.
 SMALLEST_EPS = 1e-18
 NO_DECAY, GIVEN_DECAY, AUTOMATIC_DECAY = range(3)
+# The columns of `Sizes.controls` that a skipped step zeroes, and those that only Adam reads.
+RATES, ADAM = slice(4), slice(4, None)
 
 
 class Mode(NamedTuple):

@@ -15,7 +15,7 @@ from kfac_train.optimizer import rules
 from kfac_train.optimizer.guard import Screening, screen
 from kfac_train.optimizer.matrices import FACTORS, NEURONS, SINGULAR_VECTORS
 from kfac_train.optimizer.plan import Bucket, Plan, Round, Share
-from kfac_train.optimizer.sizes import AUTOMATIC_DECAY, GIVEN_DECAY, Mode
+from kfac_train.optimizer.sizes import ADAM, AUTOMATIC_DECAY, GIVEN_DECAY, RATES, Mode
 from kfac_train.optimizer.state import COUNT, MOMENTUM, ROUNDING_ERROR, SQUARES
 from kfac_train.optimizer.tensors import SMALLEST_NORM, Tensors, plain
 
@@ -46,14 +46,25 @@ class Inputs(NamedTuple):
     found_inf: Tensor | None
 
 
+class Rates(NamedTuple):
+    """A group's numbers that are zero in a skipped step."""
+
+    rate: Tensor
+    # The rate times the weight decay.
+    decay: Tensor
+    # 1 − β₁ and 1 − β₂.
+    fresh: Tensor
+    fresh_squares: Tensor
+
+
 class Watcher(Protocol):
     """What a refresh, or a request for diagnostics, adds to a step."""
 
     def before(self, round: Round, state: Tensors, own: Tensors) -> Sequence[str]:
         """It comes before the directions, and names what else of the state it has changed."""
 
-    def saw(self, bucket: Bucket, direction: Tensor, own: Tensors) -> None:
-        """It gets each direction, with entries of about 1."""
+    def saw(self, bucket: Bucket, x: Tensor, units: Tensor, own: Tensors) -> None:
+        """`x` times the neurons' `units` is the bucket's direction, with entries of about 1."""
 
     def after(self, round: Round, flats: Tensors, own: Tensors) -> None:
         """It comes when every rank has its steps."""
@@ -67,12 +78,13 @@ def take_step(
     watchers: Sequence[Watcher] = (),
 ) -> Screening:
     """`states` has each round's buffers, and `modes` has each group's."""
-    screening = screen(plan, inputs.gradients, states[plan.first_round], *inputs[2:])
-    rates = inputs.controls[:, :4] * screening.is_sound
+    gradients, controls, loss_scale, found_inf = inputs
+    screening = screen(plan, gradients, states[plan.first_round], loss_scale, found_inf)
+    all_rates = controls[:, RATES] * screening.is_sound
     for round, state in zip(plan.rounds, states):
-        gradients, mode = inputs.gradients[round.span], modes[round.group]
-        absent = [index for index, gradient in enumerate(gradients) if gradient is None]
-        if len(absent) == len(gradients) and not plan.shards:  # Other ranks' experts may have one.
+        given, mode = gradients[round.span], modes[round.group]
+        absent = [index for index, gradient in enumerate(given) if gradient is None]
+        if len(absent) == len(given) and not plan.shards:  # Other ranks' experts may have one.
             continue
         weights = [weight.data for weight in round.weights]
         weights = weights if round.is_plain else list(map(plain, weights))
@@ -80,35 +92,69 @@ def take_step(
         spared = _tensors_of(round, state, weights, absent) if absent else []
         copies = list(map(torch.clone, spared))
         for index in absent:
-            gradients[index] = torch.zeros_like(weights[index])
-
-        rate, decay, fresh, fresh_squares = (
-            rates[round.group].to(round.device, round.dtype).unbind()
-        )
-        gradient = round.packing.flatten(gradients).to(state[MOMENTUM].dtype)  # type: ignore[arg-type]
-        if screening.factor is not None:
-            gradient = gradient.mul(screening.factor.to(round.device)).nan_to_num_(0, 0, 0)
-        momentum = state[MOMENTUM].lerp_(gradient, fresh)
-        count = state[COUNT].add_(screening.is_sound.to(round.device))
-
-        is_live = None
-        if round.shares:
-            nesterov = momentum.lerp(gradient, fresh).to(round.product_dtype)
-            flats = {STEP: nesterov, GRADIENT: gradient}
-            is_live = _matrix_steps(round, state, flats, rate, fresh_squares, watchers)
-            steps = flats[STEP].to(round.dtype)
-        else:
-            squares = state[SQUARES].lerp_(gradient.square(), fresh_squares)
-            controls = inputs.controls[round.group].to(round.device, round.dtype)
-            scale = None if mode.is_named else screening.norm.to(round.device)
-            steps = _adam_steps(round, momentum, squares, count, controls[4:], scale, rate)
-
-        if is_live is None and round.shares and mode.decay == AUTOMATIC_DECAY:
-            is_live = _are_live(gradient)
-        _update(round, state, weights, steps, mode, decay, is_live, screening.is_sound)
+            given[index] = torch.zeros_like(weights[index])
+        rates = Rates(*all_rates[round.group].to(round.device, round.dtype).unbind())
+        adam = controls[round.group, ADAM]
+        _step_round(round, state, weights, given, mode, rates, adam, screening, watchers)  # type: ignore[arg-type]
         if spared:
             torch._foreach_copy_(spared, copies)
     return screening
+
+
+def _step_round(
+    round: Round,
+    state: Tensors,
+    weights: list[Tensor],
+    gradients: list[Tensor],
+    mode: Mode,
+    rates: Rates,
+    adam: Tensor,
+    screening: Screening,
+    watchers: Sequence[Watcher],
+) -> None:
+    """The only code that writes weights. Each buffer is dropped as soon as it has served."""
+    gradient = round.packing.flatten(gradients).to(state[MOMENTUM].dtype)
+    if screening.factor is not None:
+        gradient = gradient.mul(screening.factor.to(round.device)).nan_to_num_(0, 0, 0)
+    momentum = state[MOMENTUM].lerp_(gradient, rates.fresh)
+    state[COUNT].add_(screening.is_sound.to(round.device))
+
+    exact, views = weights, round.packing.views
+    if ROUNDING_ERROR in state:  # The round is then stepped as one weight in float32.
+        flat = round.packing.flatten(weights).to(round.dtype)
+        exact, views = [flat.addcmul_(flat, state[ROUNDING_ERROR], value=UNIT)], _whole
+    if mode.decay == GIVEN_DECAY:
+        torch._foreach_mul_(exact, torch.rsub(rates.decay * round.decays[0], 1))
+
+    if round.shares:
+        lines = None
+        if round.is_alone or mode.decay == AUTOMATIC_DECAY:
+            is_live = _are_live(gradient)
+            lines = _live_lines(round, is_live) if round.is_alone else None
+            if mode.decay == AUTOMATIC_DECAY:
+                decays = views(_decays(round, is_live, rates.decay))
+                torch._foreach_addcmul_(exact, exact, decays, value=-1)
+                del decays
+            del is_live
+        flats = {} if round.is_alone and not watchers else {GRADIENT: gradient}
+        reused = gradient if len(gradients) > 1 and not flats else None  # It is our own copy.
+        flats[STEP] = torch.lerp(momentum, gradient, rates.fresh, out=reused)  # Nesterov's.
+        del gradient, reused
+        flats[STEP] = flats[STEP].to(round.product_dtype)
+        _matrix_steps(round, state, flats, lines, rates, watchers)
+        steps = flats.pop(STEP).to(round.dtype)
+    else:
+        state[SQUARES].lerp_(gradient.square(), rates.fresh_squares)
+        norm = None if mode.is_named else screening.norm.to(round.device)
+        steps = _adam_steps(round, state, adam.to(round.device, round.dtype), norm, rates.rate)
+
+    torch._foreach_sub_(exact, views(steps))
+    if ROUNDING_ERROR in state:
+        _round_to_16_bits(round, weights, exact[0], state[ROUNDING_ERROR], screening.is_sound)
+
+
+def _whole(flat: Tensor) -> list[Tensor]:
+    return [flat]
 
 
 def shrink_moments(states: Sequence[Tensors], factor: Tensor) -> None:
@@ -124,7 +170,11 @@ def _tensors_of(
 ) -> list[Tensor]:
     """All that a gradient of zeros would still change of these weights."""
     kinds = [kind for kind in (MOMENTUM, SQUARES, ROUNDING_ERROR) if kind in state]
-    lists = [weights, state[COUNT], *(state[kind].split(round.packing.sizes) for kind in kinds)]
+    lists: list[Any] = [
+        weights,
+        state[COUNT],
+        *(state[kind].split(round.packing.sizes) for kind in kinds),
+    ]
     return [tensors[index] for tensors in lists for index in indices]
 
 
@@ -132,117 +182,136 @@ def _are_live(gradient: Tensor) -> Tensor:
     return torch.ne(gradient, 0, out=torch.empty_like(gradient))
 
 
+def _decays(round: Round, is_live: Tensor, decay: Tensor) -> Tensor:
+    """What has no gradient, such as the row of an unseen token, could not make up for decay."""
+    decays = is_live.to(round.dtype)
+    by_run = round.decays.mul(decay)[:, None].split_with_sizes(round.run_lengths)
+    runs = decays.split_with_sizes(round.run_sizes)
+    for run, of_run, count, size in zip(runs, by_run, round.run_lengths, round.run_sizes):
+        run.view(count, size // count).mul_(of_run)
+    return decays
+
+
+def _live_lines(round: Round, is_live: Tensor) -> list[tuple[Tensor, Tensor | None]]:
+    """For each bucket, 1 for each neuron and for each line across them that has a gradient.
+
+    The others take no step. Otherwise whitening would go on mixing their neighbours' steps into
+    them. An embedding's tokens are live together, as a token keeps moving between its occurrences.
+    """
+    lines: list[tuple[Tensor, Tensor | None]] = []
+    for bucket in round.own.buckets:
+        rule, entries = bucket.rule, bucket.read(is_live)
+        if rule.kind == rules.EMBEDDING:
+            lines.append((entries.amax((1, 2))[:, None].expand(-1, rule.neurons).reshape(-1), None))
+        else:
+            across = entries.amax(rule.neuron_axis, True).to(round.product_dtype)
+            lines.append((entries.amax(3 - rule.neuron_axis).view(-1), across))
+    return lines
+
+
 def _adam_steps(
-    round: Round,
-    momentum: Tensor,
-    squares: Tensor,
-    count: Tensor,
-    controls: Tensor,
-    gradient_norm: Tensor | None,
-    rate: Tensor,
+    round: Round, state: Tensors, controls: Tensor, gradient_norm: Tensor | None, rate: Tensor
 ) -> Tensor:
     """With an automatic rate, `eps` is in units of the gradient's norm, so no scale matters."""
     eps, eps_for_norm, log_betas = controls[0], controls[1], controls[2:, None]
-    corrections = log_betas.mul(count).expm1_().neg_().clamp_min_(1e-10)
+    corrections = log_betas.mul(state[COUNT]).expm1_().neg_().clamp_min_(1e-10)
     table = torch.cat([corrections, round.lengths.mul(rate)[None]])
-    first, second, lengths = table.index_select(1, round.segments.index()).unbind()
+    momentum, squares = state[MOMENTUM], state[SQUARES]
+    if round.segments:
+        first, second, lengths = table.index_select(1, round.segments.index()).unbind()
+    else:  # They are all of one size.
+        first, second, lengths = table[:, :, None].unbind()
+        shape = len(round.weights), round.packing.sizes[0]
+        momentum, squares = momentum.view(shape), squares.view(shape)
     eps = eps if gradient_norm is None else eps.addcmul(eps_for_norm, gradient_norm)
     roots = squares.div(second).sqrt_().add_(eps)
     directions = torch.div(momentum, roots.mul_(first), out=roots)
     if gradient_norm is not None:
         directions = directions.clamp_(-MAX_VECTOR_DIRECTION, MAX_VECTOR_DIRECTION)
-    return directions.mul_(lengths)
+    return directions.mul_(lengths).view(-1)
 
 
 def _matrix_steps(
     round: Round,
     state: Tensors,
     flats: Tensors,
-    rate: Tensor,
-    fresh_squares: Tensor,
+    lines: list[tuple[Tensor, Tensor | None]] | None,
+    rates: Rates,
     watchers: Sequence[Watcher],
-) -> Tensor | None:
+) -> None:
     """Turn `flats[STEP]` from momentum into steps. Each rank does so for its own share.
 
-    If this rank has seen the whole round, it returns 1 for each entry that has a gradient.
+    `flats` has this rank's part of the whole round, and `wholes` has the whole of its own share.
     """
-    share, distributor, is_live = round.own, round.distributor, None
+    share, distributor = round.own, round.distributor
     changed = [STEP, NEURONS, *(state.keys() & {SINGULAR_VECTORS})]
     flats |= {name: state[name] for name in changed[1:]}
     if distributor.makes_copies:
         flats[GRADIENT] = flats[GRADIENT].to(round.product_dtype)
-    own = dict(flats) if round.is_alone else distributor.to_owner(round, flats)
+    wholes = dict(flats) if round.is_alone else distributor.to_owner(round, flats)
     if FACTORS in state:
-        own[FACTORS] = state[FACTORS] if round.is_alone else round.whole_factors(state[FACTORS])
+        wholes[FACTORS] = state[FACTORS] if round.is_alone else round.whole_factors(state[FACTORS])
     for watcher in watchers:
-        changed += watcher.before(round, state, own)
+        changed += watcher.before(round, state, wholes)
 
     if share.buckets:
-        is_live = _are_live(own[GRADIENT])
-        norm = torch.linalg.vector_norm(own[STEP]).add_(SMALLEST_NORM)
-        own[STEP].div_(norm.div_(WORKING_NORM))
-        starts = None
-        if share.sizes[SINGULAR_VECTORS]:  # The first vectors count only where the state has zeros.
-            starts = torch.cat(share.first_vectors).add_(own[SINGULAR_VECTORS])
-            starts = starts.to(round.product_dtype)
-        found = [_direction(bucket, own, is_live, starts) for bucket in share.buckets]
-        directions, norms, live_neurons = zip(*found)
-        if starts is not None:
-            torch.where(fresh_squares > 0, starts, own[SINGULAR_VECTORS], out=own[SINGULAR_VECTORS])
-        scales = _neuron_scales(share, own[NEURONS], norms, live_neurons, fresh_squares)
+        live_neurons, live_across = zip(*lines or _live_lines(round, _are_live(wholes[GRADIENT])))
+        norm = torch.linalg.vector_norm(wholes[STEP]).add_(SMALLEST_NORM)
+        wholes[STEP].div_(norm.div_(WORKING_NORM))
+        vectors = None
+        if share.sizes[SINGULAR_VECTORS]:
+            # Faint cosines are added, which give a state of zeros something to iterate from.
+            vectors = torch.cat(share.first_vectors).add_(wholes[SINGULAR_VECTORS])
+            vectors = vectors.to(round.product_dtype)
+        found = [_direction(*own, wholes, vectors) for own in zip(share.buckets, live_across)]
+        directions, norms = zip(*found)
+        if vectors is not None:
+            kept = wholes[SINGULAR_VECTORS]
+            torch.where(rates.fresh_squares > 0, vectors, kept, out=kept)
+        scales = _neuron_scales(share, wholes[NEURONS], norms, live_neurons, rates.fresh_squares)
         for watcher in watchers:
-            units = scales * share.root_widths[share.matrix_of_neuron]
+            units = (scales * share.root_widths[share.matrix_of_neuron]).to(round.product_dtype)
             for bucket, x in zip(share.buckets, directions):
-                watcher.saw(bucket, x * _for_neurons(bucket, units.to(x.dtype)), own)
-        lengths = (share.neuron_lengths * rate).index_select(0, share.matrix_of_neuron)
+                watcher.saw(bucket, x, _for_neurons(bucket, units), wholes)
+        lengths = (share.neuron_lengths * rates.rate).index_select(0, share.matrix_of_neuron)
         scales = scales.mul_(lengths).to(round.product_dtype)
         for bucket, x in zip(share.buckets, directions):
-            target = bucket.view(own[STEP])
+            target = bucket.view(wholes[STEP])
             if bucket.has_gaps:
                 target.copy_(x.mul_(_for_neurons(bucket, scales)).view(target.shape))
             else:
                 torch.mul(x, _for_neurons(bucket, scales), out=target)
 
     if not round.is_alone:
-        distributor.from_owner(round, own, {name: (state | flats)[name] for name in changed})
+        distributor.from_owner(round, wholes, {name: (state | flats)[name] for name in changed})
     for watcher in watchers:
-        watcher.after(round, flats, own)
-    return is_live if round.is_alone else None
+        watcher.after(round, flats, wholes)
 
 
 def _direction(
-    bucket: Bucket, own: Tensors, is_live: Tensor, starts: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The bucket's directions, each neuron's norm in them, and 1 for each that has a gradient.
+    bucket: Bucket, live_across: Tensor | None, wholes: Tensors, vectors: Any
+) -> tuple[Tensor, Tensor]:
+    """The bucket's directions, and each neuron's norm in them.
 
-    `starts` has the low-rank rule's singular vectors, which are brought up to date.
-
-    A row or column whose gradient is zero takes no step. Otherwise whitening would go on mixing
-    its neighbours' steps into it.
+    `vectors` has the low-rank rule's singular vectors, which are brought up to date.
     """
-    rule, x, is_live = bucket.rule, bucket.read(own[STEP]), bucket.read(is_live)
-    across = 3 - rule.neuron_axis
-    roots = list(bucket.roots)
+    rule, x, roots = bucket.rule, bucket.read(wholes[STEP]), list(bucket.roots)
     for index, (factor, axis, change, _) in enumerate(roots):
         if axis in bucket.bases:  # Keeping this product would nearly double the factor's memory.
-            basis = bucket.basis(own[FACTORS], axis).to(x.dtype)
+            basis = bucket.basis(wholes[FACTORS], axis).to(x.dtype)
             roots[index] = rules.Root(factor, axis, basis.bmm(change), basis)
     x = rules.whiten(x, roots)
-    if rule.kind == rules.EMBEDDING:  # A token keeps moving between its occurrences.
-        live_neurons = is_live.amax((1, 2))[:, None].expand(-1, rule.neurons)
-    else:
-        live_neurons = is_live.amax(across)
-        if rule.kind == rules.LOW:
-            start = starts[bucket.spans[SINGULAR_VECTORS]].view(bucket.count, -1, rule.rank)
-            x, basis = rules.clip(x, start)
-            start.copy_(basis)
-            x = rules.whiten(x, roots)
-        else:
-            x = rules.polar(x, rules.POLAR_ROUNDS[rule.kind], roots)
-        x = x.mul_(is_live.amax(rule.neuron_axis, True).to(x.dtype))
-    # A norm over an outer axis is far slower on a CPU.
-    norms = torch.linalg.vector_norm(x, dim=2) if across == 2 else x.square().sum(1).sqrt_()
-    return x, norms.view(-1), live_neurons.reshape(-1)
+    if rule.kind == rules.LOW:
+        start = vectors[bucket.spans[SINGULAR_VECTORS]].view(bucket.count, -1, rule.rank)
+        x, basis = rules.clip(x, start)
+        start.copy_(basis)
+        x = rules.whiten(x, roots)
+    elif rule.kind != rules.EMBEDDING:
+        x = rules.polar(x, rules.POLAR_ROUNDS[rule.kind], roots)
+    x = x if live_across is None else x.mul_(live_across)
+    if rule.neuron_axis == 1:
+        return x, torch.linalg.vector_norm(x, dim=2).view(-1)
+    return x, x.square().sum(1).sqrt_().view(-1)  # A norm over an outer axis is slow on a CPU.
 
 
 def _neuron_scales(
@@ -257,8 +326,8 @@ def _neuron_scales(
     An idle matrix, such as an expert that no token chose, keeps its moments.
     """
     means, index = share.neurons.means, share.matrix_of_neuron
-    is_live = torch.cat(live_neurons).to(moments.dtype)
-    squares = torch.cat(norms).to(moments.dtype).square_().mul_(is_live)
+    is_live = torch.cat(list(live_neurons)).to(moments.dtype)
+    squares = torch.cat(list(norms)).to(moments.dtype).square_().mul_(is_live)
     mean = means(squares)
     weights = mean.sign().mul_(fresh_squares).index_select(0, index)
     squares = squares.div_(mean.add_(SMALLEST_NORM**2).index_select(0, index))
@@ -274,41 +343,13 @@ def _for_neurons(bucket: Bucket, values: Tensor) -> Tensor:
     return values[bucket.spans[NEURONS]].view(bucket.count, *shape)
 
 
-def _update(
-    round: Round,
-    state: Tensors,
-    weights: list[Tensor],
-    steps: Tensor,
-    mode: Mode,
-    decay: Tensor,
-    is_live: Tensor | None,
-    is_sound: Tensor,
+def _round_to_16_bits(
+    round: Round, weights: list[Tensor], exact: Tensor, errors: Tensor, is_sound: Tensor
 ) -> None:
-    """The only code that writes weights. It overwrites `steps` and `is_live`."""
-    views: Any = round.packing.views
-    exact = weights
-    if ROUNDING_ERROR in state:  # The round is then stepped as one weight in float32.
-        rounded = round.packing.flatten(weights).to(round.dtype)
-        exact = [rounded.addcmul(rounded, state[ROUNDING_ERROR], value=UNIT)]
-        views = lambda flat: [flat]  # noqa: E731
-    parts = views(steps)
-    if mode.decay == GIVEN_DECAY:
-        torch._foreach_mul_(exact, torch.rsub(decay * round.decays[0], 1))
-    elif mode.decay == AUTOMATIC_DECAY and is_live is not None:
-        # What has no gradient, such as the row of an unseen token, could not make up for decay.
-        decays = is_live.to(round.dtype)
-        by_run = round.decays.mul(decay)[:, None].split_with_sizes(round.run_lengths)
-        runs = decays.split_with_sizes(round.run_sizes)
-        for run, own, count, size in zip(runs, by_run, round.run_lengths, round.run_sizes):
-            run.view(count, size // count).mul_(own)
-        torch._foreach_addcmul_(parts, exact, views(decays))
-    torch._foreach_sub_(exact, parts)
-    if ROUNDING_ERROR in state:
-        # A skipped step keeps both as they are, or a value halfway could round the other way.
-        is_sound = is_sound.to(round.device) > 0
-        [new] = exact
-        rounded = new.where(is_sound, rounded).to(weights[0].dtype)
-        torch._foreach_copy_(weights, round.packing.views(rounded))
-        errors = new.sub_(rounded).div_(rounded).mul_(1 / UNIT).nan_to_num_(0, 0, 0)
-        errors = errors.clamp_(-32767, 32767).round_().to(torch.int16)
-        torch.where(is_sound, errors, state[ROUNDING_ERROR], out=state[ROUNDING_ERROR])
+    """A skipped step keeps weights and errors, or a value halfway could round the other way."""
+    is_sound = is_sound.to(round.device) > 0
+    rounded = exact.to(weights[0].dtype).where(is_sound, round.packing.flatten(weights))
+    torch._foreach_copy_(weights, round.packing.views(rounded))
+    new = exact.sub_(rounded).div_(rounded).mul_(1 / UNIT).nan_to_num_(0, 0, 0)
+    new = new.clamp_(-32767, 32767).round_().to(torch.int16)
+    torch.where(is_sound, new, errors, out=errors)

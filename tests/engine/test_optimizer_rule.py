@@ -256,6 +256,7 @@ def test_roots_in_bfloat16_are_near_in_every_direction(size, rows, noise):
 def test_vectors_and_skipped_layers_take_adamws_step():
     model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Conv1d(3, 3, 2)).double()
     model.phase = nn.Parameter(torch.randn(3, 2, dtype=torch.complex128))
+    model.large = nn.ParameterList(torch.randn(2, 20_000).double().unbind())
     other = copy.deepcopy(model)
     for one in (model, other):  # A parameter with gaps in its memory.
         one[1].bias = nn.Parameter(torch.ones(4, 2).double()[:, 0])
@@ -266,7 +267,9 @@ def test_vectors_and_skipped_layers_take_adamws_step():
     for x in torch.randn(5, 2, 3, 4).double():
         for one, optimizer in zip((model, other), optimizers):
             optimizer.zero_grad()
-            (wavy(one(x)) + one.phase.abs().sum()).backward()
+            (
+                wavy(one[:3](x)) + one.phase.abs().sum() + one.large[0].dot(one.large[1])
+            ).backward()
             optimizer.step()
     assert_close(model.state_dict(), other.state_dict())
 
