@@ -112,7 +112,7 @@ def _is_share_of_placeholder(lr: float) -> bool:
     """
     share = Fraction(lr / NOMINAL_LR).limit_denominator(20_000)
     is_exact = math.isclose(share, lr / NOMINAL_LR, rel_tol=1e-13)
-    return is_exact and 0 < share <= 1 and share.denominator % 1021 != 0
+    return is_exact and 0 < share < 1 and share.denominator % 1021 != 0
 
 
 def noted(group: Group, step: int) -> Group:
