@@ -142,7 +142,12 @@ class ModelHooks:
                 part.install() if self.recorders else part.remove()
 
     def _is_in_hooked_module(self) -> bool:
-        return not self._running.modules or self._running.modules[-1] in self.sites
+        if not self._running.modules:
+            return True
+        module = self._running.modules[-1]
+        # torchtitan gathers and scatters inside a replaced `forward`. The module's input and output
+        # may then be of different samples, and those of its product are not.
+        return module in self.sites and not (self.uses.has_shards and "forward" in vars(module))
 
     def _is_attention_wanted(self, projections: list[list[TapSite]], query: Tensor) -> bool:
         if torch.compiler.is_compiling() and not self.gathers_all:

@@ -128,7 +128,7 @@ class WeightUseMode(TorchFunctionMode):
         self._is_muted, self._after_use = is_muted, after_use
         self._watched: dict[Recorder, Collection[Layer]] = {}
         self._shapes: set[torch.Size] = set()
-        self._has_shards = False
+        self.has_shards = False
         self._by_parameter: dict[int, list[tuple[Recorder, Layer]]] = {}
 
     def watch(self, recorder: Recorder, layers: Collection[Layer]) -> None:
@@ -137,7 +137,7 @@ class WeightUseMode(TorchFunctionMode):
             self._watched[recorder] = list(layers)
             self._shapes.update(layer.weight_shape for layer in layers)
         self._by_parameter = {}
-        self._has_shards |= recorder.keeps_samples
+        self.has_shards |= recorder.keeps_samples
 
     def is_watching(self) -> bool:
         return bool(self._watched)
@@ -178,7 +178,7 @@ class WeightUseMode(TorchFunctionMode):
             return output
         if not can_tap(output) or not output.requires_grad or not output.numel():
             return output
-        if self._has_shards:
+        if self.has_shards:
             return self._tap_shards(PARSERS[function], (args, kwargs or {}), output)
         parameters: list[Tensor] = []
 
