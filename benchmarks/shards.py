@@ -1,34 +1,38 @@
-"""KFACOptimizer on many ranks: its cost under FSDP2, and each DDP rank's share of its arithmetic.
+"""KFACOptimizer on many ranks: its cost under FSDP2, and that of large jobs on paper.
 
-    torchrun --nproc-per-node 2 benchmarks/shards.py       # Times and memory beside AdamW's.
-    python benchmarks/shards.py --computed                 # Worked out for Llama-3-8B.
-    PYTHONPATH=tests python benchmarks/shards.py --replicas 4
+    torchrun --nproc-per-node 2 benchmarks/shards.py   # Times and memory beside AdamW's.
+    python benchmarks/shards.py --computed             # Llamas of 8B and 70B weights.
 
-The last counts the products of each DDP rank in turn, on the meta device, with nothing sent.
+The second shards a model without data over ranks that do not exist, and reads the real plan.
 """
 
 import argparse
-from collections import Counter
+import itertools
 from collections.abc import Callable
-from typing import Any
-from unittest import mock
+from typing import Any, NamedTuple
 
 import torch
-from kfac_train.optimizer.stacks import build_stacks
+import torch.distributed as dist
 from torch.distributed._tools.mem_tracker import MemTracker
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from kfac_train import KFACOptimizer
 from kfac_train.comparison.report import table
 from kfac_train.comparison.timing import describe_machine, time_interleaved
-from kfac_train.optimizer import binding
-from kfac_train.optimizer.distributor import ReplicaDistributor, owners_in_rounds
-from kfac_train.optimizer.ladder import PERIODS, flops_of
-from kfac_train.optimizer.matrices import FACTORS, MOMENTS
-from kfac_train.optimizer.tensors import local
+from kfac_train.curvature.capture.kept_samples import ROWS_OF_A_JOB
+from kfac_train.curvature.factors import MAX_ROWS
+from kfac_train.curvature.shards import local
+from kfac_train.optimizer.job import Job, shard_count
+from kfac_train.optimizer.matrices import FACTORS, NEURONS, SINGULAR_VECTORS
+from kfac_train.optimizer.plan import Plan, Share, flops_of_weight, root_bytes
+from kfac_train.optimizer.schedule import PERIODS
+from kfac_train.optimizer.state import entries_of
 from kfac_train.runtime import console, distributed
 from kfac_train.runtime.allocator import keep_freed_memory
+from kfac_train.training.tensor_parallel import split_layers
 
 PERIOD = PERIODS[0][1]
 SMALL = LlamaConfig(
@@ -39,17 +43,34 @@ SMALL = LlamaConfig(
     num_attention_heads=4,
     use_cache=False,
 )
-MEDIUM = LlamaConfig(
-    hidden_size=768,
-    intermediate_size=2048,
-    num_hidden_layers=12,
-    num_attention_heads=12,
-    use_cache=False,
-)
 LLAMA_3_8B = LlamaConfig(vocab_size=128256, intermediate_size=14336, num_key_value_heads=8)
+LLAMA_3_70B = LlamaConfig(
+    vocab_size=128256,
+    hidden_size=8192,
+    intermediate_size=28672,
+    num_hidden_layers=80,
+    num_attention_heads=64,
+    num_key_value_heads=8,
+)
+TOKENS_PER_RANK = 8192
+
+
+class Cluster(NamedTuple):
+    name: str
+    config: LlamaConfig
+    shards: int
+    tensor: int
+
+
+CLUSTERS = [
+    Cluster("8B, FSDP2 over 64", LLAMA_3_8B, 64, 1),
+    Cluster("70B, FSDP2 over 64, tensor-parallel over 8", LLAMA_3_70B, 64, 8),
+]
 
 
 def state_bytes(optimizer: Any) -> int:
+    if isinstance(optimizer, KFACOptimizer):
+        return optimizer.report().memory_bytes
     values = (value for state in optimizer.state.values() for value in state.values())
     return sum(getattr(local(value), "nbytes", 0) for value in values)
 
@@ -79,7 +100,6 @@ def measured(periods: int, device: torch.device) -> str:
     seconds = time_interleaved(steps, periods * PERIOD)
     rows = []
     for arm, (step, optimizer) in arms.items():
-        whole = sum(getattr(v, "nbytes", 0) for s in optimizer.state.values() for v in s.values())
         held = max(distributed.gather_json(state_bytes(optimizer)))
         ratio = f"{seconds[arm] / seconds['AdamW']:.2f}"
         rows.append(
@@ -87,7 +107,6 @@ def measured(periods: int, device: torch.device) -> str:
                 arm,
                 f"{1e3 * seconds[arm]:.0f}",
                 ratio,
-                f"{held / whole:.2f}",
                 f"{held / 1e6:.1f}",
                 peak(step, device),
             ]
@@ -95,7 +114,6 @@ def measured(periods: int, device: torch.device) -> str:
     header = [
         "ms per step",
         "over AdamW",
-        "state over one process's",
         "state, MB",
         "peak beyond it, MB",
     ]
@@ -110,85 +128,99 @@ def peak(step: Callable[[], None], device: torch.device) -> str:
     return f"{max(distributed.gather_json(own)) / 1e6:.0f}"
 
 
+def plan_of(cluster: Cluster) -> tuple[Plan, int]:
+    """Rank 0's plan for float32 weights, and the most that a plain step allocates there.
+
+    Rank 0 owns the dearest matrix. On the meta device, products are a card's bfloat16.
+    """
+    shape = cluster.shards, cluster.tensor
+    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("shards", "tensor"))
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(cluster.config)
+    if cluster.tensor > 1:
+        split_layers(model, mesh["tensor"])
+    for part in (*model.model.layers, model):
+        fully_shard(part, mesh=mesh["shards"])
+    optimizer = KFACOptimizer(model)
+    layout = optimizer._bind().layout
+    choice = layout.ladder.choose(dict.fromkeys(layout.layers, TOKENS_PER_RANK * mesh.size()))
+    for weight in layout.group_of:
+        weight.grad = torch.empty_like(weight)
+        optimizer.state[weight]["steps_taken"] = PERIOD + 1
+    for weight, rung in layout.rungs_of(choice).items():
+        optimizer.state[weight] |= rung._asdict() | {"is_planned": True}
+    places = list(itertools.product(*map(range, shape)))
+    meshes: Any = {weight.device_mesh for weight in layout.group_of}  # type: ignore[attr-defined]
+    coordinates = {own: [place[: own.ndim] for place in places] for own in meshes}
+    binding = optimizer._bind()
+    binding.ranks, binding.knows_ranks = Job(None, layout.device, coordinates), True
+    optimizer.step()
+    with MemTracker() as tracker:
+        optimizer.step()
+    return binding.shared_plan, tracker.get_tracker_snapshot("peak")[layout.device]["Total"]  # type: ignore[return-value]
+
+
+def _bytes_to_move(share: Share) -> tuple[float, float]:
+    """To its owner and back, in a step with its part of a refresh. Samples are apart."""
+    elements, kept = share.packing.size, share.sizes[NEURONS] + share.sizes[SINGULAR_VECTORS]
+    back = 2 * elements + 4 * kept + 4 * share.sizes[FACTORS] / PERIOD
+    # The gradient goes with the momentum, and at a refresh the weights do too.
+    return back + 2 * elements + 2 * elements / PERIOD, back
+
+
+def figures_of(cluster: Cluster, plan: Plan, peak: int) -> list[list[Any]]:
+    """Each is that of the rank for which it is largest."""
+    layout, ranks = plan.layout, cluster.shards * cluster.tensor
+    rounds = [round for round in plan.rounds if round.shares]
+    by_rank = list(zip(*(round.shares for round in rounds)))
+    weights, samples = layout.weight_count, ROWS_OF_A_JOB * MAX_ROWS
+    adamw = sum(8 * local(weight).numel() for weight in layout.group_of)
+    state = sum(
+        entry.shape.numel() * entry.dtype.itemsize / (shard_count(weight) if entry.follows else 1)
+        for weight in layout.group_of
+        for entry in entries_of(weight, layout.matrices.get(weight), is_first=False).values()
+    )
+    as_owner = [
+        sum(2 * share.sizes[FACTORS] + sum(map(root_bytes, share.matrices)) for share in own)
+        for own in by_rank
+    ]
+
+    # Inputs travel in bfloat16, and gradients in float32.
+    widths = [(0 if x.is_embedding else 2 * x.inputs) + 4 * x.outputs for x in layout.layers]
+    to_owners = sum(_bytes_to_move(share)[0] for own in by_rank for share in own)
+    to_owners += samples * sum(widths) / PERIOD
+    sent = to_owners / ranks + max(sum(_bytes_to_move(s)[1] for s in own) for own in by_rank)
+    # FSDP2 gathers bfloat16 weights twice, and scatters float32 gradients once.
+    sharding = 8 * weights / cluster.tensor * (1 - 1 / cluster.shards)
+
+    flops = [[sum(flops_of_weight(m, samples) for m in s.matrices) for s in own] for own in by_rank]
+    waited = sum(map(max, zip(*flops)))  # Each round lasts as long as its dearest share.
+    layers = [layer for layer in layout.layers if not layer.is_embedding]
+    passes = sum(6 * TOKENS_PER_RANK * layer.view_shape.numel() for layer in layers)
+    rules = {piece.rule.name for matrix in layout.matrices.values() for piece in matrix.pieces}
+
+    def row(name: str, ours: float, theirs: float, unit: float) -> list[Any]:
+        return [name, f"{ours / unit:.4g}", f"{theirs / unit:.4g}", f"{ours / theirs:.3f}"]
+
+    return [
+        [f"**{cluster.name}**: {', '.join(sorted(rules))}, in {len(rounds)} rounds", "", "", ""],
+        row("state, GB, beside AdamW's", state + max(as_owner), adamw, 1e9),
+        row("the same on the mean rank", state + sum(as_owner) / ranks, adamw, 1e9),
+        row("GB at a plain step's peak, beside weights and gradients", peak, adamw, 1e9),
+        row("GB sent in a step, beside FSDP2's", sent, sharding, 1e9),
+        row("TFLOP in a step, beside the passes'", max(map(sum, flops)), passes, 1e12),
+        row("the same, with each round's dearest share", waited, passes, 1e12),
+    ]
+
+
 def computed() -> str:
-    """For the busiest rank, with 8,192 tokens on each."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(LLAMA_3_8B)
-    layout, tokens = KFACOptimizer(model)._bind().layout, 8192
-    weights = sum(parameter.numel() for parameter in model.parameters())
-    passes = sum(6 * tokens * x.view_shape.numel() for x in layout.layers if not x.is_embedding)
     rows = []
-    for ranks in (8, 64, 512):
-        choice = layout.ladder.choose(dict.fromkeys(layout.layers, tokens * ranks))
-        layout.set_rungs(layout.rungs_of(choice))
-        stacks = build_stacks(layout.matrices.values(), layout.group_of, ranks)
-        totals = [Counter[str]() for _ in range(ranks)]
-        for owners in owners_in_rounds(stacks, ranks):
-            for stack, owner in owners.items():
-                packed = sum(stack.whole_like(name).nbytes for name in (FACTORS, MOMENTS))
-                # The gradient and momentum come in bfloat16, and the direction goes back.
-                totals[owner].update(flops=int(stack.flops), moved=6 * stack.elements + packed)
-        most = {name: max(own[name] for own in totals) for name in ("flops", "moved")}
-        matrices = layout.matrices.values()
-        pieces = [pair for matrix in matrices for pair in zip(matrix.layers, matrix.pieces)]
-        hooks = sum(flops_of(x, p.rule, 1024) - flops_of(x, p.rule, 0) for x, p in pieces)
-        state = 4 * (weights + sum(sum(matrix.numbers.values()) for matrix in matrices))
-        # At a refresh, every rank gets all statistics, and all factors of stacks that need probes.
-        refresh = 4 * sum(side.numel for layer in layout.layers for side in layer.sides)
-        refresh += sum(stack.whole_like(FACTORS).nbytes for stack in stacks if stack.has_probes)
-        # FSDP2 gathers bfloat16 weights twice and scatters float32 gradients once.
-        sharding = 8 * weights
-        own_shards = sum(own["moved"] for own in totals) / ranks
-        moved = sharding + most["moved"] + own_shards + refresh / PERIOD
-        for arm, (held, traffic, flops) in {
-            "AdamW": (8 * weights, sharding, passes),
-            "KFACOptimizer": (state, moved, passes + most["flops"] + hooks),
-        }.items():
-            figures = held / ranks / 1e9, traffic / 1e9, flops / 1e12
-            rows.append([ranks, arm, *(f"{figure:.3g}" for figure in figures)])
-    header = ["ranks", "busiest rank", "state, GB", "GB moved per step", "TFLOP per step"]
-    return table(header, rows)
-
-
-def counted_flops(config: LlamaConfig, tokens: int, rank: int, ranks: int) -> tuple[float, str]:
-    """One rank's products in the hooks and the step, with refreshes averaged in, and its rule."""
-    from budget import count
-
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config)
-        batch = torch.zeros(tokens // ranks // 128, 128, dtype=torch.long)
-
-    def products(*then: Callable[[], Any]) -> float:
-        model.zero_grad()
-        with count() as budget:
-            model.lm_head(model.model(batch, use_cache=True)[0]).sin().mean().backward()
-            for call in then:
-                call()
-        return budget.flops.total()
-
-    passes, optimizer = products(), KFACOptimizer(model, update_freq=PERIOD)
-    job = mock.Mock(rank=rank, world_size=ranks, sum_numbers=lambda own: own * ranks)
-    with (
-        mock.patch.object(binding, "ranks_of", return_value=job),
-        mock.patch.object(binding, "compare_ranks", return_value=True),
-        mock.patch.object(binding, "to_device", lambda values, *_: torch.tensor(values)),
-        mock.patch.object(ReplicaDistributor, "_broadcast"),
-    ):
-        *_, refresh, plain = (products(optimizer.step) - passes for _ in range(4))
-    return (refresh + (PERIOD - 1) * plain) / PERIOD, next(iter(optimizer.report().rules))
-
-
-def replicas(ranks: int) -> str:
-    rows = []
-    for config, tokens in ((SMALL, 8192), (MEDIUM, 512), (MEDIUM, 4096), (MEDIUM, 32768)):
-        tokens = max(tokens, 128 * ranks)
-        one, rule = counted_flops(config, tokens, 0, 1)
-        most = max(counted_flops(config, tokens, rank, ranks)[0] for rank in range(ranks))
-        name = f"{config.num_hidden_layers} layers of width {config.hidden_size}"
-        figures = f"{one / 1e9:.1f}", f"{most / 1e9:.1f}", f"{most / one:.2f}"
-        rows.append([name, tokens, rule, *figures])
-    header = ["Llama", "tokens a step", "main rule", "GFLOP in one process"]
-    return table([*header, f"on the busiest of {ranks} ranks", "ratio"], rows)
+    for cluster in CLUSTERS:
+        ranks = cluster.shards * cluster.tensor
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+        rows += figures_of(cluster, *plan_of(cluster))
+        dist.destroy_process_group()
+    return table(["on the busiest rank", "KFACOptimizer", "beside", "ratio"], rows)
 
 
 def main() -> None:
@@ -196,10 +228,9 @@ def main() -> None:
     parser.add_argument("--periods", type=int, default=2)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--computed", action="store_true")
-    parser.add_argument("--replicas", type=int, metavar="RANKS")
     options = parser.parse_args()
-    if options.computed or options.replicas:
-        print(computed() if options.computed else replicas(options.replicas))
+    if options.computed:
+        print(computed())
         return
     keep_freed_memory()
     device = distributed.choose_device(options.device)
