@@ -31,7 +31,7 @@ class KFACOptimizer(torch.optim.Optimizer):
     Everything else takes AdamW's step. A batch with a non-finite gradient is skipped.
 
     Args:
-        model: A model, which may be compiled, wrapped in DDP or sharded with `fully_shard`. Or
+        model: A model, which may be compiled, wrapped in DDP or sharded into DTensors. Or
             parameters or groups, as for any torch optimizer.
         lr: A rate, as for AdamW. By default, or with 1.0, the steps are sized from curvature, and
             whatever is later written to a group's `lr` gives only the schedule's shape.

@@ -267,9 +267,7 @@ def test_vectors_and_skipped_layers_take_adamws_step():
     for x in torch.randn(5, 2, 3, 4).double():
         for one, optimizer in zip((model, other), optimizers):
             optimizer.zero_grad()
-            (
-                wavy(one[:3](x)) + one.phase.abs().sum() + one.large[0].dot(one.large[1])
-            ).backward()
+            (wavy(one[:3](x)) + one.phase.abs().sum() + one.large[0].dot(one.large[1])).backward()
             optimizer.step()
     assert_close(model.state_dict(), other.state_dict())
 
