@@ -146,7 +146,7 @@ class Buffers:
         layout, state = self._plan.layout, states.setdefault(parameter, {})
         matrix = layout.matrices.get(parameter)
         if state.setdefault("version", VERSION) == migration.PACKED:
-            upgraded = migration.from_packed(matrix and matrix.layers, state)
+            upgraded = migration.from_packed(matrix.layers if matrix else None, state)
             state.clear()
             state |= upgraded
         state.setdefault("steps_taken", 0)

@@ -23,6 +23,7 @@ from kfac_train.optimizer.state import (
     MOMENTUM,
     ROUNDING_ERROR,
     VERSION,
+    Entry,
     StateMisfit,
     States,
     entries_of,
@@ -46,7 +47,7 @@ def exported(layout: Layout, weight: Tensor, state: dict[str, Any]) -> dict[str,
         return state
     if not any(str(key).startswith(NEURONS) for key in state):
         return state
-    largest = {}
+    largest: dict[str, Entry] = {}
     for rung in {choice[layout.position[weight]] for choice in layout.ladder.choices}:
         matrix = MatrixWeight(layout.layers_of[weight], rung)
         for key, entry in entries_of(weight, matrix, is_first=False).items():

@@ -65,7 +65,7 @@ class Job(Ranks):
         """Who holds each region of a tensor that lies on the parameter's mesh."""
         mesh = getattr(parameter, "device_mesh", None)
         if (key := (mesh, tuple(shape), tuple(placements))) not in self._holders:
-            self._holders[key] = holders = defaultdict(list)
+            holders = self._holders[key] = defaultdict[Region, list[int]](list)
             mesh_shape = () if mesh is None else tuple(mesh.shape)
             for rank, place in enumerate(self._coordinates.get(mesh, [()] * self.world_size)):
                 holders[region_at(*key[1:], mesh_shape, place)].append(rank)
@@ -106,11 +106,11 @@ class Job(Ranks):
     def _swap_plain_values(self, outgoing: Sequence[Any]) -> list[Any]:
         texts, group = list(map(pickle.dumps, outgoing)), self._host_group
         going, coming = (array.array("q", map(len, texts)) for _ in range(2))
-        lengths = [torch.frombuffer(own, dtype=torch.int64) for own in (coming, going)]
-        dist.all_to_all_single(*lengths, group=group)
+        numbers = functools.partial(torch.frombuffer, dtype=torch.int64)
+        dist.all_to_all_single(numbers(coming), numbers(going), group=group)
         received, sent = bytearray(sum(coming)), bytearray().join(texts)
-        buffers = [torch.frombuffer(own, dtype=torch.uint8) for own in (received, sent)]
-        dist.all_to_all_single(*buffers, list(coming), list(going), group=group)
+        target, source = (torch.frombuffer(own, dtype=torch.uint8) for own in (received, sent))
+        dist.all_to_all_single(target, source, list(coming), list(going), group=group)
         stream = io.BytesIO(received)
         return [pickle.load(stream) for _ in coming]
 

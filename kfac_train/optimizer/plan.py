@@ -300,7 +300,8 @@ class Plan:
     def __init__(self, layout: Layout, ranks: Ranks | None) -> None:
         """`ranks` train this model together, as replicas or with a shard each."""
         self.layout = layout
-        self.replicas, self.shards = (None, ranks) if isinstance(ranks, Job) else (ranks, None)
+        self.shards = ranks if isinstance(ranks, Job) else None
+        self.replicas = None if self.shards else ranks
         distributor = ReplicaDistributor(self.replicas) if self.replicas else Distributor()
         distributor = ShardDistributor(self.shards) if self.shards else distributor
         alike: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)

@@ -36,7 +36,7 @@ class _Block(NamedTuple):
 class _Leg(NamedTuple):
     """One end of a block's way: which of that end's tensors it is in, and where."""
 
-    index: int
+    tensor: int
     slices: Slices
     # All holders get results, but only one sends to the owner.
     is_source: bool
@@ -102,7 +102,8 @@ class ShardDistributor(Distributor):
         return self._routes[round, name]
 
     def _find_route(self, round: "Round", name: str) -> _Route:
-        held, forms = {}, []
+        held = {}
+        forms: list[Tensor] = []
         for key, matrix, shape in self._tensors(round.pieces if name else round.matrices, name):
             weight: Any = matrix.weight
             placements = getattr(weight, "placements", ())
@@ -114,7 +115,8 @@ class ShardDistributor(Distributor):
         to_owners: list[list[_Leg]] = [[] for _ in range(self.size)]
         to_holders: list[list[_Leg]] = [[] for _ in range(self.size)]
         known: dict[tuple[int, range], tuple[list[_Block], list[_Block]]] = {}
-        wholes, is_local = [], True
+        wholes: list[Tensor] = []
+        is_local = True
         for owner, share in enumerate(round.shares):
             for key, matrix, shape in self._tensors(share.pieces if name else share.matrices, name):
                 index, holders = held[id(key[0]), key[1]]
@@ -159,7 +161,7 @@ class ShardDistributor(Distributor):
                 ):
                     for end, own in zip(ends, legs):
                         end += [
-                            views[x.index][x.slices] for x in own if x.is_source or not to_owner
+                            views[x.tensor][x.slices] for x in own if x.is_source or not to_owner
                         ]
             sent, received = (in_shards, in_wholes) if to_owner else (in_wholes, in_shards)
             targets, sources = received[self.rank], sent[self.rank]

@@ -193,7 +193,9 @@ def alone(framework):
 def together(framework):
     for parallel, lr in RATES[framework].items():
         unbroken = run(framework, parallel, lr)
-        assert_close(unbroken, torch.load(f"{framework.__name__}-{lr}.pt"), rtol=0, atol=1e-4)
+        # TRL's loss hides the logits, which each rank estimates from a few of its own vectors.
+        close = {"rtol": 0, "atol": 1e-3 if framework is in_trl else 1e-4}
+        assert_close(unbroken, torch.load(f"{framework.__name__}-{lr}.pt"), **close)
         assert_close(run(framework, parallel, lr, resume=True), unbroken, rtol=0, atol=0)
         print(f"passed: {framework.__name__}, {parallel}")
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from kfac_train.curvature.capture.recorder import Recorder
 from kfac_train.curvature.capture.statistics import Place, Statistics
 from kfac_train.curvature.diagnostics import PhaseTimer
-from kfac_train.curvature.layers.kinds import Convolution, LayerKind
+from kfac_train.curvature.layers.kinds import LayerKind
 from kfac_train.curvature.layers.layer import Layer
 from kfac_train.curvature.shards import (
     Runs,
@@ -53,7 +53,8 @@ def part_of(layer: Layer, live: Any) -> Part | None:
     runs: list[Runs] = [(range(n),) for n in (*view.shape[:2], view.shape[2:].numel())]
     if not is_sharded(live) and live.shape == shape:
         return Part(runs[0], runs[1], runs[2], (rank,))
-    if not is_sharded(weight := live if is_sharded(live) else layer.weight):
+    weight: Any = live if is_sharded(live) else layer.weight
+    if not is_sharded(weight):
         return None
     mesh, placements = weight.device_mesh, list(weight.placements)
     # A plain shard is what is left once FSDP2 has gathered along the mesh's first axes.
@@ -198,16 +199,13 @@ class PartRecorder(Recorder):
     def fits(self, inputs: Tensor, grad: Tensor) -> bool:
         """Whether a module's input and output are of the same samples, with known features."""
         first, part = self._pieces[0], self.part
-        if isinstance(first.kind, Convolution) or type(first.kind).count_rows is not _COUNT_ROWS:
+        if type(first.kind).count_rows is not LayerKind.count_rows:  # As for a convolution.
             return len(part.peers) == 1
         outputs = length_of(part.outputs), sum(piece.outputs for piece in self._pieces)
         if first.is_embedding:
             return inputs.shape == grad.shape[:-1] and grad.shape[-1] in outputs
         is_known = inputs.shape[-1] in (length_of(part.inputs), first.inputs)
         return inputs.shape[:-1] == grad.shape[:-1] and is_known and grad.shape[-1] in outputs
-
-
-_COUNT_ROWS = LayerKind.count_rows
 
 
 class ShardRecorder(Recorder):

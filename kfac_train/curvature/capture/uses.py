@@ -74,7 +74,8 @@ def _shard_behind(tensor: Any) -> tuple[Tensor, Tensor] | None:
         return None
     found = []
     for leaf in _leaves_behind(tensor):
-        base = local(leaf if torch._C._is_alias_of(local(tensor), local(leaf)) else _base(tensor))
+        is_view = torch._C._is_alias_of(local(tensor), local(leaf))  # type: ignore[attr-defined]
+        base = local(leaf if is_view else _base(tensor))
         if leaf.ndim > 1 and base.shape == local(leaf).shape:
             found.append((leaf, base))
     return found[0] if len(found) == 1 else None
