@@ -55,7 +55,7 @@ def measure(runs: Runs, with_timing: bool) -> Result:
         "Tuned AdamW": score(runs, "adamw", adamw),
         "Tuned Muon": score(runs, "muon", muon),
         "Prodigy": score(runs, "prodigy"),
-        "Schedule-free": score(runs, "schedule_free"),
+        "Schedule-free": score(runs, "schedule_free", tuned_settings(runs, "schedule_free")),
         "Ours, no schedule": score(runs, "unscheduled"),
         "AdamW's defaults": score(runs, "default_adamw"),
         "Ours, AdamW's rate": score(runs, "at_rate", named),
@@ -113,7 +113,9 @@ def forgetting(runs: Runs) -> str:
     untrained = held_out_loss(runs.problem, train(runs.problem, untuned, 0, 0), "original")
     rows = [["Before fine-tuning", f"{runs.first_loss:.3f}", f"{untrained:.3f}"]]
     arms = [(f"Tuned {a}", a.lower(), tuned_settings(runs, a.lower()), 1.0) for a in RIVALS]
-    arms += [(f"Ours, {share:.0%} of the steps", "untuned", {}, share) for share in (1.0, *SHORTER)]
+    arms += [
+        (f"Ours, {share:.0%} of the steps", "untuned", {}, share) for share in (1.0, *SHORTER[:2])
+    ]
     for label, *run in arms:
         rows.append([label, *(str(score(runs, *run, split=s)) for s in ("test", "original"))])  # type: ignore[arg-type, misc]
     return table(["Pythia-14M", "Shakespeare", "Wikipedia"], rows)

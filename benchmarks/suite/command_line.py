@@ -1,4 +1,4 @@
-"""What the suite's two commands share: their options, and how they set up the process."""
+"""What the benchmarks' commands share: their options, and how they set up the process."""
 
 import argparse
 from collections.abc import Collection
@@ -17,7 +17,11 @@ def start(description: str | None, problems: Collection[str]) -> argparse.Namesp
     parser.add_argument("--no-timing", action="store_true")
     options = parser.parse_args()
     options.publishes = set(options.problems) == set(problems) and not options.no_timing
+    use_one_thread()
+    return options
+
+
+def use_one_thread() -> None:
     keep_freed_memory()
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
-    return options

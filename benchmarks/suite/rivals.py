@@ -56,10 +56,10 @@ def prodigy(model: nn.Module, steps: int) -> Optimizer:
     return scheduled(Prodigy(_trainable(model), lr=1.0, safeguard_warmup=True), steps)
 
 
-def schedule_free(model: nn.Module, steps: int) -> Optimizer:
+def schedule_free(model: nn.Module, steps: int, lr: float = 0.0025) -> Optimizer:
     from schedulefree import AdamWScheduleFree
 
-    return AdamWScheduleFree(_trainable(model), warmup_steps=round(WARMUP_SHARE * steps))
+    return AdamWScheduleFree(_trainable(model), lr, warmup_steps=round(WARMUP_SHARE * steps))
 
 
 def muon(

@@ -7,7 +7,7 @@ import subprocess
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from torch import nn
 from torch.optim import Optimizer
@@ -96,6 +96,16 @@ def best_settings(name: str, arm: str) -> dict[str, Any]:
     rows = map(json.loads, (RESULTS / f"{name}.jsonl").read_text().splitlines())
     trials = [row for row in rows if row["run"][0] == arm and "validation" in row["losses"]]
     return min(trials, key=lambda row: row["losses"]["validation"])["run"][1]  # type: ignore[no-any-return]
+
+
+class AnyRuns(Protocol):
+    """What searches and scores need of a problem's runs."""
+
+    problem: Problem
+
+    def losses(
+        self, arm: str, settings: dict[str, Any], seed: int, steps: int | None = None
+    ) -> dict[str, float]: ...
 
 
 class Runs:

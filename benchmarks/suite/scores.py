@@ -5,11 +5,11 @@ import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from benchmarks.suite.runs import Runs
+from benchmarks.suite.runs import AnyRuns
 
 SEEDS = (1, 2, 3)
 # The lengths of run that bracket a target, as shares of the full length, in the order tried.
-SHORTER, LONGER = (0.7, 0.45), (1.35, 1.8)
+SHORTER, LONGER = (0.7, 0.45, 0.3, 0.2), (1.35, 1.8)
 
 
 class Score(NamedTuple):
@@ -40,7 +40,7 @@ class Score(NamedTuple):
 
 
 def score(
-    runs: Runs,
+    runs: AnyRuns,
     arm: str,
     settings: dict[str, Any] | None = None,
     share: float = 1.0,
@@ -68,7 +68,7 @@ class Needed(NamedTuple):
         return Needed(self.share * cost, self.bound)
 
 
-def steps_to(runs: Runs, target: Score, seeds: Sequence[int] = SEEDS) -> Needed:
+def steps_to(runs: AnyRuns, target: Score, seeds: Sequence[int] = SEEDS) -> Needed:
     """Each length is a run of its own, with a whole schedule. The result is interpolated."""
 
     def gap(share: float) -> float:

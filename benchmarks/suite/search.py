@@ -3,7 +3,9 @@
 import math
 from typing import Any
 
-from benchmarks.suite.runs import Runs
+from torch import nn
+
+from benchmarks.suite.runs import AnyRuns
 
 ALTERNATIVES: dict[str, list[dict[str, Any]]] = {
     "adamw": [{"hold": 0.5}, {"momentum": 0.8}, {"beta2": 0.95}, {"weight_decay": 0.1}],
@@ -14,15 +16,19 @@ ALTERNATIVES: dict[str, list[dict[str, Any]]] = {
         {"hold": 0.5},
         {"momentum": 0.8},
         {"weight_decay": 0.1},
+        {"weight_decay": 0.5},
+        {"embedding": 10.0},
+        {"embedding": 30.0},
     ],
+    "schedule_free": [],
 }
 # Where runs are long, only these are tried.
-FEW_ALTERNATIVES = {"adamw": ALTERNATIVES["adamw"][:1], "muon": ALTERNATIVES["muon"][:2]}
+FEW_ALTERNATIVES = {arm: own[: 2 if arm == "muon" else 1] for arm, own in ALTERNATIVES.items()}
 MAX_DOUBLINGS = 12
 
 
 def tuned_settings(
-    runs: Runs,
+    runs: AnyRuns,
     arm: str,
     alternatives: list[dict[str, Any]] | None = None,
     start: dict[str, Any] | None = None,
@@ -44,6 +50,7 @@ def tuned_settings(
     best = best_rate({"lr": runs.problem.first_rate * (2 if arm == "muon" else 1)} | (start or {}))
     if alternatives is None:
         alternatives = (FEW_ALTERNATIVES if runs.problem.is_pretrained else ALTERNATIVES)[arm]
-    for change in alternatives:
+    has_tables = any(isinstance(m, nn.Embedding) for m in runs.problem.make_model().modules())
+    for change in [own for own in alternatives if has_tables or "embedding" not in own]:
         best = min(best, best | change, key=loss)
     return best_rate(best)

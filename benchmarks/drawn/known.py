@@ -1,0 +1,112 @@
+"""Problems that users are known to try first: small tables, a GAN and a SIREN.
+
+python -m benchmarks.drawn.known DATA
+"""
+
+import math
+import statistics
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from benchmarks.drawn.record import DrawnRuns, Record
+from benchmarks.suite.command_line import start
+from benchmarks.suite.images import cifar
+from benchmarks.suite.problem import MakeOptimizer, Problem, split_examples
+from benchmarks.suite.runs import untuned
+from benchmarks.suite.scores import SEEDS, score
+from kfac_train.comparison.report import table
+
+EPOCHS, BATCH, MODES, GAN_STEPS = 100, 32, 8, 1500
+
+
+def _mlp(inputs: int, outputs: int) -> nn.Module:
+    hidden = [nn.Linear(inputs, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU()]
+    return nn.Sequential(*hidden, nn.Linear(64, outputs))
+
+
+def small_table(name: str, data: Path) -> Problem:
+    from sklearn import datasets
+
+    x, y = map(torch.tensor, getattr(datasets, f"load_{name}")(return_X_y=True))
+    x = ((x - x.mean(0)) / x.std(0).clamp_min(1e-6)).float()
+    is_regression = y.is_floating_point()
+    y = ((y - y.mean()) / y.std()).float()[:, None] if is_regression else y
+    criterion = F.mse_loss if is_regression else F.cross_entropy
+    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
+    draw_batch, held_out = split_examples((x[order], y[order]), BATCH, len(x) // 5)
+    make_model = partial(_mlp, x.shape[1], 1 if is_regression else int(y.max()) + 1)
+    steps = EPOCHS * math.ceil(0.6 * len(x) / BATCH)
+    return Problem(make_model, draw_batch, lambda m, x, y: criterion(m(x), y), held_out, steps, "")
+
+
+class Siren(nn.Module):
+    """Sitzmann et al. (arXiv 2006.09661), with their first weights."""
+
+    def __init__(self, width: int = 64) -> None:
+        super().__init__()
+        sizes = [2, width, width, width, 3]
+        self.layers = nn.ModuleList(nn.Linear(*pair) for pair in zip(sizes, sizes[1:]))
+        for number, weight in enumerate(p for p in self.parameters() if p.ndim > 1):
+            bound = math.sqrt(6 / width) / 30 if number else 1 / 2
+            nn.init.uniform_(weight, -bound, bound)
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self.layers[:-1]:
+            x = torch.sin(30 * layer(x))
+        return self.layers[-1](x)
+
+
+def siren(data: Path) -> Problem:
+    """It fits one image in full batches, and is scored on that image."""
+    places = torch.cartesian_prod(*[torch.linspace(-1, 1, 32)] * 2)
+    batch = places, cifar(data, 32)[0][0].flatten(1).T / 2
+    held_out = {"validation": batch, "test": batch}
+    return Problem(Siren, lambda: batch, lambda m, x, y: F.mse_loss(m(x), y), held_out, 500, "")
+
+
+def modes_kept(make_optimizer: MakeOptimizer, seed: int) -> int:
+    """Of eight Gaussians on a ring, those within three deviations of 2% of the samples."""
+    torch.manual_seed(seed)
+    angles = torch.arange(MODES) * 2 * math.pi / MODES
+    centres, deviation = 2 * torch.stack([angles.cos(), angles.sin()], 1), 0.1
+    generator, critic = _mlp(8, 2), _mlp(2, 1)
+    of_generator, of_critic = (make_optimizer(net, GAN_STEPS) for net in (generator, critic))
+    for _ in range(GAN_STEPS):
+        real = centres[torch.randint(MODES, (128,))] + deviation * torch.randn(128, 2)
+        fake = generator(torch.randn(128, 8))
+        of_critic.zero_grad()
+        (F.softplus(-critic(real)) + F.softplus(critic(fake.detach()))).mean().backward()
+        of_critic.step()
+        of_generator.zero_grad()
+        F.softplus(-critic(fake)).mean().backward()
+        of_generator.step()
+    is_near = torch.cdist(generator(torch.randn(4000, 8)), centres) < 3 * deviation
+    return int((is_near.float().mean(0) > 0.02).sum())
+
+
+TABLES = ("wine", "breast_cancer", "diabetes", "digits")
+KNOWN = {name: partial(small_table, name) for name in TABLES} | {"siren": siren}
+GAN_ARMS: dict[str, MakeOptimizer] = {
+    "Ours": untuned,
+    "Adam, 1e-3": lambda net, _: torch.optim.Adam(net.parameters()),
+    "Adam, 2e-4 and β₁ 0.5": lambda net, _: torch.optim.Adam(net.parameters(), 2e-4, (0.5, 0.999)),
+}
+
+
+def main() -> None:
+    options, record, rows = start(__doc__, [*KNOWN, "gan"]), Record("known"), []
+    for name in filter(KNOWN.__contains__, options.problems):
+        runs = DrawnRuns(name, KNOWN[name](options.data), record)
+        rows.append([name, *(str(score(runs, arm)) for arm in ("untuned", "default_adamw"))])
+    print(table(["Held-out loss", "Ours", "AdamW's defaults"], rows))
+    for label, arm in GAN_ARMS.items() if "gan" in options.problems else ():
+        modes = [modes_kept(arm, seed) for seed in SEEDS]
+        print(f"{label}: the GAN keeps {statistics.fmean(modes):.1f} modes of {MODES}, {modes}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""From a seed to a problem: a task, an amount of data, a batch, a length and a second loss."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from benchmarks.drawn.dice import Dice
+from benchmarks.drawn.tasks import FAMILIES
+from benchmarks.suite.problem import Problem
+
+MIN_STEPS, MIN_EXAMPLES, HELD_OUT_VALUES = 100, 100, 3000
+
+
+def draw(seed: int, data: Path) -> tuple[Problem, Dice]:
+    dice = Dice(seed)
+    torch.manual_seed(seed)
+    family = dice.pick("family", "table", "table", "images", "text", *FAMILIES)
+    task = FAMILIES[family](dice, data)
+    batch = dice.pick("batch", *task.batches)
+    steps = int(dice.between("steps", MIN_STEPS, task.max_steps))
+    held_out = HELD_OUT_VALUES // (4 if task.targets[0].numel() > 10 else 1)
+    is_repeated = dice.pick("repeats", True, False)
+    epochs = dice.between("epochs", *((2, 300) if is_repeated else (0.2, 1)))
+    count = int(min(max(steps * batch / epochs, MIN_EXAMPLES), len(task.inputs) - 2 * held_out))
+    dice.choices["epochs"] = float(f"{steps * batch / count:.2g}")
+    second = dice.pick("second loss", "frozen net", "second head", *[None] * 8)
+    weight = dice.between("second weight", 1e-3, 0.3) if second else 0.0
+    loss_scale = dice.pick("loss scale", 1, 1, 1, 1, batch, 0.01)
+
+    def make_model() -> nn.Module:
+        model: Any = task.make_model()
+        if second == "frozen net":
+            layers = [nn.Linear(model.head.out_features, 16), nn.Tanh(), nn.Linear(16, 16)]
+            model.second = nn.Sequential(*layers).requires_grad_(False)
+        elif second:
+            model.second = nn.Linear(model.head.in_features, model.head.out_features)
+        return model
+
+    def draw_batch() -> tuple[Tensor, Tensor]:
+        index = torch.randint(count, (batch,))
+        inputs = task.inputs[index]
+        return task.augment(inputs) if task.augment else inputs, task.targets[index]
+
+    def loss(model: Any, inputs: Tensor, targets: Tensor) -> Tensor:
+        if not second:
+            return loss_scale * score(model, inputs, targets)
+        features = model.body(inputs)
+        outputs = model.head(features)
+        if second == "second head":
+            light = task.criterion(model.second(features), targets)
+        else:
+            wanted = (
+                targets if targets.is_floating_point() else F.one_hot(targets, outputs.size(-1))
+            )
+            light = F.mse_loss(model.second(outputs), model.second(wanted.float()))
+        return loss_scale * (task.criterion(outputs, targets) + weight * light)
+
+    def score(model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
+        return task.criterion(model(inputs), targets)
+
+    parts = {"validation": slice(-2 * held_out, -held_out), "test": slice(-held_out, None)}
+    splits = {name: (task.inputs[part], task.targets[part]) for name, part in parts.items()}
+    return Problem(make_model, draw_batch, loss, splits, steps, str(batch), score=score), dice
