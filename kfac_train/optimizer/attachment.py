@@ -18,6 +18,7 @@ from kfac_train.optimizer.guard import BufferGuard
 from kfac_train.optimizer.modules import as_one_module, find_models
 from kfac_train.optimizer.outputs import OutputMeter
 from kfac_train.optimizer.ranks import refuse_other_parallelism
+from kfac_train.optimizer.repeats import hashes_of
 
 Groups = Sequence[dict[str, Any]]
 
@@ -107,6 +108,7 @@ class Attachment:
         have_gradients = partial(_have_gradients, self.observer.recorder, self.own_layers)
         self.outputs = OutputMeter(self.model, self.observer.capture, have_gradients)
         self._remove_hooks = weakref.finalize(self, _close, weakref.ref(self.outputs))
+        self.observer.recorder.hash_inputs = hashes_of
         self.buffers = BufferGuard(self.model)
         # Whether the hooks are measuring the batch of the coming step.
         self.is_measuring = False

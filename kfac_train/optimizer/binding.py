@@ -224,7 +224,7 @@ class Binding:
             if refresh and number <= EARLY_REFRESHES[-1]:
                 shrink_moments(flats, shrink_first_outliers(flats[plan.first_round], norm))
             if refresh:
-                refresh.store_scales(flats, is_sound)
+                refresh.store_scales(flats, is_sound, inputs.loss_scale)
                 self.sizes.written_for = None
             if self.sizes.whole_model and is_refresh_due(number, self._settings.update_freq):
                 self._share_scales(states)
@@ -238,7 +238,8 @@ class Binding:
     def _start_refresh(self, plan: Plan, groups: Groups, states: States, number: int) -> Refresh:
         betas, whole = [float(group["betas"][0]) for group in groups], self.sizes.whole_model
         table, batches = table_of(self.layout, states), whole.ranks.world_size if whole else 1
-        return Refresh(plan, self.attachment, self.ranks, betas, number, table, batches)
+        left_out = self.sizes.whitening_left_out(table, number)
+        return Refresh(plan, self.attachment, self.ranks, betas, number, table, left_out, batches)
 
     def _run(
         self,

@@ -83,9 +83,9 @@ class Factor(ABC):
 
     @abstractmethod
     def root(
-        self, state: Tensors, of_core: Tensor, axis: int, is_off: Tensor | None, twice: bool
+        self, state: Tensors, of_core: Tensor, axis: int, left_out: Tensor | None, twice: bool
     ) -> Tensor:
-        """The root, or with `twice` its square. It whitens nothing where `is_off` is true.
+        """The root, or with `twice` its square. It is the identity where `left_out` is 1.
 
         `of_core` is the damped inverse fourth root of `state["factor"]`, where that is square.
         """
@@ -129,9 +129,13 @@ class DenseFactor(Factor):
         }
 
     def root(
-        self, state: Tensors, of_core: Tensor, axis: int, is_off: Tensor | None, twice: bool
+        self, state: Tensors, of_core: Tensor, axis: int, left_out: Tensor | None, twice: bool
     ) -> Tensor:
-        root = of_core if is_off is None else _identity_like(of_core).where(is_off, of_core)
+        root = (
+            of_core
+            if left_out is None
+            else of_core.lerp(_identity_like(of_core), left_out.to(of_core))
+        )
         return root.bmm(root) if twice else root
 
     def multiply(self, state: Tensors, x: Tensor, axis: int) -> Tensor:
@@ -195,12 +199,12 @@ class LowRankFactor(Factor):
         return {"basis": basis.to(sums.dtype), "factor": core.to(sums.dtype)}
 
     def root(
-        self, state: Tensors, of_core: Tensor, axis: int, is_off: Tensor | None, twice: bool
+        self, state: Tensors, of_core: Tensor, axis: int, left_out: Tensor | None, twice: bool
     ) -> Tensor:
         """The root is 1 + basis · change · basisᵀ, and this is the change."""
         change = of_core * (self._rest(state["factor"]) + DAMPING).pow(0.25)
         change = change.sub_(_identity_like(change))
-        change = change if is_off is None else change.masked_fill_(is_off, 0)
+        change = change if left_out is None else change.mul_(1 - left_out)
         return change.baddbmm(change, change, beta=2) if twice else change
 
     def multiply(self, state: Tensors, x: Tensor, axis: int) -> Tensor:
@@ -241,7 +245,7 @@ class DiagonalFactor(Factor):
         return {"factor": _averaged(old, fresh / fresh.mean(2, keepdim=True), is_known, decay)}
 
     def root(
-        self, state: Tensors, of_core: Tensor, axis: int, is_off: Tensor | None, twice: bool
+        self, state: Tensors, of_core: Tensor, axis: int, left_out: Tensor | None, twice: bool
     ) -> Tensor:
         root = (state["factor"] + DAMPING).pow(-0.5 if twice else -0.25)
         return root.mT if axis == 1 else root

@@ -4,7 +4,7 @@ import ctypes
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from kfac_train.curvature import batching
+from kfac_train.curvature.shards import local
 from kfac_train.optimizer.ranks import have_drifted
 from kfac_train.optimizer.tensors import Tensors, widest_dtype
 
@@ -125,6 +126,16 @@ def shrink_first_outliers(state: Tensors, norm: Tensor) -> Tensor:
     return ratio
 
 
+def _cause(names: Mapping[Tensor, str]) -> str:
+    for parameter, name in names.items():
+        if not local(parameter).isfinite().all():
+            return f"The weight {name!r} is itself not finite, so go back to a checkpoint."
+    return (
+        "The weights are finite. So the data holds NaN, or an operation of the model or the loss "
+        "overflows at these weights. torch.autograd.set_detect_anomaly(True) finds the operation."
+    )
+
+
 class SkipAlarm:
     """Warns of the first skipped step, and raises after many in a row.
 
@@ -135,7 +146,7 @@ class SkipAlarm:
         self._host: Tensor | None = None
         self._has_warned = False
 
-    def check(self, counts: Tensor) -> None:
+    def check(self, counts: Tensor, names: Mapping[Tensor, str]) -> None:
         if counts.is_meta:
             return
         if self._host is None:
@@ -157,9 +168,7 @@ class SkipAlarm:
         if in_a_row >= MAX_SKIPS_IN_A_ROW or by_scaler >= MAX_SCALER_SKIPS_IN_A_ROW:
             raise FloatingPointError(
                 f"the gradient was not finite in the last {max(in_a_row, by_scaler):.0f} steps, so "
-                "KFACOptimizer skipped them all and the model is not learning. The data may hold "
-                "NaN, or an operation of the model or the loss may overflow at the present "
-                "weights. torch.autograd.set_detect_anomaly(True) finds the operation."
+                "KFACOptimizer skipped them all and the model is not learning. " + _cause(names)
             )
         if in_a_row and not self._has_warned:
             self._has_warned = True

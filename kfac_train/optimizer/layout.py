@@ -9,7 +9,7 @@ from kfac_train.curvature.layers.layer import Layer
 from kfac_train.optimizer.attachment import Attachment, Groups, OptimizerSettings
 from kfac_train.optimizer.ladder import Ladder, Rung, is_table
 from kfac_train.optimizer.matrices import MatrixWeight
-from kfac_train.optimizer.step_size import StepSize
+from kfac_train.optimizer.step_size import Shapes, StepSize
 from kfac_train.optimizer.tensors import working_dtype
 
 
@@ -46,9 +46,15 @@ class Layout:
         # A batch reaches few of a table's rows, so tables do not count as weights to be learned.
         shared = sum(layer.weight.numel() for layer in firsts if not is_table(layer))
         frozen = sum(p.numel() for p in self._attachment.model.parameters() if not _is_trained(p))
-        is_mostly_frozen = frozen > self.weight_count
-        count = shared or self.weight_count
-        return StepSize(fan_ins, count, is_mostly_frozen, self.device, self.dtype)
+        largest = max(self._attachment.model.parameters(), key=Tensor.numel, default=torch.ones(1))
+        shapes = Shapes(
+            fan_ins,
+            are_embeddings=[layer.is_embedding for layer in firsts],
+            weight_count=shared or self.weight_count,
+            is_mostly_frozen=frozen > self.weight_count,
+            usual_fan_in=max(1, largest.shape[1:].numel()),
+        )
+        return StepSize(shapes, self.device, self.dtype)
 
     def rungs_of(self, choice: Sequence[Rung]) -> dict[Tensor, Rung]:
         return dict(zip(self.layers_of, choice))

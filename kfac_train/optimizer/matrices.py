@@ -23,8 +23,9 @@ PIECE_ENTRIES = NEURONS, SINGULAR_VECTORS, FACTORS
 class FactorSlot:
     """How one matrix's factors lie in its stretch of the state, which has `rows` × `columns`.
 
-    The first number is 1 for a matrix that gives the model's output. The rows follow from the
-    matrix's shape alone, so that ranks can shard the state of any rung alike.
+    The first two numbers say how much of the whitening is left out, from 0 to 1, for the layer's
+    outputs and for its inputs. The rows follow from the matrix's shape alone, so that ranks can
+    shard the state of any rung alike.
     """
 
     rows: int
@@ -34,7 +35,7 @@ class FactorSlot:
 
     @classmethod
     def of(cls, rule: Rule) -> "FactorSlot":
-        end, places = 1, []
+        end, places = 2, []
         for factor in rule.factors:
             own = []
             for name, shape in factor.shapes().items():

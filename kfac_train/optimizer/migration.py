@@ -106,9 +106,8 @@ def to_rung(old: MatrixWeight, new: MatrixWeight, state: Mapping[str, Any]) -> d
             continue
         entries = _blank(after, saved[NEURONS]) | {NEURONS: saved[NEURONS]}
         if FACTORS in saved and FACTORS in entries:
-            entries[FACTORS].view(after.count, -1)[:, 0] = saved[FACTORS].view(after.count, -1)[
-                :, 0
-            ]
+            left_out = saved[FACTORS].view(after.count, -1)[:, :2]
+            entries[FACTORS].view(after.count, -1)[:, :2] = left_out
             for axis in (1, 2):
                 own = _factor_views(before, saved, axis)
                 multiply = partial(before.rule.factor_on(axis).multiply, own, axis=1)

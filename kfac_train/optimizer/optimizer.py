@@ -1,5 +1,6 @@
 """K-FAC as a torch optimizer."""
 
+import dataclasses
 import math
 import sys
 import warnings
@@ -146,7 +147,7 @@ class KFACOptimizer(torch.optim.Optimizer):
             for parameter in layout.group_of:
                 states[parameter]["steps_taken"] = number + 1
             binding.arm_hooks(states, number + 1)
-            self._alarm.check(skips)
+            self._alarm.check(skips, binding.attachment.names)
         return loss
 
     def _refuse_unsupported(self, binding: Binding) -> None:
@@ -294,7 +295,7 @@ class KFACOptimizer(torch.optim.Optimizer):
         return binding.sizes.rate_in_use(self.param_groups, self.state, steps_taken(self.state))
 
     def report(self) -> OptimizerReport:
-        """The rate in use, and each layer's rule and cost."""
+        """The rate in use, what set it, and each layer's rule and cost."""
         binding = self._bind()
         group, rate = self.param_groups[0], f"{self.rate_in_use():.3g}"
         if schedule.is_named(group):
@@ -304,9 +305,14 @@ class KFACOptimizer(torch.optim.Optimizer):
         else:
             rate = "the rate will be chosen automatically"
         max_rows = self._settings.max_rows
-        return build_report(
+        report = build_report(
             binding.attachment, binding.layout, self.state, rate, max_rows, binding.shared_plan
         )
+        if all(map(schedule.is_named, self.param_groups)):
+            return report
+        number, names = steps_taken(self.state), binding.attachment.names
+        reasons = binding.sizes.explanation(self.state, number, names)
+        return dataclasses.replace(report, notes=(*reasons, *report.notes))
 
     def request_diagnostics(self) -> None:
         """Measure the coming step. Call it before the backward pass. It changes no result."""

@@ -12,7 +12,7 @@ from kfac_train.curvature.capture.statistics import Statistics
 from kfac_train.curvature.layers.layer import Layer
 from kfac_train.curvature.ranks import Ranks
 from kfac_train.curvature.stacks import stacked_sums
-from kfac_train.optimizer import scales
+from kfac_train.optimizer import repeats, scales
 from kfac_train.optimizer.attachment import Attachment
 from kfac_train.optimizer.factors import DAMPING, DiagonalFactor
 from kfac_train.optimizer.matrices import FACTORS
@@ -31,16 +31,14 @@ WEIGHTS = "weights"
 SMALLEST_TRACE = 1e-30
 
 
-def _where_off(bucket: Bucket, axis: int, factors: Tensor) -> Tensor | None:
-    """Which matrices are not to be whitened along this axis, if any could be so.
+def _left_out(bucket: Bucket, axis: int, factors: Tensor) -> Tensor | None:
+    """For each matrix, how much of the whitening along this axis is left out.
 
-    A head's G is the covariance of the model's errors. Whitening by it would turn the step away
-    from the largest errors. A diagonal G only evens out the counts of tokens, and is kept.
+    A diagonal factor only evens out the counts of tokens, and is always kept.
     """
-    is_diagonal = isinstance(bucket.rule.factor_on(axis), DiagonalFactor)
-    if axis != bucket.piece.axes[1] or is_diagonal or bucket.rule.kind == EMBEDDING:
+    if isinstance(bucket.rule.factor_on(axis), DiagonalFactor) or bucket.rule.kind == EMBEDDING:
         return None
-    return bucket.slots(factors)[:, :1, None] > 0
+    return bucket.slots(factors)[:, int(axis != bucket.piece.axes[1]), None, None]
 
 
 def make_roots(round: Round, factors: Tensor) -> None:
@@ -49,18 +47,18 @@ def make_roots(round: Round, factors: Tensor) -> None:
     for bucket in round.own.buckets:
         bucket.roots = []
         for axis in bucket.rule.whitened_axes:
-            is_off = _where_off(bucket, axis, factors)
+            left_out = _left_out(bucket, axis, factors)
             # A CPU can see that a root would be the identity, and leaves it out.
-            if is_off is None or not (batching.is_on_host(factors) and is_off.all()):
+            if left_out is None or not (batching.is_on_host(factors) and (left_out == 1).all()):
                 state = bucket.slot.views(bucket.slots(factors), axis)
-                sides.append((bucket, axis, bucket.rule.factor_on(axis), state, is_off))
+                sides.append((bucket, axis, bucket.rule.factor_on(axis), state, left_out))
     cores = [(own, state) for *_, own, state, _ in sides if not isinstance(own, DiagonalFactor)]
     matrices, dims = [state["factor"] for _, state in cores], [own.size for own, _ in cores]
     with true_float32():
         solved = iter(roots_of(matrices, dims, DAMPING, round.product_dtype))
-    for bucket, axis, factor, state, is_off in sides:
+    for bucket, axis, factor, state, left_out in sides:
         of_core = factors if isinstance(factor, DiagonalFactor) else next(solved)
-        root = factor.root(state, of_core, axis, is_off, twice=bucket.rule.kind == EMBEDDING)
+        root = factor.root(state, of_core, axis, left_out, twice=bucket.rule.kind == EMBEDDING)
         bucket.roots.append(Root(factor, axis, bucket.root_memory[axis].copy_(root)))
     round.keep_factors(factors)
 
@@ -95,9 +93,14 @@ class Refresh:
         betas: Sequence[float],
         number: int,
         old_scales: Tensor,
+        left_out: Tensor,
         batches: int = 1,
     ) -> None:
-        """The step's gradient may be of several `batches`, of which this optimizer saw only one."""
+        """The step's gradient may be of several `batches`, of which this optimizer saw only one.
+
+        `left_out` is how much of the whitening to leave out, from 0 to 1.
+        """
+        self._left_out = left_out
         self._plan, self._attachment, self._betas, self._number = plan, attachment, betas, number
         self._timer, self._old_scales, self._batches = (
             attachment.observer.timer,
@@ -129,15 +132,20 @@ class Refresh:
         if ranks and self._samples:
             output = self._samples.counted_once(output)
             count.copy_(self._samples.usual_count() / ranks.world_size)
-        sums = torch.cat([output, count, heads])
+        rank, world_size = (ranks.rank, ranks.world_size) if ranks else (0, 1)
+        hashes = [part for own in statistics for part in own.hashes]
+        examples = repeats.for_sum(hashes, rank, world_size, output)
+        sums = torch.cat([heads, output, count, examples])
         if ranks:
             with self._timer.phase("factors"):
                 ranks.sum_packed([] if self._samples else statistics)
                 sums = ranks.sum_numbers(sums).to(layout.device)
-        totals, heads = sums.split([len(output) + 1, len(heads)])
+        heads, totals, examples = sums.split([len(heads), len(output) + 1, len(examples)])
         *output, samples = totals * self._batches
-        is_head = heads > (ranks.world_size if ranks else 1) / 2
-        return scales.Batch(Output(*output), samples, is_head.to(layout.dtype))
+        examples, sketches = repeats.gathered(examples)
+        is_head = (heads > world_size / 2).to(layout.dtype)
+        examples, losses = examples * self._batches, world_size * self._batches
+        return scales.Batch(Output(*output), samples, is_head, examples, sketches, losses)
 
     def before(self, round: Round, state: Tensors, own: Tensors) -> Sequence[str]:
         share, weights = round.own, None
@@ -184,7 +192,10 @@ class Refresh:
         traces = torch.stack([side.traces(own) for side, own in zip(layer.sides, sums)])
         has_samples = ((traces > SMALLEST_TRACE) & (traces < torch.inf)).all(0)
         new = slots.clone()
-        new[:, 0] = is_head
+        # A head's G is the covariance of the model's errors. Whitening by it would turn the step
+        # away from the largest errors.
+        left_out = self._left_out.to(new)
+        new[:, 0], new[:, 1] = is_head.maximum(left_out), left_out
         for index, axis in enumerate(bucket.piece.axes):
             batch, probe = sums[index], None
             if statistics[0].probes[index] is not None:
@@ -231,7 +242,9 @@ class Refresh:
                 means[:, 1:] *= share.parts_of_weights[:, None]
             self._measured[share.weight_positions] = means.to(self._measured)
 
-    def store_scales(self, flats: Sequence[Tensors], is_sound: Tensor) -> None:
+    def store_scales(
+        self, flats: Sequence[Tensors], is_sound: Tensor, loss_scale: Tensor | None
+    ) -> None:
         """Each weight's measurements come from its owner, and the other ranks add zeros."""
         plan, measured = self._plan, self._measured
         for distributor in dict.fromkeys(round.distributor for round in self._rounds):
@@ -239,11 +252,16 @@ class Refresh:
             if distributor.size > 1:
                 measured[torch.cat(own)] = distributor.summed(measured[torch.cat(own)])
         absent = [weight.grad is None for weight in plan.layout.layers_of]
-        is_skipped = to_device(absent, measured.device, torch.bool) | (is_sound == 0)
+        is_absent = to_device(absent, measured.device, torch.bool)
         if plan.shards:  # A rank whose experts were all idle may have no gradient for them.
-            is_skipped = plan.shards.gathered(is_skipped.float()).all(0).to(measured.device)
-        columns = scales.Measured(*measured.unbind(1))
-        table = scales.updated(self._old_scales, columns, self._batch, is_skipped)
+            is_absent = plan.shards.gathered(is_absent.float()).all(0).to(measured.device)
+        kept, batch, old = flats[plan.first_round][repeats.SKETCH], self._batch, self._old_scales
+        sketch = repeats.merged(kept.to(measured.device), batch.sketch)
+        kept.copy_(sketch.to(kept.device).where(is_sound.to(kept.device) > 0, kept))
+        columns, share = scales.Measured(*measured.unbind(1)), repeats.share_of_data(sketch)
+        scale = 1.0 if loss_scale is None else loss_scale.to(old).view(())
+        table = scales.updated(old, columns, batch, is_absent, share, scale, self._number)
+        table = table.where(is_sound.to(old.device) > 0, old)
         for round, state in zip(plan.rounds, flats):
             if round.shares:
                 state[SCALES].copy_(table[round.positions].flatten())

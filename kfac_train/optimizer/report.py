@@ -5,6 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from kfac_train.curvature.layers.layer import Layer
 from kfac_train.curvature.report import Report, Treatment, describe_layers
 from kfac_train.curvature.shards import is_sharded, local, own_region, shape_of
@@ -14,6 +16,7 @@ from kfac_train.optimizer.job import shard_count
 from kfac_train.optimizer.layout import Layout
 from kfac_train.optimizer.matrices import FACTORS, MatrixWeight
 from kfac_train.optimizer.plan import Plan, flops_of_weight, root_bytes
+from kfac_train.optimizer.repeats import SKETCH_SIZE
 from kfac_train.optimizer.state import Entry, States, chosen_rung, entries_of
 from kfac_train.optimizer.tensors import row_placements
 
@@ -99,6 +102,7 @@ def build_report(
             sizes[name.startswith(FACTORS)] += _own_numel(parameter, entry) * entry.dtype.itemsize
         if matrix and not plan:  # Until there are owners, each rank is given an even share.
             sizes[True] += root_bytes(matrix) // shard_count(parameter)
+    sizes[False] += SKETCH_SIZE * torch.float32.itemsize
     if plan:
         sizes[True] += sum(round.owner_bytes() for round in plan.rounds if round.shares)
 

@@ -1,7 +1,8 @@
 """The few numbers about each matrix from which its step is sized.
 
 They are measured at refreshes, and are used from the next step on. So no direction has to be kept
-while the others are computed.
+while the others are computed. None depends on the scale of the loss, and a reading that is not
+finite is left out.
 """
 
 import math
@@ -9,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from kfac_train.curvature import batching
 from kfac_train.curvature.factors import cosine_basis
@@ -17,12 +19,20 @@ from kfac_train.optimizer.tensors import to_unit_norm, working_dtype
 
 SCALES = "scales"
 POWER_ITERATIONS = 4
-# The weights of the past in three running averages.
-SENSITIVITY_DECAY, PERSISTENCE_DECAY, TARGETS_DECAY = 0.3, 0.6, 0.6
+# The rank of a matrix is judged by at most this many of its rows. A squared singular value under
+# this share of the mean adds no rank.
+RANK_ROWS, NEGLIGIBLE = 512, 1e-4
+# The weight of the past in each running average.
+MEMORY = 0.5
 # The first gradients of any run agree, which says nothing about the length of the steps.
-PERSISTENCE_START = 20
+FIRST_STEPS = 20
 # A larger matrix's persistence is measured on evenly spaced rows with about this many entries.
 PERSISTENCE_ENTRIES = 1 << 18
+# The steps are too short while gradients agree by more than this cosine, unless less than this
+# share of the first error is left. Gradients also agree where a model only grows more certain.
+PERSISTENT, FITTED = 0.3, 0.15
+# The first error is the least up to this step, so that a few bad batches cannot set it.
+FIRST_ERROR_STEP = 4
 
 
 class Scales(NamedTuple):
@@ -38,10 +48,33 @@ class Scales(NamedTuple):
     persistence: Tensor
     # 1 if the layer gives the model's output, and otherwise 0.
     is_head: Tensor
-    # The last two are the same for all weights. One is the variance of the model's output.
+    # The rest are the same for all weights, and `of_model` makes each a single number.
     output_variance: Tensor
-    # The other is how many of the output's values the loss reaches in a step.
+    # How many of the output's values the loss reaches in a step.
     targets: Tensor
+    # The part of the output's variance that it began with, or gained while much error was left.
+    needed_variance: Tensor
+    # The error is Σ |g|, with g the gradient at the output.
+    first_error: Tensor
+    error: Tensor
+    # The share of the data set that a step sees, or 0 if the data does not seem to repeat.
+    data_share: Tensor
+
+    @classmethod
+    def of_model(cls, table: Tensor) -> "Scales":
+        """From a row for each weight. A weight that has just joined has a row of zeros."""
+        return cls(*table[:, :OWN_COUNT].unbind(1), *table[:, OWN_COUNT:].amax(0).unbind())
+
+    def error_left(self) -> Tensor:
+        return (self.error / self.first_error).where(self.first_error > 0, 1)
+
+    def shortfall(self) -> Tensor:
+        """It is above 0 while the steps are too short."""
+        excess = (self.persistence.mean() - PERSISTENT).clamp_min(0)
+        return excess.where(self.error_left() > FITTED, 0)
+
+
+SCALE_COUNT, OWN_COUNT = len(Scales._fields), Scales._fields.index("output_variance")
 
 
 class Batch(NamedTuple):
@@ -52,6 +85,11 @@ class Batch(NamedTuple):
     samples: Tensor
     # One for each of the optimizer's matrices.
     is_head: Tensor
+    # How many examples the model was given, and their sketch.
+    examples: Tensor
+    sketch: Tensor
+    # Each rank's loss is a mean of its own, so their summed error is this many times too large.
+    ranks: int
 
 
 class Measured(NamedTuple):
@@ -65,33 +103,53 @@ class Measured(NamedTuple):
     spectral_size: Tensor
 
 
-SCALE_COUNT = len(Scales._fields)
-
-
 def may_lack_sizes(scales: Tensor) -> bool:
     """Only a CPU can tell without a wait. On a card the sizes are measured again, and not used."""
     sizes = Scales(*scales.unbind(1)).spectral_size
     return not (batching.is_on_host(sizes) and bool((sizes > 0).all()))
 
 
+def _has_low_rank(matrices: Tensor) -> Tensor:
+    """Whether over a third of the singular values are negligible."""
+    wide = matrices if matrices.shape[1] <= matrices.shape[2] else matrices.mT
+    rows = wide[:, :RANK_ROWS, :: math.ceil(wide.shape[2] / (4 * RANK_ROWS))]
+    rows = F.normalize(rows.to(working_dtype(rows.dtype)), dim=2)
+    with batching.true_float32():
+        cosines = rows.bmm(rows.mT)
+        # A row of zeros, as pruning leaves, counts as a row of its own.
+        cosines.diagonal(dim1=1, dim2=2).fill_(1 + NEGLIGIBLE)
+        identity = torch.eye(cosines.shape[1], dtype=rows.dtype, device=rows.device)
+        lower = torch.linalg.cholesky_ex(cosines).L
+        inverse = torch.linalg.solve_triangular(lower, identity, upper=False)
+    # This is the mean of NEGLIGIBLE / (NEGLIGIBLE + λ) over the eigenvalues λ of the cosines.
+    return ~(NEGLIGIBLE * inverse.square().sum(2).mean(1) < 1 / 3)
+
+
 def sizes_of(matrices: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean square of each matrix, and its spectral size, by power iteration."""
+    """The mean square of each matrix, and its spectral size, by power iteration.
+
+    The spectral size shows training, which adds a few large singular values to a full spectrum.
+    An offset of all entries and a low rank have other causes, so neither counts.
+    """
     count, rows, columns = matrices.shape
     norms = torch.linalg.vector_norm(matrices, dim=2).to(working_dtype(matrices.dtype))
     squares = norms.square().mean(1) / columns
+    sizes = squares.sqrt().clamp_min(1e-30)
+    has_low_rank = _has_low_rank(matrices := matrices / sizes.view(-1, 1, 1).to(matrices.dtype))
+    matrices -= matrices.mean((1, 2), keepdim=True)
     vectors = cosine_basis(columns, min(columns, 16), squares).T.to(matrices.dtype)
     vectors = vectors.repeat(count, 1, 1)
     for _ in range(POWER_ITERATIONS):
         vectors = matrices.bmm(vectors.mT).mT.bmm(matrices)
         norms = torch.linalg.vector_norm(vectors, dim=2, keepdim=True).clamp_min(1e-30)
         vectors = vectors / norms
-    top = norms.amax((1, 2)).to(squares.dtype).sqrt()
-    return squares, top / (math.sqrt(rows) + math.sqrt(columns))
+    peaks = norms.amax((1, 2)).to(squares.dtype).sqrt() / (math.sqrt(rows) + math.sqrt(columns))
+    return squares, sizes * peaks.masked_fill(has_low_rank, 1)
 
 
 def persistence_of(look_ahead: Tensor, gradient: Tensor, beta: float, step: int) -> Tensor:
     """Nesterov's look-ahead is (1 − β²) times the gradient, and β² times the earlier momentum."""
-    if step < PERSISTENCE_START:
+    if step < FIRST_STEPS:
         return gradient.new_zeros(len(gradient), dtype=working_dtype(gradient.dtype))
     stride = math.ceil(gradient[0].numel() / PERSISTENCE_ENTRIES) | 1
     look_ahead, gradient = look_ahead[:, ::stride], gradient[:, ::stride]
@@ -100,42 +158,76 @@ def persistence_of(look_ahead: Tensor, gradient: Tensor, beta: float, step: int)
     return products.to(working_dtype(products.dtype)).sum(1)
 
 
-def _with_sizes(before: Scales, measured: Measured) -> Scales:
+def _latest(past: Tensor, fresh: Tensor) -> Tensor:
+    return fresh.where((fresh > 0) & (fresh < math.inf), past)
+
+
+def _averaged(past: Tensor, fresh: Tensor) -> Tensor:
+    fresh = _latest(past, fresh)
+    return fresh.lerp(past, MEMORY).where(past > 0, fresh)
+
+
+def _with_weights(before: Scales, measured: Measured, batch: Batch) -> Scales:
     """A weight keeps the first sizes that were measured."""
-    is_kept = before.spectral_size > 0
+    is_new = (before.spectral_size == 0) & (measured.mean_square < math.inf)
+    # A cosine that underflow has spoilt may be anything.
+    persistence = measured.persistence.nan_to_num(0).clamp(-1, 1)
     return before._replace(
-        first_rms=before.first_rms.where(is_kept, measured.mean_square.sqrt()),
+        first_rms=measured.mean_square.sqrt().where(is_new, before.first_rms),
         # Even a matrix of zeros must count as measured.
-        spectral_size=before.spectral_size.where(is_kept, measured.spectral_size.clamp_min(1e-30)),
+        spectral_size=measured.spectral_size.clamp_min(1e-30).where(is_new, before.spectral_size),
+        # G is divided by the squared gradient at the output, so the scale of the loss cancels.
+        sensitivity=_averaged(before.sensitivity, measured.movement / batch.output.energy),
+        persistence=persistence.lerp(before.persistence, MEMORY),
+        is_head=batch.is_head,
     )
 
 
-def updated(old: Tensor, measured: Measured, batch: Batch, is_skipped: Tensor) -> Tensor:
+def _with_output(before: Scales, batch: Batch, loss_scale: Tensor | float, step: int) -> Scales:
+    energy, weighted_variance, magnitude = batch.output
+    fresh, first = magnitude / (loss_scale * batch.ranks), before.first_error
+    first = _latest(first, fresh.minimum(first).where(first > 0, fresh)).where(
+        (first == 0) | (step <= FIRST_ERROR_STEP), first
+    )
+    # If the gradient were ±c at n values and zero at the rest, this would be n.
+    targets = (magnitude / energy.sqrt()).square().where(first > 0, batch.samples)
+    new = before._replace(
+        output_variance=_latest(before.output_variance, weighted_variance / energy),
+        targets=_averaged(before.targets, targets),
+        first_error=first,
+        error=fresh.fmin(first).lerp(before.error, MEMORY).where(before.first_error > 0, first),
+    )
+    new = new._replace(error=new.error.minimum(first))
+    is_short = (new.persistence.mean() > 0) & (fresh.fmin(new.error) > FITTED * first)
+    may_grow = is_short | (before.needed_variance == 0)
+    variance = new.output_variance.clamp_min(1).where(new.output_variance > 0, 0)
+    needed = variance.where(may_grow, variance.minimum(before.needed_variance))
+    return new._replace(needed_variance=needed)
+
+
+def updated(
+    old: Tensor,
+    measured: Measured,
+    batch: Batch,
+    is_absent: Tensor,
+    example_share: Tensor,
+    loss_scale: Tensor | float,
+    step: int,
+) -> Tensor:
     """The scales of all weights after a refresh, shaped (weights, SCALE_COUNT) as `old` is.
 
-    `is_skipped` is true for each weight that had no gradient, and for all in a skipped step.
+    `is_absent` is true for each weight that had no gradient. `example_share` is one example's share
+    of the data set, and `loss_scale` is a `GradScaler`'s.
     """
-    before = _with_sizes(Scales(*old.unbind(1)), measured)
-    energy, weighted_variance, magnitude = (own.to(old) for own in batch.output)
-    # G is divided by the squared gradient at the output, so the scale of the loss cancels.
-    sensitivity = (measured.movement / energy).where(energy > 0, 0)
-    # If the gradient were ±c at n values and zero at the rest, this would be n.
-    targets = (magnitude / energy.sqrt()).square().where(energy > 0, batch.samples.to(old))
-
-    def averaged(past: Tensor, fresh: Tensor, decay: float) -> Tensor:
-        return fresh.lerp(past, decay).where(past > 0, fresh)
-
-    new = before._replace(
-        sensitivity=averaged(before.sensitivity, sensitivity, SENSITIVITY_DECAY),
-        persistence=measured.persistence.lerp(before.persistence, PERSISTENCE_DECAY),
-        is_head=batch.is_head.to(old),
-        output_variance=(weighted_variance / energy).where(energy > 0, 0).expand(len(old)),
-        targets=averaged(before.targets, targets, TARGETS_DECAY),
-    )
-    stacked = torch.stack(list(new), 1)
-    return stacked.where(stacked.isfinite().all(1, keepdim=True) & ~is_skipped[:, None], old)
+    before = Scales.of_model(old)
+    own = torch.stack(_with_weights(before, measured, batch)[:OWN_COUNT], 1)
+    own = own.where(own.isfinite().all(1, keepdim=True) & ~is_absent[:, None], old[:, :OWN_COUNT])
+    new = _with_output(Scales(*own.unbind(1), *before[OWN_COUNT:]), batch, loss_scale, step)
+    new = new._replace(data_share=(batch.examples * example_share).to(old))
+    return torch.cat([own, torch.stack(new[OWN_COUNT:]).expand(len(old), -1)], 1)
 
 
 def from_version_3(saved: Tensor) -> Tensor:
-    """A weight's scales, from those in a state of that version."""
-    return saved
+    """That version had the first seven. The output's variance then counts as needed."""
+    scales = Scales(*F.pad(saved, (0, SCALE_COUNT - len(saved))).unbind())
+    return torch.stack(list(scales._replace(needed_variance=scales.output_variance.clamp_min(1))))

@@ -5,7 +5,7 @@ the device in one small tensor. The lengths change at refreshes, and stay on the
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from kfac_train.curvature.batching import to_device
 from kfac_train.curvature.ranks import Ranks
 from kfac_train.optimizer import schedule
 from kfac_train.optimizer.attachment import Groups, OptimizerSettings
+from kfac_train.optimizer.explanation import explain
 from kfac_train.optimizer.layout import Layout
 from kfac_train.optimizer.plan import Plan
 from kfac_train.optimizer.scales import SCALE_COUNT, SCALES
@@ -68,18 +69,18 @@ class WholeModel:
     """The scales of all matrices of a model of which each rank's optimizer steps a part."""
 
     def __init__(self, ranks: Ranks, layout: Layout, own: Layout) -> None:
-        self.ranks, self._layout = ranks, layout
+        self.ranks, self.layout = ranks, layout
         positions = [layout.position[weight] for weight in own.layers_of]
         self._own = to_device(positions, layout.device, torch.long)
-        self._table = table_of(layout, {})
+        self.table = table_of(layout, {})
 
     def share(self, table: Tensor) -> None:
         """Every rank must call it."""
-        blank = torch.zeros_like(self._table)
-        self._table = self.ranks.sum_numbers(blank.index_copy_(0, self._own, table.to(blank)))
+        blank = torch.zeros_like(self.table)
+        self.table = self.ranks.sum_numbers(blank.index_copy_(0, self._own, table.to(blank)))
 
     def automatic(self, run_length: float) -> PeakStep:
-        lengths, decays, vectors = self._layout.step_size.automatic(self._table, run_length)
+        lengths, decays, vectors = self.layout.step_size.automatic(self.table, run_length)
         return PeakStep(lengths[self._own], decays[self._own], vectors.median())
 
 
@@ -186,6 +187,22 @@ class Sizes:
                 share = round.own
                 own = lengths[share.positions].to(share.device)
                 torch.mul(own, share.root_widths, out=share.neuron_lengths)
+
+    def whitening_left_out(self, table: Tensor, number: int) -> Tensor:
+        layout, run_length = self._layout, schedule.run_length(number, self.settings.total_steps)
+        if self.whole_model:
+            layout, table = self.whole_model.layout, self.whole_model.table
+        return layout.step_size.whitening_left_out(table, run_length)
+
+    def explanation(self, states: States, number: int, names: Mapping[Tensor, str]) -> list[str]:
+        layout, table = self._layout, table_of(self._layout, states)
+        if self.whole_model:
+            layout, table = self.whole_model.layout, self.whole_model.table
+        run_length = schedule.run_length(
+            self._last_refresh_before(number), self.settings.total_steps
+        )
+        own = [names.get(weight, "another rank's weight") for weight in layout.layers_of]
+        return explain(layout.step_size, table, run_length, own)
 
     def rate_in_use(self, groups: Groups, states: States, number: int) -> float:
         layout, groups = self._layout, [schedule.noted(group, number) for group in groups]

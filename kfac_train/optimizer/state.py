@@ -12,6 +12,7 @@ from kfac_train.optimizer.guard import LARGEST_NORM, SKIP_COUNTS, SKIPS
 from kfac_train.optimizer.ladder import Rung
 from kfac_train.optimizer.layout import Layout
 from kfac_train.optimizer.matrices import MatrixWeight
+from kfac_train.optimizer.repeats import SKETCH, SKETCH_SIZE
 from kfac_train.optimizer.scales import SCALE_COUNT, SCALES
 from kfac_train.optimizer.tensors import as_sharded, working_dtype
 
@@ -52,6 +53,7 @@ def entries_of(parameter: Tensor, matrix: MatrixWeight | None, is_first: bool) -
     if is_first:
         entries[SKIPS] = Entry(torch.Size([SKIP_COUNTS]), torch.float32)
         entries[LARGEST_NORM] = Entry(torch.Size(), dtype.to_real())
+        entries[SKETCH] = Entry(torch.Size([SKETCH_SIZE]), torch.float32)
     return entries
 
 

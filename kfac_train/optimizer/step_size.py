@@ -2,7 +2,8 @@
 
 K-FAC's factors say how far a step moves the model's output. Every layer steps by one fraction of
 its own reference size. That fraction is the largest at which the layers together move the output by
-no more than a fixed amount, up to a ceiling. docs/method.md gives the formulas.
+no more than a fixed amount, between a floor and a ceiling. docs/method.md gives the formulas, the
+reasons, and the invariants that every change must keep.
 """
 
 from collections.abc import Sequence
@@ -12,33 +13,57 @@ import torch
 from torch import Tensor
 
 from kfac_train.curvature.batching import to_device
-from kfac_train.optimizer.scales import Scales
+from kfac_train.optimizer.scales import FITTED, PERSISTENT, Scales
 
 # The benchmarks key their stored runs by it. Raise it when results change by more than rounding.
-RULE_VERSION = 1
+RULE_VERSION = 2
+# No matrix's length is above this share of its reference, whatever has been measured.
+MAX_FRACTION = 0.5
 # The movement of the output and the ceiling of the fraction, in a run of the usual length. A longer
-# run takes shorter steps, by these powers of its length.
-USUAL_STEPS = 300
-OUTPUT_MOVEMENT, MOVEMENT_POWER = 0.1, 0.25
-MAX_FRACTION, CEILING_POWER = 0.06, 0.4
-# Logits spread about this far. A wider output may move further, and needs its weights to grow.
+# run takes shorter steps, by this power of its length.
+OUTPUT_MOVEMENT, CEILING = 0.1, 0.06
+USUAL_STEPS, LENGTH_POWER = 300, 1 / 3
+# No single measurement shortens all the steps by more than the first factor, or lengthens them by
+# more than the second.
+MAX_CUT, MAX_GAIN = 16.0, 4.0
+# A layer that would move the output this many times as far as the median layer is cut on its own.
+OUTLIER = 6.0
+# Logits spread about this far. An output that needs to be wider may move further.
 USUAL_SPREAD = 3.0
-# Targets are the values of the output that the loss reaches. A run with more of them for each
-# weight than this takes longer steps, by a power of the ratio and within these bounds.
-USUAL_TARGETS_PER_WEIGHT, TARGETS_POWER, TARGETS_GAIN = 1.5, 0.25, (0.6, 4.0)
-# A trained model's output may move less far than a new one's, by these factors.
-NEW_HEAD_CAUTION, MAX_CAUTION = 1.25, 2.5
-# While successive gradients agree by more than this cosine, the steps are too short, and grow.
-PERSISTENCE_THRESHOLD, PERSISTENCE_GAIN = 0.3, 4.0
-# The fraction until a refresh has measured anything.
-FIRST_FRACTION = 0.001
-# Vectors take AdamW's step at this many times the median matrix's length.
-VECTOR_RATE = 3.0
-# Where no weight decay is given, a new matrix shrinks in each step by a multiple of the fraction.
-# The multiple is the first of these over the targets for each weight, and at most the second.
-DECAY, MAX_DECAY = 0.06, 0.07
-# The length of the vectors' steps where no matrix is trained. It is AdamW's default rate.
-LONE_VECTOR_LENGTH = 1e-3
+# A random matrix has a peak of 1. One with the first of these is trained, and none counts as higher
+# than the second.
+TRAINED_PEAK, MAX_PEAK = 1.3, 4.0
+# A trained layer's reference falls by this power of the model's peak, and a trained output may move
+# less far by this factor.
+CAUTION = 2.5
+# At steps as long as their references, the adapters that start at zero move the output this far.
+ADAPTER_MOVEMENT = 4.0
+# A run with more targets for each weight than the first number takes longer steps, by the fourth
+# root of the ratio. One with fewer takes shorter steps, down to the second.
+USUAL_TARGETS, MIN_GAIN = 1.5, 0.6
+# Vectors step at this many times the median matrix's length, and embeddings at this many ceilings.
+VECTOR_RATE, EMBEDDING_RATE = 3.0, 2.0
+# A new matrix shrinks in each step by a multiple of the fraction. It is the first of these with the
+# usual targets, and at most the second. A wide matrix takes at least the first.
+DECAY, MAX_DECAY, WIDE = 0.04, 0.07, 768
+# Repeats count from this many epochs on, where a weight has fewer distinct targets than the second.
+HARMLESS_EPOCHS, SCARCE_TARGETS = 2.0, 0.4
+# The multiple for a model that is learning its data by heart, and the variance of its logits.
+REPEAT_DECAY, CERTAIN_VARIANCE = 0.4, 1.5
+# Over a whole run at the peak, decay takes no more than this many e-folds from a weight.
+MAX_FORGETTING = 10.0
+
+
+class Shapes(NamedTuple):
+    """What the rule knows of a model before any batch."""
+
+    # One for each matrix. An embedding's width stands for its fan-in.
+    fan_ins: Sequence[int]
+    are_embeddings: Sequence[bool]
+    weight_count: int
+    is_mostly_frozen: bool
+    # That of the model's largest parameter, which is 1 for a vector.
+    usual_fan_in: int
 
 
 class PeakStep(NamedTuple):
@@ -51,61 +76,154 @@ class PeakStep(NamedTuple):
     vector_lengths: Tensor
 
 
+class Start(NamedTuple):
+    """What the first weights say."""
+
+    references: Tensor
+    # From 0 for new to 1 for trained: the model, each matrix in it, and what gives the output.
+    model: Tensor
+    layers: Tensor
+    output: Tensor
+    # Which matrices are embeddings and no more.
+    is_lookup: Tensor
+
+
+class Data(NamedTuple):
+    """What the run's length and its batches say."""
+
+    targets_per_weight: Tensor
+    epochs: Tensor
+    # 0 on fresh or plentiful data. It grows with the epochs.
+    repeats: Tensor
+
+
+class Fraction(NamedTuple):
+    """What the output's movement says."""
+
+    shared: Tensor
+    floor: Tensor
+    ceiling: Tensor
+    # For each matrix, a factor of at most 1.
+    cuts: Tensor
+
+
+def _usual_size(fan_in: int) -> float:
+    """About the root mean square at which torch starts a matrix."""
+    return float(0.5 * fan_in**-0.5)
+
+
+def _shortness(run_length: float) -> float:
+    return float((USUAL_STEPS / run_length) ** LENGTH_POWER)
+
+
+def _how_trained(peak: Tensor) -> Tensor:
+    return ((peak - 1) / (TRAINED_PEAK - 1)).clamp(0, 1)
+
+
+def _spread(scales: Scales) -> Tensor:
+    return (scales.needed_variance.sqrt() / USUAL_SPREAD).clamp_min(1)
+
+
+def fraction_of(scales: Scales, start: Start, run_length: float) -> Fraction:
+    shortness, spread, caution = _shortness(run_length), _spread(scales), CAUTION**start.output
+    allowed = OUTPUT_MOVEMENT * shortness * spread / caution
+    ceiling = CEILING * shortness * spread ** (1 / 3)
+    movements = start.references * scales.sensitivity.sqrt()
+    cuts = ((OUTLIER * movements.median()).maximum(allowed / ceiling) / movements).clamp_max(1)
+    movement = torch.linalg.vector_norm((movements * cuts).masked_fill(start.is_lookup, 0))
+    floor = CEILING * shortness / MAX_CUT / caution
+    return Fraction((allowed / movement).clamp(floor, ceiling), floor, ceiling, cuts)
+
+
+def gain_of(scales: Scales, start: Start, data: Data) -> Tensor:
+    """Many targets make the gradient less noisy, and repeats make progress less worth having."""
+    of_targets = (data.targets_per_weight / USUAL_TARGETS).pow(0.25).clamp(MIN_GAIN, MAX_GAIN)
+    boost = MAX_GAIN ** (scales.shortfall() / PERSISTENT).clamp_max(1)
+    # A trained model cannot be held back by decay, which would only wear it away.
+    slowing = (1 + data.repeats) ** (-0.75 * start.model)
+    slowing = slowing * scales.error_left() ** (data.repeats / (1 + data.repeats) / 2)
+    return of_targets * boost * slowing.clamp_min(1 / MAX_CUT)
+
+
+def memorising(scales: Scales, data: Data) -> Tensor:
+    """From 0 to 1, how far the model seems to be learning its data by heart.
+
+    The data repeats, the error has fallen, the output is as wide as confident logits, and yet the
+    batches' gradients have little in common.
+    """
+    repeats = (REPEAT_DECAY * data.repeats.sqrt()).clamp_max(1)
+    certainty = (scales.output_variance / CERTAIN_VARIANCE).clamp_max(1) / _spread(scales)
+    noise = (1.5 - scales.persistence.mean() / PERSISTENT).clamp(0, 1)
+    # When nearly no error is left, gradients agree only on growing more certain.
+    noise = noise.fmax(1 - scales.error_left() / (FITTED / 2))
+    return repeats * (1 - scales.error_left()).sqrt() * certainty.square() * noise
+
+
 class StepSize:
-    def __init__(
-        self,
-        fan_ins: Sequence[int],
-        weight_count: int,
-        is_mostly_frozen: bool,
-        device: torch.device,
-        dtype: torch.dtype,
-    ) -> None:
-        """`fan_ins` are of the optimizer's matrices. An embedding's width stands for its fan-in."""
-        self._weight_count, self._is_mostly_frozen = weight_count, is_mostly_frozen
-        # A matrix that starts at or near zero is sized like one that starts as usual.
-        self._floors = to_device([0.5 * fan_in**-0.5 for fan_in in fan_ins], device, dtype)
+    def __init__(self, shapes: Shapes, device: torch.device, dtype: torch.dtype) -> None:
+        self._shapes = shapes
+        self._usual_sizes = to_device(list(map(_usual_size, shapes.fan_ins)), device, dtype)
+        self._are_embeddings = to_device(shapes.are_embeddings, device, torch.bool)
+        self._widths = to_device([min(1, n / WIDE) for n in shapes.fan_ins], device, dtype)
 
     def automatic(self, table: Tensor, run_length: float) -> PeakStep:
         """`table` has a row of `Scales` for each matrix."""
-        if not len(table):
-            return PeakStep(self._floors, self._floors, table.new_full((), LONE_VECTOR_LENGTH))
-        scales = Scales(*table.unbind(1))
-        sizes = scales.first_rms.maximum(self._floors)
-        # A random matrix has a peak of 1. Training raises it, and a trained model needs far shorter
-        # steps. A new head on such a model is told apart by its own peak, and keeps its long step.
-        peaks = (scales.spectral_size / sizes).clamp_min(1)
-        model_peak = peaks.clamp_max(4).mean()
-        own_peaks = (scales.spectral_size / scales.first_rms.maximum(self._floors / 5)).clamp_min(1)
-        references = sizes / (peaks * own_peaks.pow(8).minimum(model_peak**2.5))
-        # Halfway between equal steps for all matrices, and steps in proportion to their sizes.
-        references = (references * references.median()).sqrt()
-
-        shortness = USUAL_STEPS / run_length
-        spread = (scales.output_variance.amax().sqrt() / USUAL_SPREAD).clamp_min(1)
-        caution = self._caution(model_peak, own_peaks, scales.is_head)
-        allowed = OUTPUT_MOVEMENT * shortness**MOVEMENT_POWER * spread / caution
-        ceiling = MAX_FRACTION * shortness**CEILING_POWER * spread ** (1 / 3)
-        # A new head hides how far the layers before it move, but a trained one shows it.
-        ceiling *= (caution / NEW_HEAD_CAUTION).clamp_min(1).where(scales.is_head.amax() > 0, 1)
-        movement = references.square().dot(scales.sensitivity).sqrt()
-        excess = (scales.persistence.mean() - PERSISTENCE_THRESHOLD).clamp_min(0)
-        fraction = (allowed / movement).minimum(ceiling) * (PERSISTENCE_GAIN * excess).exp()
-
-        # With few targets for each weight, a model learns their noise. So it takes shorter steps
-        # and more decay. A trained model takes almost none, as decay would only wear it away.
-        per_weight = scales.targets.amax() * (run_length / self._weight_count)
-        per_weight = per_weight.where(per_weight > 0, USUAL_TARGETS_PER_WEIGHT)
-        fraction *= (per_weight / USUAL_TARGETS_PER_WEIGHT).pow(TARGETS_POWER).clamp(*TARGETS_GAIN)
-        decay = (DECAY / per_weight).clamp_max(MAX_DECAY) / model_peak**6
+        if not len(table):  # Vectors alone step as they would beside the model's usual matrix.
+            fraction = min(CEILING * _shortness(run_length), MAX_FRACTION)
+            length = VECTOR_RATE * fraction * _usual_size(self._shapes.usual_fan_in)
+            return PeakStep(self._widths, self._widths, table.new_full((), length))
+        scales = Scales.of_model(table)
+        start, data = self.start_of(scales), self.data_of(scales, run_length)
+        shared, _, ceiling, cuts = fraction_of(scales, start, run_length)
+        # The output's movement grows with the width, but that of an embedding's step does not.
+        of_lookups = (EMBEDDING_RATE * ceiling / shared) ** (start.is_lookup * (1 - start.layers))
         is_measured = scales.spectral_size.amax() > 0
-        fraction = fraction.where(is_measured, FIRST_FRACTION)
-        lengths = fraction * references
-        decays = (fraction * decay).expand(len(lengths))
-        return PeakStep(lengths, decays, VECTOR_RATE * lengths.median())
+        shared = shared * gain_of(scales, start, data).where(is_measured, 1 / MAX_CUT / MAX_GAIN)
+        lengths = (shared * of_lookups * cuts).clamp_max(MAX_FRACTION) * start.references
+        shared = shared.clamp_max(MAX_FRACTION)
+        decays = (shared * self._decays(scales, start, data)).clamp_max(
+            min(MAX_FORGETTING / run_length, MAX_FRACTION**4)
+        )
+        return PeakStep(lengths, decays, VECTOR_RATE * shared * start.references.median())
 
-    def _caution(self, model_peak: Tensor, own_peaks: Tensor, is_head: Tensor) -> Tensor:
-        """A trained output must be moved gently, but a new head's output has yet to be made."""
-        if_head = own_peaks.pow(8).clamp(NEW_HEAD_CAUTION, MAX_CAUTION)
-        of_heads = if_head.where(is_head > 0, MAX_CAUTION).amin()
+    def whitening_left_out(self, table: Tensor, run_length: float) -> Tensor:
+        """Whitening lifts the weak directions, which in a small data set are mostly its noise."""
+        repeats = self.data_of(Scales.of_model(table), run_length).repeats
+        return repeats / (HARMLESS_EPOCHS + repeats)
+
+    def start_of(self, scales: Scales) -> Start:
+        is_head, usual = scales.is_head > 0, self._usual_sizes
+        is_lookup, is_zero = self._are_embeddings & ~is_head, scales.first_rms < usual / 100
+        peaks = (scales.spectral_size / scales.first_rms).clamp(1, MAX_PEAK).masked_fill(is_zero, 1)
+        # Embeddings do not vote, as a new model may well be given trained ones.
+        peak = peaks.masked_fill(is_lookup, torch.nan).nanmean().nan_to_num(1)
         # Adapters are new matrices, but the frozen model around them is trained.
-        return of_heads if self._is_mostly_frozen else of_heads.minimum(model_peak**3)
+        model = _how_trained(peak).clamp_min(float(self._shapes.is_mostly_frozen))
+        own = _how_trained(peaks)
+        output = own.where(is_head, 1).amin() * model
+        references = scales.first_rms.maximum(usual) / (peaks * peak ** (CAUTION * own))
+        # Halfway between equal steps for all matrices, and steps in proportion to their sizes.
+        references = references.sqrt() * references.median().sqrt()
+        if self._shapes.is_mostly_frozen:
+            # Zeros do not show the scale that an adapter's output is multiplied by.
+            movements = (references * scales.sensitivity.sqrt()).where(is_zero & ~is_head, 0)
+            lift = ADAPTER_MOVEMENT / torch.linalg.vector_norm(movements)
+            # A new head hides how far the layers before it move, so it allows no lift.
+            lift = lift.clamp_min(1 / MAX_CUT).minimum(MAX_GAIN**output)
+            references = references * lift.where(movements > 0, 1)
+        return Start(references, model, own * model, output, is_lookup)
+
+    def data_of(self, scales: Scales, run_length: float) -> Data:
+        per_weight = scales.targets * (run_length / self._shapes.weight_count)
+        per_weight = per_weight.where(per_weight > 0, USUAL_TARGETS)
+        epochs = (scales.data_share * run_length).clamp_min(1)
+        plenty = (per_weight / epochs / SCARCE_TARGETS).square()
+        return Data(per_weight, epochs, (epochs / HARMLESS_EPOCHS - 1).clamp_min(0) / (1 + plenty))
+
+    def _decays(self, scales: Scales, start: Start, data: Data) -> Tensor:
+        """Multiples of the fraction. With many targets a narrow matrix must be free to grow."""
+        of_noise = (DECAY * USUAL_TARGETS / data.targets_per_weight).clamp_max(MAX_DECAY)
+        usual = of_noise.maximum(DECAY * self._widths) * (1 - start.model) / _spread(scales)
+        # Behind a norm, only the head's size limits the model's certainty.
+        of_repeats = memorising(scales, data) * (1 + scales.is_head) * (1 - start.layers)
+        return usual.maximum(of_repeats)

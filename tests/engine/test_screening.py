@@ -49,7 +49,7 @@ def test_gradients_of_any_sizes_move_no_matrix_by_more_than_twice_its_length(exp
 
 
 @pytest.mark.usefixtures("both_paths")
-@pytest.mark.parametrize("lr", [0.01])
+@pytest.mark.parametrize("lr", [None, 0.01])
 def test_a_loss_of_1e30_times_the_usual_scale_trains(lr):
     model, optimizer = build(lr=lr)
     before = loss_of(model, batch(99))

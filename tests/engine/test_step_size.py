@@ -8,8 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from kfac_train import KFACOptimizer
-from kfac_train.optimizer.scales import Scales
-from kfac_train.optimizer.step_size import StepSize
+from kfac_train.models.llama import Llama
 
 
 @pytest.mark.parametrize(("count", "kept"), [(500, 500), (200, 16), (16, 16), (200, 1)])
@@ -21,7 +20,8 @@ def test_the_automatic_step_moves_the_output_by_the_allowed_amount(count, kept):
     layer = nn.Linear(60, 1, bias=False).double()
     nn.init.zeros_(layer.weight)
     optimizer = KFACOptimizer(layer, betas=(0.0, 0.0), weight_decay=0, total_steps=300)
-    inputs, targets = 20 * torch.randn(count, 60).double(), 1e6 * torch.randn(kept, 1).sign()
+    inputs, targets = 15 * torch.randn(count, 60).double(), 1e6 * torch.randn(kept, 1).sign()
+    inputs.requires_grad_()  # So they do not count as data that repeats.
     for step in range(4):
         before = layer(inputs).detach()
         optimizer.zero_grad()
@@ -33,21 +33,24 @@ def test_the_automatic_step_moves_the_output_by_the_allowed_amount(count, kept):
             assert movement == pytest.approx(0.1 * gain * (step + 1) / 15, rel=1e-3)
 
 
-@pytest.mark.parametrize(("batch", "multiple"), [(2, 0.07), (64, 0.015), (256, 0.00375)])
-def test_decay_falls_with_the_targets_for_each_weight(batch, multiple):
-    layer = nn.Linear(800, 1, bias=False).double()
-    nn.init.constant_(layer.weight, 1e-4)  # It is too small to count as trained.
+@pytest.mark.parametrize(
+    ("width", "batch", "multiple"),
+    [(192, 1, 0.07), (192, 16, 0.0144), (192, 64, 0.01), (768, 256, 0.04)],
+)
+def test_decay_falls_with_the_targets_for_each_weight_unless_it_is_wide(width, batch, multiple):
+    layer = nn.Linear(width, 1, bias=False).double()
+    nn.init.constant_(layer.weight, 1e-4)
     optimizer = KFACOptimizer(layer, total_steps=50)
     undecayed = KFACOptimizer(twin := copy.deepcopy(layer), total_steps=50, weight_decay=0)
-    inputs, signs = torch.randn(batch, 800).double(), torch.randn(batch, 1).sign()
     for _ in range(2):
+        inputs, signs = torch.randn(batch, width).double(), torch.randn(batch, 1).sign()
         before, rate = layer.weight[0, 0].item(), optimizer.rate_in_use()
         twin.load_state_dict(layer.state_dict())
         for model, own in ((layer, optimizer), (twin, undecayed)):
             own.zero_grad()
             (model(inputs) * signs).mean().backward()
             own.step()
-    fraction = 0.2 * rate / (0.5 / 800**0.5)
+    fraction = 0.2 * rate / (0.5 / width**0.5)
     shrunk = (twin.weight - layer.weight)[0, 0].item() / before
     assert shrunk == pytest.approx(multiple * fraction, rel=1e-3)
 
@@ -71,17 +74,31 @@ def test_trained_layers_take_shorter_steps_than_new_ones():
     assert with_new_head[2] > 2 * max(with_new_head[:2]) and trained[2] < 2 * max(trained[:2])
 
 
-def test_a_trained_head_doubles_the_ceiling():
-    def fraction(head_peak, is_head):
-        ones, peaks = torch.ones(3), torch.tensor([3.0, 3.0, head_peak])
-        heads = torch.tensor([0.0, 0.0, is_head])
-        # The output does not move, and there are 1.5 targets for each of the 200 weights.
-        scales = Scales(ones, peaks, 0 * ones, 0 * ones, heads, ones, ones)
-        step_size = StepSize([4] * 3, 200, False, ones.device, ones.dtype)
-        return step_size.automatic(torch.stack(scales, 1), 300).lengths[0].item()
+def test_a_pretrained_table_does_not_make_a_new_model_pretrained():
+    model = nn.Sequential(nn.Embedding(50, 32), nn.Linear(32, 4))
+    model[0].weight.data += torch.randn(50, 1) * torch.randn(32)
+    optimizer = KFACOptimizer(model, total_steps=100)
+    model(torch.arange(50)).square().mean().backward()
+    optimizer.step()
+    assert "The model is new." in optimizer.report().notes
 
-    found = [fraction(1.0, True), fraction(3.0, True), fraction(3.0, False)]
-    assert found[1] == pytest.approx(2 * found[2])
+
+def test_an_embeddings_step_does_not_shrink_with_the_others_when_the_output_moves_further():
+    def lengths(head_size):
+        torch.manual_seed(0)
+        model = Llama(50, context=16, layers=2, width=32, heads=2)
+        model.head.weight.data *= head_size
+        optimizer = KFACOptimizer(model, total_steps=300, weight_decay=0)
+        weights = model.tokens.weight, model.blocks[0].mlp.up_proj.weight
+        for _ in range(2):
+            before, tokens = [w.detach().clone() for w in weights], torch.randint(50, (64, 17))
+            optimizer.zero_grad()
+            model(tokens[:, :-1], tokens[:, 1:])[0].mean().neg().backward()
+            optimizer.step()
+        return [(weight - old).norm().item() for weight, old in zip(weights, before)]
+
+    (embedding, matrix), (embedding_after, matrix_after) = lengths(1), lengths(5)
+    assert matrix_after < 0.5 * matrix and embedding_after == pytest.approx(embedding, rel=0.1)
 
 
 @pytest.mark.parametrize("loss_scale", [1e-12, 1, 1e12])

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves
 
 from kfac_train.curvature.capture.hidden_hooks import HiddenHooks
 from kfac_train.curvature.capture.output_taps import OutputTaps, is_layer
@@ -61,6 +62,12 @@ def _first_tensor(value: Any) -> Tensor | None:
             if found is not None:
                 return found
     return None
+
+
+def _data_in(arguments: Any) -> list[Tensor]:
+    """The tensors that have examples and come from no trained layer."""
+    tensors = [own for own in tree_leaves(arguments) if can_tap(own)]
+    return [own for own in tensors if own.ndim and own.numel() and not own.requires_grad]
 
 
 class TapSite:
@@ -169,6 +176,8 @@ class ModelHooks:
                 batch = mark_batch(first)
                 for recorder in self.recorders:
                     recorder.batch = batch
+                    if recorder.hash_inputs is not None:
+                        recorder.inputs = _data_in((args, kwargs))
         if compiling or not self.gathers_all:
             return
         # At a graph break this hook runs eagerly, but the matching `_leave` may be compiled.
@@ -185,6 +194,9 @@ class ModelHooks:
                 raise ValueError(NO_DATA_PARALLEL)
             if (wrapper := DistributedDataParallel._active_ddp_module) is not None:
                 self.parallel_wrappers.add(wrapper)
+            for recorder in self.recorders:  # A loop may call the model's parts one by one.
+                if recorder.hash_inputs is not None and not recorder.inputs:
+                    recorder.inputs = _data_in((args, kwargs))
             self.outputs.begin_pass()
             self.uses.__enter__()
         running.append(module)

@@ -1,6 +1,6 @@
 """Deciding which backward passes count, and keeping each layer's statistics."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -49,6 +49,9 @@ class Recorder:
         self.sampler, self.use_sampler = Sampler(max_rows), Sampler(max_rows)
         self.timer = timer
         self.batch: Tensor | None = None  # The mark of the latest forward pass.
+        # If it is set, a forward pass's data waits in `inputs` until a backward pass counts.
+        self.hash_inputs: Callable[[list[Tensor]], Tensor] | None = None
+        self.inputs: list[Tensor] = []
         # A pass for input gradients kept its graph, so the loss may be of those gradients.
         self.saw_derivatives = False
         self._grad_scaler = grad_scaler
@@ -61,7 +64,7 @@ class Recorder:
         }
 
     def restart(self, step: int, rank: int) -> None:
-        self.batch = None
+        self.batch, self.inputs = None, []
         self.sampler.reseed(step, rank)
         self.use_sampler.reseed(step, rank)
         for statistics in self.statistics.values():
@@ -110,6 +113,9 @@ class Recorder:
             statistics.clear()
         if not statistics.accepts(source + penalty):
             return None
+        if self.inputs and self.hash_inputs:
+            statistics.hashes.append(self.hash_inputs(self.inputs))
+        self.inputs = []
         statistics.backward_pass = backward_pass
         statistics.samples_offered += samples
         statistics.examples += examples

@@ -92,6 +92,8 @@ class Statistics:
         self.samples_offered = 0.0  # It includes padding, so the host knows it without a wait.
         self.examples = 0
         self.batches: dict[int, Tensor] = {}
+        # Of the examples of each pass whose gradient reached this layer first.
+        self.hashes: list[Tensor] = []
         self.saw_bfloat16 = False
 
     def drop_sums(self) -> None:

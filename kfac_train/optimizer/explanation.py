@@ -1,0 +1,54 @@
+"""What the rule of `step_size.py` has concluded, in plain words. It waits for the device."""
+
+from torch import Tensor
+
+from kfac_train.optimizer.scales import Scales
+from kfac_train.optimizer.step_size import (
+    HARMLESS_EPOCHS,
+    Fraction,
+    Start,
+    StepSize,
+    fraction_of,
+    gain_of,
+    memorising,
+)
+
+
+def _of_start(start: Start, names: list[str]) -> str:
+    if start.model < 0.5:
+        return "The model is new."
+    new = [name for name, own in zip(names, start.layers.tolist()) if own < 0.25]
+    listed = ", ".join(new) if len(new) <= 3 else f"{len(new)} matrices"
+    return "The model is pretrained, so it takes short steps." + f" New: {listed}." * bool(new)
+
+
+def _of_fraction(fraction: Fraction, names: list[str]) -> list[str]:
+    if fraction.shared >= fraction.ceiling:
+        lines = ["The size of the weights sets the step."]
+    elif fraction.shared > fraction.floor:
+        lines = ["The movement of the model's output sets the step."]
+    else:
+        lines = ["The output seems to move very far, so the step is at its floor."]
+    if cut := [name for name, own in zip(names, fraction.cuts.tolist()) if own < 0.5]:
+        lines.append(f"The output is so sensitive to {', '.join(cut)} that their steps are cut.")
+    return lines
+
+
+def explain(step_size: StepSize, table: Tensor, run_length: float, names: list[str]) -> list[str]:
+    """`table` and `names` have an entry for each matrix."""
+    if not len(table) or table.is_meta or not table.any():
+        return []
+    scales = Scales.of_model(table)
+    start, data = step_size.start_of(scales), step_size.data_of(scales, run_length)
+    lines = [_of_start(start, names), *_of_fraction(fraction_of(scales, start, run_length), names)]
+    if scales.shortfall() > 0:
+        lines.append("Successive gradients agree, so the step is lengthened.")
+    if data.epochs <= HARMLESS_EPOCHS:
+        return [*lines, "The data does not seem to repeat."]
+    lines.append(f"The data repeats, about {data.epochs:.0f} times in {run_length:,} steps.")
+    fresh = data._replace(repeats=0 * data.repeats)
+    if (slowing := gain_of(scales, start, data) / gain_of(scales, start, fresh)) < 0.9:
+        lines.append(f"That shortens the step to {slowing:.2f} of its length.")
+    if memorising(scales, data) > 0.1:
+        lines.append("The model seems to learn it by heart, so the automatic decay is raised.")
+    return lines

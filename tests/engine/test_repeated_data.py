@@ -1,0 +1,88 @@
+"""KFACOptimizer notices that data repeats, and keeps a model from learning it by heart."""
+
+import re
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from kfac_train import KFACOptimizer
+from kfac_train.optimizer.repeats import SKETCH_SIZE, hashes_of, merged, share_of_data
+
+
+def sketch_of(*batches):
+    sketch = torch.zeros(SKETCH_SIZE)
+    for batch in batches:
+        sketch = merged(sketch, hashes_of([batch]))
+    return sketch
+
+
+@pytest.mark.parametrize(("size", "seen"), [(20, 200), (1000, 500), (1000, 9000), (50_000, 30_000)])
+@pytest.mark.parametrize("dtype", [torch.long, torch.float32, torch.bfloat16])
+def test_the_size_of_a_data_set_is_estimated_from_draws(size, seen, dtype):
+    data = torch.randint(50, (size, 6)).to(dtype)
+    sketch = sketch_of(*data[torch.randint(size, (seen,))].chunk(10))
+    assert 1 / share_of_data(sketch).item() == pytest.approx(size, rel=0.4)
+
+
+def test_fresh_data_with_a_few_common_examples_does_not_seem_to_repeat():
+    data = torch.randn(5000, 4)
+    data[::3], data[1::10] = 0, 1
+    assert share_of_data(sketch_of(*data.chunk(20))) == 0
+
+
+def test_a_sketch_does_not_depend_on_the_order_or_the_split_of_the_examples():
+    data = torch.randint(8, (600, 3))
+    of_ranks = [sketch_of(part) for part in data[torch.randperm(600)].chunk(3)]
+    assert torch.equal(merged(*of_ranks), sketch_of(data))
+
+
+def test_a_text_has_one_hash_however_it_is_padded_and_whatever_comes_first():
+    texts, labels = F.pad(torch.randint(1, 9, (50, 8)), (0, 1)), torch.zeros(50)
+    hashes = hashes_of([labels, texts])
+    assert len(hashes.unique()) == 50
+    assert torch.equal(hashes, hashes_of([labels, F.pad(texts, (0, 5)), torch.arange(14)[None]]))
+
+
+def epochs_in(optimizer):
+    found = re.search(r"repeats, about (\d+) times", str(optimizer.report()))
+    return found and int(found[1])
+
+
+@pytest.mark.parametrize("how", ["whole", "accumulated", "by parts", "compiled", "fresh"])
+def test_the_report_counts_the_epochs(how):
+    model, data = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 1)), torch.randn(96, 6)
+    optimizer = KFACOptimizer(model, total_steps=100)
+    call = torch.compile(model, backend="aot_eager", fullgraph=True) if how == "compiled" else model
+    for step in range(9):
+        batch = torch.randn(48, 6) if how == "fresh" else data.chunk(2)[step % 2]
+        optimizer.zero_grad()
+        for part in batch.chunk(3 if how == "accumulated" else 1):
+            output = model[2](model[0](part).tanh()) if how == "by parts" else call(part)
+            output.square().mean().backward()
+        optimizer.step()
+    torch.compiler.reset()
+    # Only one half has come again at a refresh, so more is taken to be unseen.
+    assert epochs_in(optimizer) == (None if how == "fresh" else 40)
+
+
+@pytest.mark.parametrize("noise", [0.0, 1.5])
+def test_many_epochs_over_a_small_table_end_near_adamws_defaults_or_ahead(noise):
+    inputs = torch.randn(2200, 12)
+    labels = (inputs[:, :4] + noise * torch.randn(2200, 4)).argmax(1)
+
+    def held_out_loss(make_optimizer):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(12, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU())
+        optimizer = make_optimizer(model.append(nn.Linear(64, 4)))
+        for _ in range(60):
+            for batch in torch.randperm(200).chunk(5):
+                optimizer.zero_grad()
+                F.cross_entropy(model(inputs[batch]), labels[batch]).backward()
+                optimizer.step()
+        return F.cross_entropy(model(inputs[200:]), labels[200:]).item()
+
+    ours = held_out_loss(lambda model: KFACOptimizer(model, total_steps=300))
+    theirs = held_out_loss(lambda model: torch.optim.AdamW(model.parameters()))
+    assert ours < theirs + 0.1  # Chance is 1.39.
