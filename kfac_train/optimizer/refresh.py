@@ -144,7 +144,8 @@ class Refresh:
         *output, samples = totals * self._batches
         examples, sketches = repeats.gathered(examples)
         is_head = (heads > world_size / 2).to(layout.dtype)
-        examples, losses = examples * self._batches, world_size * self._batches
+        losses = self._samples.batches() if self._samples else world_size * self._batches
+        examples = examples * self._batches
         return scales.Batch(Output(*output), samples, is_head, examples, sketches, losses)
 
     def before(self, round: Round, state: Tensors, own: Tensors) -> Sequence[str]:

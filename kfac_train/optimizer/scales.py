@@ -89,7 +89,7 @@ class Batch(NamedTuple):
     examples: Tensor
     sketch: Tensor
     # Each rank's loss is a mean of its own, so their summed error is this many times too large.
-    ranks: int
+    ranks: Tensor | int
 
 
 class Measured(NamedTuple):

@@ -91,6 +91,10 @@ class JobSamples:
         counts = torch.cat([self.counts, self.counts.new_zeros(1)])
         return counts.where(counts > 0, torch.nan).nanquantile(0.5).nan_to_num(0)
 
+    def batches(self) -> Tensor:
+        """How many different batches the ranks work on."""
+        return self._job.sum_numbers(self.mates.sum().to(self._votes).reciprocal())
+
     def counted_once(self, sums: Tensor) -> Tensor:
         """This rank's term of a sum over the batch, such as of the gradient at the output.
 

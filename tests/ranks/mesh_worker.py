@@ -26,6 +26,8 @@ from torch.testing import assert_close
 
 from kfac_train import KFACOptimizer
 from kfac_train.optimizer import sizes
+from kfac_train.optimizer.repeats import SKETCH
+from kfac_train.optimizer.scales import SCALES, Scales
 
 STEPS, SAVED_AT = 30, 24
 # The rung, and the rate.
@@ -71,16 +73,26 @@ def train(parts, layout, steps):
     return weights(model)
 
 
+def outcome(parts, layout, steps):
+    """The weights, and all that the automatic step follows from."""
+    found, states = train(parts, layout, steps), list(parts[1].state.values())
+    table = torch.stack([own[SCALES] for own in states if SCALES in own])
+    # Each rank estimates the output's variance from its own part.
+    scales = {k: v for k, v in Scales(*table.unbind(1))._asdict().items() if "variance" not in k}
+    [sketch] = [own[SKETCH] for own in states if SKETCH in own]
+    assert sketch.any()
+    return found, scales, sketch, parts[1].rate_in_use()
+
+
 def one_process():
     for experts in {layout.experts for layout in LAYOUTS.values()}:
         for case in CASES:
             parts = build(layout := Layout(experts=experts), case)
-            found = train(parts, layout, range(STEPS)), parts[1].rate_in_use()
-            torch.save(found, f"{experts}-{case}.pt")
+            torch.save(outcome(parts, layout, range(STEPS)), f"{experts}-{case}.pt")
 
 
 def assert_as_one_process(parts, layout, case, first_step):
-    found = train(parts, layout, range(first_step, STEPS)), parts[1].rate_in_use()
+    found = outcome(parts, layout, range(first_step, STEPS))
     expected = torch.load(f"{layout.experts}-{case}.pt")
     if dist.get_rank() == 0:
         worst = max((a - b).abs().max().item() for a, b in zip(found[0], expected[0]))

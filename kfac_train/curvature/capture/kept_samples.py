@@ -188,10 +188,15 @@ class PartRecorder(Recorder):
         samples: float,
         examples: int,
     ) -> Statistics | None:
+        self.inputs, self.hash_inputs = (
+            list(map(local, self._whole.inputs)),
+            self._whole.hash_inputs,
+        )
         begun = super().begin(layer, weight, source, batch, grad, samples, examples)
         self._whole.saw_derivatives |= self.saw_derivatives
         if begun:
             self.kept.mark(grad, is_input=False)
+            self._whole.inputs, self._whole.statistics[self._pieces[0]].hashes = [], begun.hashes
             for piece in self._pieces:
                 self._whole.statistics[piece].samples_offered = begun.samples_offered
         return begun
