@@ -27,7 +27,7 @@ from kfac_train.curvature.factors import MAX_ROWS
 from kfac_train.curvature.shards import local
 from kfac_train.optimizer.job import Job, shard_count
 from kfac_train.optimizer.matrices import FACTORS, NEURONS, SINGULAR_VECTORS
-from kfac_train.optimizer.plan import Plan, Share, flops_of_weight, root_bytes
+from kfac_train.optimizer.plan import Plan, Share, flops_of_weight
 from kfac_train.optimizer.schedule import PERIODS
 from kfac_train.optimizer.state import entries_of
 from kfac_train.runtime import console, distributed
@@ -180,10 +180,7 @@ def figures_of(cluster: Cluster, plan: Plan, peak: int) -> list[list[Any]]:
         for weight in layout.group_of
         for entry in entries_of(weight, layout.matrices.get(weight), is_first=False).values()
     )
-    as_owner = [
-        sum(2 * share.sizes[FACTORS] + sum(map(root_bytes, share.matrices)) for share in own)
-        for own in by_rank
-    ]
+    as_owner = [sum(r.owner_bytes(share) for r, share in zip(rounds, own)) for own in by_rank]
 
     # Inputs travel in bfloat16, and gradients in float32.
     widths = [(0 if x.is_embedding else 2 * x.inputs) + 4 * x.outputs for x in layout.layers]

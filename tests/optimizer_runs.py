@@ -77,7 +77,7 @@ def held_bytes(optimizer):
     values = [v for own in states for k, v in own if k not in ("skips", "largest_gradient_norm")]
     rounds = [own for own in optimizer._bind()._plan.rounds if own.shares]
     values += [root for own in rounds for b in own.own.buckets for root in b.root_memory.values()]
-    values += [own._copy_of_factors for own in rounds]
+    values += [basis for own in rounds for b in own.own.buckets for basis in b.kept_bases.values()]
     return sum(getattr(v, "_local_tensor", v).nbytes for v in values if torch.is_tensor(v))
 
 

@@ -216,7 +216,7 @@ class Binding:
                 self._has_roots = True
                 for round, own in zip(plan.rounds, flats):
                     if FACTORS in own:
-                        make_roots(round, round.whole_factors(own[FACTORS], is_new=True))
+                        make_roots(round, round.whole_factors(own[FACTORS]))
             self.sizes.write(plan, groups, modes, states, number)
             inputs = Inputs(gradients, self.sizes.controls(groups, modes, number), *scaler)
             refresh = self._start_refresh(plan, groups, states, number) if is_refresh else None

@@ -9,7 +9,7 @@ from kfac_train.optimizer.factors import DAMPING
 from kfac_train.optimizer.matrices import FACTORS
 from kfac_train.optimizer.plan import Bucket, Round
 from kfac_train.optimizer.step import GRADIENT, STEP
-from kfac_train.optimizer.tensors import Tensors, working_dtype
+from kfac_train.optimizer.tensors import Tensors
 
 
 class Diagnosis:
@@ -41,11 +41,10 @@ class Diagnosis:
         self.seconds += PhaseTimer.now() - started
 
     def _measure(self, bucket: Bucket, tensors: Tensors) -> None:
-        """A low-rank factor's condition is that within its basis."""
+        """A low-rank factor's condition is that within its basis. Shards give one at refreshes."""
         columns = [bucket.read(tensors[name]) for name in (GRADIENT, STEP)]
-        for axis in bucket.piece.axes if bucket.rule.factors else ():
+        for axis in bucket.piece.axes if bucket.rule.factors and FACTORS in tensors else ():
             factor = bucket.slot.views(bucket.slots(tensors[FACTORS]), axis)["factor"]
-            factor = factor.to(working_dtype(factor.dtype))
             is_diagonal = factor.shape[1] != factor.shape[2]
             columns.append(factor.mT[..., None] if is_diagonal else factor[:, None])
         by_layer = zip(*(column.chunk(len(bucket.layers)) for column in columns))

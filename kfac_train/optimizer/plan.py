@@ -106,6 +106,8 @@ class Bucket:
             for name, shape, start in places
             if name == "basis"
         }
+        # Of sharded factors, a plain step needs only these, so their owner keeps a copy.
+        self.kept_bases: dict[int, Tensor] = {}
         # A refresh leaves them. A low-rank root holds only its change within the state's basis.
         self.roots: list[Root] = []
         self.root_memory: dict[int, Tensor] = {}
@@ -118,7 +120,9 @@ class Bucket:
         """It is a copy where the matrices do not lie one after the other."""
         return self.view(flat).contiguous().view(self.shape) if self.has_gaps else self.view(flat)
 
-    def basis(self, factors: Tensor, axis: int) -> Tensor:
+    def basis(self, factors: Any, axis: int) -> Tensor:
+        if axis in self.kept_bases:
+            return self.kept_bases[axis]
         (shape, start), size = self.bases[axis], self.slot.rows * self.slot.columns
         start += int(factors.storage_offset()) + self.spans[FACTORS].start
         return factors.as_strided((self.count, *shape), (size, shape[1], 1), start)
@@ -214,23 +218,26 @@ class Round:
         # Adjacent weights of one size: how many there are, and how many entries they have.
         runs = [list(run) for _, run in itertools.groupby(self.packing.sizes)]
         self.run_lengths, self.run_sizes = list(map(len, runs)), list(map(sum, runs))
-        self._copy_of_factors: Tensor | None = None
 
-    def whole_factors(self, flat: Tensor, is_new: bool = False) -> Tensor:
-        """Those of this rank's share. Between refreshes, shards come from the owner's copy."""
-        if self._copy_of_factors is not None and not is_new:
-            return self._copy_of_factors
+    def whole_factors(self, flat: Tensor) -> Tensor:
+        """Those of this rank's share."""
         return self.distributor.to_owner(self, {FACTORS: flat})[FACTORS]
 
-    def keep_factors(self, factors: Tensor) -> None:
-        """A plain step only multiplies by them, so the copy has the products' type."""
-        if self.distributor.makes_copies:
-            self._copy_of_factors = factors.to(self.product_dtype)
+    def keep_bases(self, factors: Tensor) -> None:
+        for bucket in self.own.buckets if self.distributor.makes_copies else ():
+            bucket.kept_bases = {}
+            for axis in bucket.bases.keys() & bucket.rule.whitened_axes:
+                basis = bucket.basis(factors, axis)
+                bucket.kept_bases[axis] = basis.to(self.product_dtype, copy=True)
 
-    def owner_bytes(self) -> int:
-        """Of what this rank keeps beside its state: its share's roots, and any copy of factors."""
-        copied = self.own.sizes[FACTORS] if self.distributor.makes_copies else 0
-        return copied * self.product_dtype.itemsize + sum(map(root_bytes, self.own.matrices))
+    def owner_bytes(self, share: Share) -> int:
+        """Of what a share's owner keeps beside its state: the roots, and any copies of bases."""
+        copied = [
+            bucket.count * math.prod(bucket.bases[axis][0]) * self.product_dtype.itemsize
+            for bucket in (share.buckets if self.distributor.makes_copies else ())
+            for axis in bucket.bases.keys() & bucket.rule.whitened_axes
+        ]
+        return sum(copied) + sum(map(root_bytes, share.matrices))
 
 
 def _vector_rounds(layout: Layout, vectors: Sequence[Tensor]) -> list[Round]:

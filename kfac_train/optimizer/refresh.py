@@ -60,7 +60,7 @@ def make_roots(round: Round, factors: Tensor) -> None:
         of_core = factors if isinstance(factor, DiagonalFactor) else next(solved)
         root = factor.root(state, of_core, axis, left_out, twice=bucket.rule.kind == EMBEDDING)
         bucket.roots.append(Root(factor, axis, bucket.root_memory[axis].copy_(root)))
-    round.keep_factors(factors)
+    round.keep_bases(factors)
 
 
 def hand_out_probes(plan: Plan, flats: Sequence[Tensors], attachment: Attachment) -> None:
@@ -152,7 +152,7 @@ class Refresh:
         share, weights = round.own, None
         self._rounds.append(round)
         if self._samples and FACTORS in state:
-            own[FACTORS] = round.whole_factors(state[FACTORS], is_new=True)
+            own[FACTORS] = round.whole_factors(state[FACTORS])
             self._statistics = {x: Statistics(x) for bucket in share.buckets for x in bucket.layers}
             _set_probes(share, own[FACTORS], self._statistics)
             with self._timer.phase("factors"):

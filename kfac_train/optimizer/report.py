@@ -104,7 +104,7 @@ def build_report(
             sizes[True] += root_bytes(matrix) // shard_count(parameter)
     sizes[False] += SKETCH_SIZE * torch.float32.itemsize
     if plan:
-        sizes[True] += sum(round.owner_bytes() for round in plan.rounds if round.shares)
+        sizes[True] += sum(round.owner_bytes(round.own) for round in plan.rounds if round.shares)
 
     notes = []
     if len(layout.ladder.choices) > 1 and not all(saved.values()):

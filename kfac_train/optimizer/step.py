@@ -249,7 +249,7 @@ def _matrix_steps(
     if distributor.makes_copies:
         flats[GRADIENT] = flats[GRADIENT].to(round.product_dtype)
     wholes = dict(flats) if round.is_alone else distributor.to_owner(round, flats)
-    if FACTORS in state:
+    if FACTORS in state and not distributor.makes_copies:
         wholes[FACTORS] = state[FACTORS] if round.is_alone else round.whole_factors(state[FACTORS])
     for watcher in watchers:
         changed += watcher.before(round, state, wholes)
@@ -298,7 +298,7 @@ def _direction(
     rule, x, roots = bucket.rule, bucket.read(wholes[STEP]), list(bucket.roots)
     for index, (factor, axis, change, _) in enumerate(roots):
         if axis in bucket.bases:  # Keeping this product would nearly double the factor's memory.
-            basis = bucket.basis(wholes[FACTORS], axis).to(x.dtype)
+            basis = bucket.basis(wholes.get(FACTORS), axis).to(x.dtype)
             roots[index] = rules.Root(factor, axis, basis.bmm(change), basis)
     x = rules.whiten(x, roots)
     if rule.kind == rules.LOW:

@@ -295,7 +295,7 @@ def check_costs(own_group):
         assert not any(own.host_reads for own in deep[1:])
         shared, whole_job = (sum(own.flops.total() for own in run) for run in (shallow, one))
         assert shared < 0.4 * whole_job
-    assert optimizer.report().memory_bytes == held_bytes(optimizer) < 0.5 * held
+    assert optimizer.report().memory_bytes == held_bytes(optimizer) < 0.4 * held
 
 
 def check_other_placements():
