@@ -19,10 +19,8 @@ from kfac_train.optimizer.scales import FITTED, PERSISTENT, Scales
 RULE_VERSION = 2
 # No matrix's length is above this share of its reference, whatever has been measured.
 MAX_FRACTION = 0.5
-# The movement of the output and the ceiling of the fraction, in a run of the usual length. A longer
-# run takes shorter steps, by this power of its length.
-OUTPUT_MOVEMENT, CEILING = 0.1, 0.06
-USUAL_STEPS, LENGTH_POWER = 300, 1 / 3
+# The movement of the output and the ceiling of the fraction, in a run of the usual length.
+OUTPUT_MOVEMENT, CEILING, USUAL_STEPS = 0.1, 0.06, 300
 # No single measurement shortens all the steps by more than the first factor, or lengthens them by
 # more than the second.
 MAX_CUT, MAX_GAIN = 16.0, 4.0
@@ -47,10 +45,11 @@ VECTOR_RATE, EMBEDDING_RATE = 3.0, 2.0
 # usual targets, and at most the second. A wide matrix takes at least the first.
 DECAY, MAX_DECAY, WIDE = 0.04, 0.07, 768
 # Repeats count from this many epochs on, where a weight has fewer distinct targets than the second.
-HARMLESS_EPOCHS, SCARCE_TARGETS = 2.0, 0.4
+HARMLESS_EPOCHS, SCARCE_TARGETS = 2.0, 0.5
 # The multiple for a model that is learning its data by heart, and the variance of its logits.
-REPEAT_DECAY, CERTAIN_VARIANCE = 0.4, 1.5
-# Over a whole run at the peak, decay takes no more than this many e-folds from a weight.
+REPEAT_DECAY, CERTAIN_VARIANCE = 0.4, 1.2
+# Over a whole run at the peak, decay takes no more than this many e-folds from a weight, and
+# in one step no more than a sixteenth.
 MAX_FORGETTING = 10.0
 
 
@@ -113,7 +112,8 @@ def _usual_size(fan_in: int) -> float:
 
 
 def _shortness(run_length: float) -> float:
-    return float((USUAL_STEPS / run_length) ** LENGTH_POWER)
+    """Noise adds up as the root of a run's length. A short run cannot make use of all of that."""
+    return min(float((USUAL_STEPS / run_length) ** power) for power in (1 / 2, 1 / 3))
 
 
 def _how_trained(peak: Tensor) -> Tensor:
@@ -182,7 +182,7 @@ class StepSize:
         lengths = (shared * of_lookups * cuts).clamp_max(MAX_FRACTION) * start.references
         shared = shared.clamp_max(MAX_FRACTION)
         decays = (shared * self._decays(scales, start, data)).clamp_max(
-            min(MAX_FORGETTING / run_length, MAX_FRACTION**4)
+            min(MAX_FORGETTING / run_length, 1 / MAX_CUT)
         )
         return PeakStep(lengths, decays, VECTOR_RATE * shared * start.references.median())
 
@@ -223,7 +223,7 @@ class StepSize:
     def _decays(self, scales: Scales, start: Start, data: Data) -> Tensor:
         """Multiples of the fraction. With many targets a narrow matrix must be free to grow."""
         of_noise = (DECAY * USUAL_TARGETS / data.targets_per_weight).clamp_max(MAX_DECAY)
-        usual = of_noise.maximum(DECAY * self._widths) * (1 - start.model) / _spread(scales)
+        usual = of_noise.maximum(DECAY * self._widths) * (1 - start.model)
         # Behind a norm, only the head's size limits the model's certainty.
         of_repeats = memorising(scales, data) * (1 + scales.is_head) * (1 - start.layers)
         return usual.maximum(of_repeats)
