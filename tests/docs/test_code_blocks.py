@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import scratch_folder
+import yaml
 from pages import PAGES, code_blocks
 from processes import ROOT, torchrun
 
@@ -128,11 +129,17 @@ def test_a_page_can_be_followed(page, as_a_reader):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page, marked=True)])
-def test_a_block_that_cannot_run_here_has_valid_syntax_and_flags(page):
+def test_a_block_that_cannot_run_here_has_valid_syntax_and_flags(page, monkeypatch):
     for block in blocks_of(page, marked=True):
         if block.language == "python":
             compile(block.code, page, "exec")
             continue
+        if block.language == "yaml":
+            assert isinstance(yaml.safe_load(block.code), dict)
+            continue
+        processes = re.search(r"--nproc-per-node (\d+)", block.code)
+        count = int(processes[1]) if processes else 1
+        monkeypatch.setattr("kfac_train.runtime.distributed.world_size", lambda count=count: count)
         for _, name, arguments in filter(None, map(split_command, commands_in(block.code))):
             assert name in COMMANDS
             if recipe := getattr(importlib.import_module(f"kfac_train.{name}"), "RECIPE", None):

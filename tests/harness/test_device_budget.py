@@ -118,8 +118,8 @@ def test_compiling_covers_the_update_and_a_new_rate_compiles_nothing(arm, monkey
     fit(compile=True, log_steps=1, callbacks=[Graphs()], **settings)
     assert len({record.get("lr") for record in records()}) > 6
     assert len(set(graphs[4:])) == 1
-    # AdamW's update is one fused kernel as it is.
-    assert (len(compiled) > 1) == (arm != "adamw")
+    # AdamW's update is one fused kernel as it is, and KFACOptimizer's gains nothing by compiling.
+    assert (len(compiled) > 1) == (arm not in ("adamw", "kfac-optimizer"))
     assert_close(final_weights("run"), final_weights("eager"), atol=1e-3, rtol=0)
 
 

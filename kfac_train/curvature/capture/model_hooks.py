@@ -194,7 +194,8 @@ class ModelHooks:
                 raise ValueError(NO_DATA_PARALLEL)
             if (wrapper := DistributedDataParallel._active_ddp_module) is not None:
                 self.parallel_wrappers.add(wrapper)
-            for recorder in self.recorders:  # A loop may call the model's parts one by one.
+            # A loop may call the model's parts one by one. Checkpointing does so too, in backward.
+            for recorder in self.recorders if torch._C._current_graph_task_id() < 0 else ():
                 if recorder.hash_inputs is not None and not recorder.inputs:
                     recorder.inputs = _data_in((args, kwargs))
             self.outputs.begin_pass()
