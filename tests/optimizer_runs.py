@@ -74,7 +74,7 @@ def saved_and_loaded(value):
 def held_bytes(optimizer):
     """Of this rank's state and roots, apart from the few numbers that guard the whole step."""
     states = [own.items() for own in optimizer.state.values()]
-    values = [v for own in states for k, v in own if k not in ("skips", "largest_gradient_norm")]
+    values = [v for own in states for k, v in own if k not in ("skips", "gradient_norms")]
     rounds = [own for own in optimizer._bind()._plan.rounds if own.shares]
     values += [root for own in rounds for b in own.own.buckets for root in b.root_memory.values()]
     values += [basis for own in rounds for b in own.own.buckets for basis in b.kept_bases.values()]

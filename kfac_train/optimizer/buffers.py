@@ -16,7 +16,7 @@ from torch import Tensor
 from kfac_train.curvature.shards import is_sharded, local, own_region, shape_of
 from kfac_train.optimizer import migration
 from kfac_train.optimizer.attachment import Attachment
-from kfac_train.optimizer.guard import LARGEST_NORM
+from kfac_train.optimizer.guard import NORMS
 from kfac_train.optimizer.matrices import FACTORS, PIECE_ENTRIES
 from kfac_train.optimizer.plan import Plan, Round
 from kfac_train.optimizer.repeats import SKETCH
@@ -159,7 +159,7 @@ class Buffers:
                 is_known = parameter not in self._attachment.bare or self._fits(state, key, entries)
                 if not (is_on_rung and is_known and key in entries):
                     del state[key]
-            elif key in (ROUNDING_ERROR, LARGEST_NORM, SKETCH) and key not in entries:
+            elif key in (ROUNDING_ERROR, NORMS, SKETCH) and key not in entries:
                 del state[key]
         if matrix and not is_on_rung:
             state |= matrix.rung._asdict() | {"is_planned": False}

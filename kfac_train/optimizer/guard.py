@@ -20,10 +20,12 @@ if TYPE_CHECKING:
     from kfac_train.optimizer.plan import Plan
 
 # The first parameter's state keeps these for the whole optimizer.
-SKIPS, LARGEST_NORM = "skips", "largest_gradient_norm"
+SKIPS, NORMS = "skips", "gradient_norms"
 # The counts in the first: all skipped steps, those in a row, a loss scaler's in a row, and the
 # steps in which replicas had different gradients.
 ALL_SKIPS, IN_A_ROW, SCALERS_IN_A_ROW, DRIFTS, SKIP_COUNTS = range(5)
+# The norms in the second: the gradient's largest, its running mean, and its latest jump above that.
+LARGEST, NORM_COUNT = 0, 3
 MAX_SKIPS_IN_A_ROW = 10
 # A loss scaler skips as a matter of course, but after this many its scale has fallen by 2^100.
 MAX_SCALER_SKIPS_IN_A_ROW = 100
@@ -33,6 +35,11 @@ MAX_SCALER_SKIPS_IN_A_ROW = 100
 MAX_OUTLIER = 100.0
 # The largest norm grows by at most this factor in a step.
 MAX_GROWTH = 2.0
+# The mean gives this weight to each norm. A jump is what a norm has beyond this many means, and it
+# fades by this share in each step.
+FRESH_NORM, USUAL_MEANS, JUMP_FADING = 1 / 8, 2.4, 0.01
+# Matrices take their whole step unless the mean is below the jump by more than this factor.
+QUIET = 3.0
 # The limit stays within these bounds, so that the moments' squares fit in float32.
 NORM_LIMITS = 1e-10, 1e15
 # The `stacklevel` of the user's line in `KFACOptimizer.step`, past torch's three wrappers.
@@ -49,6 +56,8 @@ class Screening(NamedTuple):
     factor: Tensor | None
     # The gradient's norm, up to the limit.
     norm: Tensor
+    # The share of their step that matrices take.
+    pace: Tensor
 
 
 def _norms(plan: "Plan", gradients: Sequence[Tensor | None], dtype: torch.dtype | None) -> Tensor:
@@ -61,6 +70,19 @@ def _norms(plan: "Plan", gradients: Sequence[Tensor | None], dtype: torch.dtype 
     return torch.cat(norms) if len(norms) > 1 else norms[0]
 
 
+def _pace(norms: Tensor, norm: Tensor, is_sound: Tensor, weight: Tensor) -> Tensor:
+    """Note a gradient's norm, and return the share of their step that matrices are to take.
+
+    A direction ignores the gradient's size, so many quiet batches would outvote the few that hold a
+    rare class. Steps therefore shrink after a jump, as Adam's do, to no less than `weight`, which
+    is this norm's in the mean. A norm that only falls has no jump, and slows nothing.
+    """
+    _, mean, jump = norms.unbind()
+    beyond = norm.sub(mean.lerp_(norm, weight), alpha=USUAL_MEANS)
+    jump.addcmul_(jump, is_sound, value=-JUMP_FADING).clamp_min_(beyond)
+    return weight.addcdiv_(mean, jump, value=QUIET).fmin(is_sound)
+
+
 def screen(
     plan: "Plan",
     gradients: Sequence[Tensor | None],
@@ -69,7 +91,7 @@ def screen(
     found_inf: Tensor | None,
 ) -> Screening:
     """Decide whether to skip the step and how far to clip it, and keep count in `state`."""
-    largest, counts, layout = state[LARGEST_NORM][0], state[SKIPS], plan.layout
+    largest, counts, layout = state[NORMS][LARGEST], state[SKIPS], plan.layout
     # Squares of a finite gradient may overflow in float32. A CPU is slow in float64, but can look.
     is_on_host, wide = batching.is_on_host(largest), widest_dtype(layout.device)
     norms = _norms(plan, gradients, None if is_on_host else wide)
@@ -84,33 +106,36 @@ def screen(
     is_alone = loss_scale is None and found_inf is None and not plan.replicas
     if is_on_host and is_alone and 0 < norm.item() <= largest.item():
         in_a_row.zero_()  # A CPU can see that the batch is ordinary, which saves the rest.
-        return Screening(torch.ones_like(largest), None, norm)
+        one, norm = torch.ones_like(largest), norm.to(largest.dtype)
+        return Screening(one, None, norm, _pace(state[NORMS], norm, one, one * FRESH_NORM))
 
-    is_sound = norm < math.inf
+    is_sound = torch.lt(norm, math.inf, out=torch.empty_like(largest))
     if found_inf is not None:
-        is_sound &= found_inf.to(largest.device).view(()) == 0
+        is_sound *= found_inf.to(largest.device).view(()) == 0
     if plan.replicas:
         present = [index for index, own in enumerate(gradients) if own is not None]
         by_parameter = norms.new_zeros(len(gradients))
         by_parameter[batching.to_device(present, norms.device, torch.long)] = norms
         has_drifted = have_drifted(plan.replicas, by_parameter, gradients[present[-1]])  # type: ignore[arg-type]
         counts[DRIFTS].add_(has_drifted)
-        is_sound &= ~has_drifted
-    is_sound = is_sound.to(largest.dtype)
+        is_sound *= ~has_drifted
     skip = torch.rsub(is_sound, 1)
     counts[slice(SCALERS_IN_A_ROW) if found_inf is None else SCALERS_IN_A_ROW].add_(skip)
     in_a_row.mul_(skip)
 
-    limit = largest.mul(MAX_OUTLIER).masked_fill_(largest == 0, math.inf).clamp_(*NORM_LIMITS)
+    is_first = largest == 0
+    limit = largest.mul(MAX_OUTLIER).masked_fill_(is_first, math.inf).clamp_(*NORM_LIMITS)
     unscaled = norm if loss_scale is None else norm / loss_scale.to(norm).view(())
     clipped = unscaled.fmin(limit)
-    grown = limit.mul_(MAX_GROWTH / MAX_OUTLIER).clamp_max_(clipped).mul_(is_sound)
-    largest.clamp_min_(grown)
-    kept = clipped / unscaled
-    factor = kept.clamp_min(1 / MAX_OUTLIER).mul_(kept).mul_(is_sound)
+    counted = torch.mul(clipped, is_sound, out=torch.empty_like(largest))
+    noted = limit.mul_(MAX_GROWTH / MAX_OUTLIER).clamp_max_(counted)
+    largest.clamp_min_(noted)
+    kept = counted / unscaled
+    factor = kept.clamp_min(1 / MAX_OUTLIER).mul_(kept)
     factor = factor if loss_scale is None else factor.div_(loss_scale.to(norm).view(()))
     is_needed = not is_on_host or factor.item() != 1
-    return Screening(is_sound, factor if is_needed else None, clipped)
+    pace = _pace(state[NORMS], noted, is_sound, is_sound.where(is_first, is_sound * FRESH_NORM))
+    return Screening(is_sound, factor if is_needed else None, clipped, pace)
 
 
 def shrink_first_outliers(state: Tensors, norm: Tensor) -> Tensor:
@@ -119,10 +144,10 @@ def shrink_first_outliers(state: Tensors, norm: Tensor) -> Tensor:
     If this early gradient's norm is far below theirs, it becomes the largest. The result is the
     factor by which the moments must then shrink, and is otherwise 1.
     """
-    largest = state[LARGEST_NORM][0]
-    ratio = (norm / largest).to(largest)
+    norms = state[NORMS]
+    ratio = (norm / norms[LARGEST]).to(norms)
     ratio = ratio.where((ratio > 0) & (ratio < MAX_OUTLIER**-2), 1)
-    largest.mul_(ratio)
+    norms.mul_(ratio)
     return ratio
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from kfac_train.curvature.shards import is_sharded, local
-from kfac_train.optimizer.guard import LARGEST_NORM, SKIP_COUNTS, SKIPS
+from kfac_train.optimizer.guard import NORM_COUNT, NORMS, SKIP_COUNTS, SKIPS
 from kfac_train.optimizer.ladder import Rung
 from kfac_train.optimizer.layout import Layout
 from kfac_train.optimizer.matrices import MatrixWeight
@@ -52,7 +52,7 @@ def entries_of(parameter: Tensor, matrix: MatrixWeight | None, is_first: bool) -
         entries[ROUNDING_ERROR] = Entry(shape, torch.int16, "parameter")
     if is_first:
         entries[SKIPS] = Entry(torch.Size([SKIP_COUNTS]), torch.float32)
-        entries[LARGEST_NORM] = Entry(torch.Size(), dtype.to_real())
+        entries[NORMS] = Entry(torch.Size([NORM_COUNT]), dtype.to_real())
         entries[SKETCH] = Entry(torch.Size([SKETCH_SIZE]), torch.float32)
     return entries
 

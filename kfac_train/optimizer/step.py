@@ -141,6 +141,7 @@ def _step_round(
         flats[STEP] = torch.lerp(momentum, gradient, rates.fresh, out=reused)  # Nesterov's.
         del gradient, reused
         flats[STEP] = flats[STEP].to(round.product_dtype)
+        rates = rates._replace(rate=rates.rate * screening.pace.to(round.device))
         _matrix_steps(round, state, flats, lines, rates, watchers)
         steps = flats.pop(STEP).to(round.dtype)
     else:
@@ -214,8 +215,9 @@ def _adam_steps(
 ) -> Tensor:
     """With an automatic rate, `eps` is in units of the gradient's norm, so no scale matters."""
     eps, eps_for_norm, log_betas = controls[0], controls[1], controls[2:, None]
-    corrections = log_betas.mul(state[COUNT]).expm1_().neg_().clamp_min_(1e-10)
-    table = torch.cat([corrections, round.lengths.mul(rate)[None]])
+    table = round.lengths.new_empty(3, len(round.weights))  # Two bias corrections, and a length.
+    torch.mul(log_betas, state[COUNT], out=table[:2]).expm1_().neg_().clamp_min_(1e-10)
+    torch.mul(round.lengths, rate, out=table[2])
     momentum, squares = state[MOMENTUM], state[SQUARES]
     if round.segments:
         first, second, lengths = table.index_select(1, round.segments.index()).unbind()
@@ -256,8 +258,8 @@ def _matrix_steps(
 
     if share.buckets:
         live_neurons, live_across = zip(*lines or _live_lines(round, _are_live(wholes[GRADIENT])))
-        norm = torch.linalg.vector_norm(wholes[STEP]).add_(SMALLEST_NORM)
-        wholes[STEP].div_(norm.div_(WORKING_NORM))
+        norm = torch.linalg.vector_norm(wholes[STEP])
+        wholes[STEP].div_(torch.rsub(norm, SMALLEST_NORM / WORKING_NORM, alpha=-1 / WORKING_NORM))
         vectors = None
         if share.sizes[SINGULAR_VECTORS]:
             # Faint cosines are added, which give a state of zeros something to iterate from.
@@ -332,7 +334,7 @@ def _neuron_scales(
     weights = mean.sign().mul_(fresh_squares).index_select(0, index)
     squares = squares.div_(mean.add_(SMALLEST_NORM**2).index_select(0, index))
     # Each step adds moments with a mean of 1, so their mean is Adam's bias correction.
-    correction = means(moments.lerp_(squares, weights)).add_(SMALLEST_NORM**2)
+    correction = means(moments.lerp_(squares, weights), start=SMALLEST_NORM**2)
     usual = moments.div(correction.index_select(0, index)).add_(NEURON_FLOOR**2)
     excess = means(squares.div_(usual)).div_(MAX_DIRECTION**2).clamp_min_(1)
     return usual.mul_(mean.mul_(excess).index_select(0, index)).rsqrt_().mul_(is_live)

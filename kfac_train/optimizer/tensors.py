@@ -114,9 +114,14 @@ class Segments:
         """For each entry of the vector, the number of its stretch."""
         return torch.repeat_interleave(self.sizes, output_size=self._total)
 
-    def means(self, values: Tensor) -> Tensor:
-        """Along the first axis. On CUDA `index_add_` would sum in an order that varies."""
+    def means(self, values: Tensor, start: float = 0.0) -> Tensor:
+        """Along the first axis, from sums that begin at `start`.
+
+        On CUDA `index_add_` would sum in an order that varies.
+        """
         if values.is_mps:  # It has no segment_reduce.
-            sums = values.new_zeros(len(self.sizes), *values.shape[1:])
+            sums = values.new_full((len(self.sizes), *values.shape[1:]), start)
             return (sums.index_add_(0, self.index(), values).t() / self.sizes).t()
-        return torch.segment_reduce(values, "mean", offsets=self._offsets, unsafe=True)
+        return torch.segment_reduce(
+            values, "mean", offsets=self._offsets, unsafe=True, initial=start
+        )

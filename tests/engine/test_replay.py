@@ -163,4 +163,5 @@ def test_a_plain_step_has_few_operations_and_few_calls():
             sys.setprofile(None)
         else:
             optimizer.step()
-    assert budget.operations <= 200 and files.total() <= 200 and len(files) <= 12
+    assert budget.operations <= 200, budget.by_name
+    assert files.total() <= 200 and len(files) <= 12

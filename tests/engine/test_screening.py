@@ -72,17 +72,28 @@ def test_three_batches_with_a_huge_and_wrong_loss_hardly_set_a_run_back(lr, firs
 
 
 @pytest.mark.parametrize("lr", [None, 0.003])
-def test_batches_with_a_rare_class_count_in_full(lr):
+def test_a_class_that_most_batches_lack_gets_about_its_probability(lr):
     """One batch in twenty has a positive, and a gradient of many times the mean."""
-    model, steps = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1)), 400
-    nn.init.constant_(model[2].bias, -4.0)
+    hidden = [nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU()]
+    model, steps = nn.Sequential(*hidden, nn.Linear(32, 1)), 400
     optimizer = KFACOptimizer(model, lr, total_steps=steps)
     for step, x in enumerate(torch.randn(steps, 16, 4)):
-        y = (torch.arange(16) < (step % 20 == 19))[:, None].float()
+        y = (torch.arange(16) < (step % 20 == 9))[:, None].float()
         optimizer.zero_grad()
         nn.functional.binary_cross_entropy_with_logits(model(x), y).backward()
         optimizer.step()
-    assert 1 / 10 < model(torch.randn(500, 4)).sigmoid().mean() * 320 < 10
+    assert 1 / 5 < model(torch.randn(500, 4)).sigmoid().mean() * 320 < 5
+
+
+def test_a_falling_gradient_keeps_whole_steps_and_a_jump_shortens_them_for_a_while():
+    weight, lengths = nn.Parameter(torch.zeros(2, 2).double()), []
+    optimizer = KFACOptimizer([weight], 1.5, weight_decay=0, curvature=False)
+    for size in [0.7**step for step in range(30)] + [0.9] + [0.7**30] * 1100:
+        before, weight.grad = weight.detach().clone(), size * torch.eye(2).double()
+        optimizer.step()
+        lengths.append((weight - before).norm().item())
+    shares = torch.tensor(lengths) / lengths[0]
+    assert shares[:30].min() > 0.999 and 1 / 8 <= shares.min() < 1 / 4 and shares[-1] > 0.999
 
 
 def test_gradients_between_many_of_zero_count_in_full():
