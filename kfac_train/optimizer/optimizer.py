@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import sys
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -16,7 +15,8 @@ from kfac_train.curvature.factors import MAX_FACTOR_DIM, MAX_ROWS
 from kfac_train.optimizer import arguments, checkpoint, migration, modules, schedule, state
 from kfac_train.optimizer.attachment import OptimizerSettings, WatchedList
 from kfac_train.optimizer.binding import Binding, identity_of, steps_taken
-from kfac_train.optimizer.guard import CALLER_OF_STEP, SkipAlarm
+from kfac_train.optimizer.guard import SkipAlarm
+from kfac_train.optimizer.misuse import MisuseChecks, is_empty_step
 from kfac_train.optimizer.report import OptimizerReport, build_report
 from kfac_train.optimizer.sizes import DEFAULT_WEIGHT_DECAY
 
@@ -56,7 +56,7 @@ class KFACOptimizer(torch.optim.Optimizer):
         amsgrad, maximize, differentiable: AdamW's options, which must be `False`.
     """
 
-    _is_past_end: bool
+    _settings: OptimizerSettings
 
     def __init__(
         self,
@@ -130,16 +130,16 @@ class KFACOptimizer(torch.optim.Optimizer):
                 loss = closure()
         binding, groups, states = self._bind(), self.param_groups, self.state
         layout, number = binding.layout, steps_taken(states)
-        self._refuse_unsupported(binding)
+        self._misuse.refuse_unsupported(binding)
         with torch.no_grad(), torch._C._DisableAutocast():
-            if self._is_empty_step(binding, number):
+            if is_empty_step(binding, groups, number):
                 if not (layout.group_of or binding.knows_ranks):  # ZeRO may give a rank nothing.
                     binding.meet_ranks(self._process_group, states)
                 binding.take_over(states)
                 return loss
             if not binding.knows_ranks:
                 binding.meet_ranks(self._process_group, states)
-            self._say_once(number)
+            self._misuse.warn_once(groups, number, self._settings.total_steps)
             schedule.note_rates(groups, number)
             # `GradScaler.step` sets these two for the length of the call.
             scaler = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
@@ -149,65 +149,6 @@ class KFACOptimizer(torch.optim.Optimizer):
             binding.arm_hooks(states, number + 1)
             self._alarm.check(skips, binding.attachment.names)
         return loss
-
-    def _refuse_unsupported(self, binding: Binding) -> None:
-        attachment = binding.attachment
-        if binding.ranks or binding.sizes.whole_model or not binding.knows_ranks:
-            attachment.observer.refuse_join()
-        if binding.layout.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError(
-                "KFACOptimizer.step() cannot be captured in a CUDA graph, whose replays would "
-                "never refresh the curvature. Call it outside your graph. With cuda_graph=True it "
-                "replays a graph of its own."
-            )
-        if self._had_modules and attachment.has_only_flat_parameters:
-            raise ValueError(
-                "KFACOptimizer's parameters were swapped for flat ones that belong to no layer, as "
-                "DeepSpeed's ZeRO does, so no matrix is left to precondition. DeepSpeed is not "
-                "supported. Shard with fully_shard (FSDP2), which saves the same memory."
-            )
-
-    def _is_empty_step(self, binding: Binding, number: int) -> bool:
-        """Whether a step has no gradients, or only serves to build the state.
-
-        `torch.distributed.checkpoint` builds a state by a step with no batch, at a rate of 0.
-        """
-        attachment, trained = binding.attachment, binding.layout.group_of
-        for parameter in trained:
-            if parameter.grad is not None:
-                return not number and not (
-                    any(own.samples_offered for own in attachment.statistics.values())
-                    or any(group["lr"] for group in self.param_groups)
-                )
-        if (
-            trained
-            and not number
-            and any(p.grad is not None for p in attachment.model.parameters())
-        ):
-            warnings.warn(
-                "none of KFACOptimizer's parameters is one that the model trains: make the "
-                "optimizer after adding adapters or assigning new weights.",
-                stacklevel=CALLER_OF_STEP + 1,
-            )
-        return not (trained and number)
-
-    def _say_once(self, number: int) -> None:
-        total_steps = self._settings.total_steps
-        if not number and any(map(schedule.was_assigned, self.param_groups)):
-            warnings.warn(
-                "a group's lr was changed before the first step. KFACOptimizer's rate is "
-                "automatic, so that gives only the schedule's shape and the ratios between groups. "
-                "To name a rate, give it to the constructor. auto_lr=True turns this message off.",
-                stacklevel=CALLER_OF_STEP + 1,
-            )
-        if total_steps and number >= total_steps and not self._is_past_end:
-            self._is_past_end = True
-            warnings.warn(
-                f"KFACOptimizer has taken {number} steps, and goes past total_steps={total_steps}. "
-                "Its steps now grow again, and will not decay at the end. Give it the length of "
-                "the whole run, with the steps of any state that you load.",
-                stacklevel=CALLER_OF_STEP + 1,
-            )
 
     @torch._disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -277,10 +218,7 @@ class KFACOptimizer(torch.optim.Optimizer):
     def total_steps(self, total_steps: int | None) -> None:
         arguments.check_counts(total_steps=total_steps)
         if total_steps != self._settings.total_steps:
-            self._settings, self._is_past_end = (
-                self._settings._replace(total_steps=total_steps),
-                False,
-            )
+            self._settings = self._settings._replace(total_steps=total_steps)
             if self._binding:
                 self._binding.change_settings(self._settings)
 
@@ -359,8 +297,7 @@ class KFACOptimizer(torch.optim.Optimizer):
     def _start(self, model: nn.Module | None, settings: OptimizerSettings, group: Any) -> None:
         self._model, self._settings, self._process_group = model, settings, group
         self._binding: Binding | None = None
-        self._alarm, self._is_closed, self._is_past_end = SkipAlarm(), False, False
-        self._had_modules = False
+        self._alarm, self._misuse, self._is_closed = SkipAlarm(), MisuseChecks(), False
 
     def _parameters(self) -> list[Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
@@ -382,8 +319,7 @@ class KFACOptimizer(torch.optim.Optimizer):
             self._binding = Binding(self._model, groups, self._settings)
             for group in groups:
                 group["params"] = WatchedList(group["params"], self._unbind)
-            attachment = self._binding.attachment
-            self._had_modules |= len(attachment.bare) < len(attachment.names)
+            self._misuse.note_parameters(self._binding.attachment)
             state.drop_resized(self._parameters(), self.state)
             if self._is_closed:
                 self._binding.attachment.close()

@@ -34,7 +34,7 @@ def capture(function: Callable[[], Result], device: torch.device) -> Callable[[]
 
 def _copy(targets: Sequence[Tensor | None], sources: Sequence[Tensor | None]) -> None:
     pairs = [(t, s) for t, s in zip(targets, sources) if t is not None and s is not None]
-    torch._foreach_copy_(*map(list, zip(*pairs)))
+    torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
 
 
 def _clones(tensors: Sequence[Tensor | None]) -> list[Any]:

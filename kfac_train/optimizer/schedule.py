@@ -141,7 +141,7 @@ def note_rates(groups: Sequence[Group], step: int) -> None:
 
 def _scheduled_peak(group: Group) -> float:
     """torch's schedulers leave their peak in the group. It is 0 without one."""
-    peak = group.get("max_lr", group.get("initial_lr", 0))
+    peak: Any = group.get("max_lr", group.get("initial_lr", 0))
     return float(peak) if _can_read(peak) else float(group["expected_peak"])
 
 

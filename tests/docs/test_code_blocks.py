@@ -138,8 +138,7 @@ def test_a_block_that_cannot_run_here_has_valid_syntax_and_flags(page, monkeypat
             assert isinstance(yaml.safe_load(block.code), dict)
             continue
         processes = re.search(r"--nproc-per-node (\d+)", block.code)
-        count = int(processes[1]) if processes else 1
-        monkeypatch.setattr("kfac_train.runtime.distributed.world_size", lambda count=count: count)
+        monkeypatch.setenv("WORLD_SIZE", processes[1] if processes else "1")
         for _, name, arguments in filter(None, map(split_command, commands_in(block.code))):
             assert name in COMMANDS
             if recipe := getattr(importlib.import_module(f"kfac_train.{name}"), "RECIPE", None):
