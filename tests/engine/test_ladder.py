@@ -8,7 +8,9 @@ from torch import nn
 from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
 from kfac_train import KFACOptimizer
-from kfac_train.optimizer.schedule import is_refresh_due
+from kfac_train.optimizer.schedule import PERIODS, is_refresh_due
+
+PERIOD = PERIODS[0][1]
 
 
 def language_model(config):
@@ -52,7 +54,7 @@ def test_a_step_costs_a_share_of_the_passes(batch, operations, memory):
     assert state_over_adamws(model, optimizer) < memory
     report = optimizer.report()
     assert report.covered_share > 0.99
-    assert report.step_flops == pytest.approx(0.9 * plain + 0.1 * refresh - passes, rel=0.15)
+    assert report.step_flops == pytest.approx(plain + (refresh - plain) / PERIOD - passes, rel=0.15)
 
 
 def rules(batches, **settings):
