@@ -29,7 +29,7 @@ def seeded_and_in_a_scratch_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def without_earlier_graphs():
-    """Models of one class share the compiler's limit of graphs, which earlier tests would use up."""
+    """Models of one class share the compiler's limit of graphs, which other tests would use up."""
     if "torch._dynamo" in sys.modules:
         torch._dynamo.reset_code_caches()
 
