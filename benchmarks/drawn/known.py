@@ -20,7 +20,7 @@ from benchmarks.suite.runs import untuned
 from benchmarks.suite.scores import SEEDS, score
 from kfac_train.comparison.report import table
 
-EPOCHS, BATCH, MODES, GAN_STEPS = 100, 32, 8, 1500
+EPOCHS, BATCH, MODES, GAN_STEPS = 100, 32, 8, 4000
 
 
 def _mlp(inputs: int, outputs: int) -> nn.Module:
