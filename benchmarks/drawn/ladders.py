@@ -4,6 +4,7 @@ python -m benchmarks.drawn.ladders DATA
 """
 
 import dataclasses
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -44,7 +45,7 @@ def resnet(data: Path) -> Problem:
     return dataclasses.replace(problem, draw_batch=draw_batch)
 
 
-RUNGS = {
+RUNGS: dict[str, Callable[[Path], Problem]] = {
     "width-48": llama,
     "width-96": partial(llama, width=96),
     "width-192": partial(llama, width=192),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -72,7 +73,7 @@ def mlp(dice: Dice, inputs: int, outputs: int) -> MakeModel:
 
 def convolutions(width: int, depth: int, norm: str | None) -> nn.Sequential:
     """From an image of side 8 to 4 × width features."""
-    norms = {None: nn.Identity, "batch": nn.BatchNorm2d, "group": partial(nn.GroupNorm, 4)}
+    norms: Any = {None: nn.Identity, "batch": nn.BatchNorm2d, "group": partial(nn.GroupNorm, 4)}
 
     def layer(inputs: int, stride: int) -> list[nn.Module]:
         return [nn.Conv2d(inputs, width, 3, stride, 1), norms[norm](width), nn.ReLU()]
