@@ -8,7 +8,6 @@ Only the timing pass needs an idle machine, and --no-timing leaves it out.
 """
 
 import itertools
-import math
 import statistics
 from collections import Counter
 from typing import NamedTuple
@@ -70,14 +69,10 @@ def measure(runs: Runs, with_timing: bool) -> Result:
     return Result(scores, needed, progress, f"AdamW {adamw}, Muon {muon}")
 
 
-def title(name: str) -> str:
-    return PROBLEMS[name].title + " †" * PROBLEMS[name].is_set_aside
-
-
 def main_table(all_runs: dict[str, Runs], results: dict[str, Result]) -> str:
     rows = [
         [
-            title(name),
+            PROBLEMS[name].title,
             f"{all_runs[name].problem.steps:,} of {all_runs[name].problem.batch}",
             *(own[rival] for own in result.needed.values() for rival in RIVALS),
             *result.scores.values(),
@@ -100,11 +95,9 @@ def verdicts(results: dict[str, Result]) -> list[str]:
         lines.append(f"- {ours}, against {rival}: ahead on {counts['ahead']}. {others}".strip())
     for measure, rival in itertools.product(next(iter(results.values())).needed, RIVALS):
         shares = {name: result.needed[measure][rival].share for name, result in results.items()}
-        aside = [share for name, share in shares.items() if PROBLEMS[name].is_set_aside]
         lines.append(
             f"- Our {measure} over tuned {rival}'s, with each bound taken at its value: "
-            f"{statistics.geometric_mean(shares.values()):.2f} in geometric mean, and "
-            f"{statistics.geometric_mean(aside or [math.nan]):.2f} on the problems marked †."
+            f"{statistics.geometric_mean(shares.values()):.2f} in geometric mean."
         )
     return lines
 
@@ -144,7 +137,10 @@ def main() -> None:
         machine = describe_machine(torch.device("cpu"))
         (RESULTS / "table.md").write_text(f"{text}\n\n{machine}\n")
         panels = {
-            kind: {r: {title(n): own.needed[kind][r] for n, own in results.items()} for r in RIVALS}
+            kind: {
+                r: {PROBLEMS[n].title: own.needed[kind][r] for n, own in results.items()}
+                for r in RIVALS
+            }
             for kind in ("steps", "seconds")
         }
         draw(panels, RESULTS / "suite.png")

@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 import kfac_train
-from benchmarks.suite import images, larger, rivals, set_aside, synthetic, text
+from benchmarks.suite import assorted, images, larger, rivals, synthetic, text
 from benchmarks.suite.problem import Problem, held_out_loss, train
 from kfac_train.optimizer.step_size import RULE_VERSION
 
@@ -24,8 +24,6 @@ RESULTS = HERE.parent / "results" / "suite"
 class Entry(NamedTuple):
     title: str
     build: Callable[[Path], Problem]
-    # No constant of the optimizer was chosen on a problem that is set aside.
-    is_set_aside: bool = False
 
 
 PROBLEMS = {
@@ -42,13 +40,13 @@ PROBLEMS = {
     "pythia": Entry("Pretrained Pythia-14M", text.pretrained_language_model),
     "lora": Entry("LoRA on Pythia-14M", text.lora),
     "resnet18": Entry("Pretrained ResNet-18", images.pretrained_resnet),
-    "batch-norm-cnn": Entry("CNN with BatchNorm", images.batch_norm_cnn, True),
-    "llama-default": Entry("Llama, torch's weights", text.llama_default_weights, True),
-    "convnext": Entry("ConvNeXt", set_aside.convnext, True),
-    "tied": Entry("Transformer, tied head", set_aside.tied_transformer, True),
-    "vae": Entry("Variational autoencoder", set_aside.variational_autoencoder, True),
-    "coordinates": Entry("Coordinate net", set_aside.coordinate_net, True),
-    "pythia-head": Entry("Pythia-14M, new head", set_aside.language_model_classifier, True),
+    "batch-norm-cnn": Entry("CNN with BatchNorm", images.batch_norm_cnn),
+    "llama-default": Entry("Llama, torch's weights", text.llama_default_weights),
+    "convnext": Entry("ConvNeXt", assorted.convnext),
+    "tied": Entry("Transformer, tied head", assorted.tied_transformer),
+    "vae": Entry("Variational autoencoder", assorted.variational_autoencoder),
+    "coordinates": Entry("Coordinate net", assorted.coordinate_net),
+    "pythia-head": Entry("Pythia-14M, new head", assorted.language_model_classifier),
 }
 
 LARGER_PROBLEMS = {

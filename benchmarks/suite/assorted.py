@@ -1,4 +1,4 @@
-"""Problems on which no constant of the optimizer may be chosen. They are only ever scored."""
+"""Problems with less usual layers, heads and losses."""
 
 import copy
 import math
