@@ -7,18 +7,20 @@ that range is used up: move it on to seeds that have never been run.
 """
 
 import argparse
+import statistics
 from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.drawn.problems import draw
-from benchmarks.drawn.record import DrawnRuns, Record
 from benchmarks.suite.command_line import use_one_thread
-from benchmarks.suite.search import tuned_settings
+from benchmarks.suite.races import Races, Record
+from benchmarks.suite.tables import publish
 from kfac_train.comparison.report import table
 
-SEEDS = {"tuning": range(80), "fresh": range(1000, 1200)}
-DECAYS = [{"weight_decay": 0.1}, {"weight_decay": 1.0}]
+SEEDS = {"tuning": [*range(80), *range(1000, 1200)], "fresh": list(range(2000, 2200))}
+# For each problem, the scored runs of each arm, and the trials of AdamW's search.
+RUNS, TRIALS = 2, 14
 # One arm is behind another if it trails by more than this share of the best arm's gain.
 MARGIN = 0.05
 
@@ -43,9 +45,9 @@ class Losses(NamedTuple):
         }
 
 
-def losses_of(runs: DrawnRuns) -> Losses:
-    arms = {"untuned": {}, "default_adamw": {}, "adamw": tuned_settings(runs, "adamw", DECAYS)}
-    return Losses(runs.first_loss, *(runs.losses(*arm)["test"] for arm in arms.items()))
+def losses_of(races: Races) -> Losses:
+    means = (statistics.fmean(races.losses(arm)) for arm in ("ours", "default", "adamw"))
+    return Losses(races.first_loss, *means)
 
 
 def main() -> None:
@@ -54,18 +56,21 @@ def main() -> None:
     parser.add_argument("--seeds", default="fresh", choices=list(SEEDS))
     options = parser.parse_args()
     use_one_thread()
-    record, kinds = Record(options.seeds), defaultdict(list)
+    record, kinds, lost = Record(options.seeds), defaultdict(list), []
     for seed in SEEDS[options.seeds]:
         problem, dice = draw(seed, options.data)
-        losses = losses_of(DrawnRuns(seed, problem, record))
+        losses = losses_of(Races(str(seed), problem, record, RUNS, TRIALS))
         verdicts = losses.verdicts()
-        marked = [mark for mark in ("repeats", "second loss") if dice.choices[mark]]
-        for kind in ("all", dice.choices["family"], *marked):
+        data = "repeated data" if dice.choices["repeats"] else "fresh data"
+        marks = ["second loss"] if dice.choices["second loss"] else []
+        for kind in ("all", data, *marks, dice.choices["family"]):
             kinds[kind].append(list(verdicts.values()))
-        if verdicts["Behind the defaults"] or verdicts["Behind tuned AdamW"]:
-            print(f"Seed {seed}: {losses}. {dice}", flush=True)
+        if verdicts["Behind the defaults"]:
+            lost.append([str(seed), *(f"{loss:.4g}" for loss in losses), str(dice)])
     rows = [[kind, len(own), *map(sum, zip(*own))] for kind, own in kinds.items()]
-    print(table(["Kind", "Problems", *verdicts], [list(map(str, row)) for row in rows]))
+    counts = table(["Kind", "Problems", *verdicts], [list(map(str, row)) for row in rows])
+    header = ["Seed", "Untrained", "Ours", "AdamW's defaults", "Tuned AdamW", "Problem"]
+    publish(options.seeds, [counts, table(header, lost)], is_whole=True)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ python -m benchmarks.drawn.known DATA
 """
 
 import math
-import statistics
 from functools import partial
 from pathlib import Path
 
@@ -12,15 +11,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from benchmarks.drawn.record import DrawnRuns, Record
 from benchmarks.suite.command_line import start
 from benchmarks.suite.images import cifar
-from benchmarks.suite.problem import MakeOptimizer, Problem, split_examples
-from benchmarks.suite.runs import untuned
-from benchmarks.suite.scores import SEEDS, score
-from kfac_train.comparison.report import table
+from benchmarks.suite.problem import Problem, split_examples
+from benchmarks.suite.races import Races, Record
+from benchmarks.suite.tables import loss_table, publish
+from kfac_train import KFACOptimizer
+from kfac_train.comparison.user_loop import MakeOptimizer
 
 EPOCHS, BATCH, MODES, GAN_STEPS = 100, 32, 8, 4000
+SEEDS, TRIALS = 5, 14
 
 
 def _mlp(inputs: int, outputs: int) -> nn.Module:
@@ -74,7 +74,7 @@ def modes_kept(make_optimizer: MakeOptimizer, seed: int) -> int:
     angles = torch.arange(MODES) * 2 * math.pi / MODES
     centres, deviation = 2 * torch.stack([angles.cos(), angles.sin()], 1), 0.1
     generator, critic = _mlp(8, 2), _mlp(2, 1)
-    of_generator, of_critic = (make_optimizer(net, GAN_STEPS) for net in (generator, critic))
+    of_generator, of_critic = (make_optimizer(net) for net in (generator, critic))
     for _ in range(GAN_STEPS):
         real = centres[torch.randint(MODES, (128,))] + deviation * torch.randn(128, 2)
         fake = generator(torch.randn(128, 8))
@@ -91,21 +91,23 @@ def modes_kept(make_optimizer: MakeOptimizer, seed: int) -> int:
 TABLES = ("wine", "breast_cancer", "diabetes", "digits")
 KNOWN = {name: partial(small_table, name) for name in TABLES} | {"siren": siren}
 GAN_ARMS: dict[str, MakeOptimizer] = {
-    "Ours": untuned,
-    "Adam, 1e-3": lambda net, _: torch.optim.Adam(net.parameters()),
-    "Adam, 2e-4 and β₁ 0.5": lambda net, _: torch.optim.Adam(net.parameters(), 2e-4, (0.5, 0.999)),
+    "Ours": partial(KFACOptimizer, total_steps=GAN_STEPS),
+    "Adam, 1e-3": lambda net: torch.optim.Adam(net.parameters()),
+    "Adam, 2e-4 and β₁ 0.5": lambda net: torch.optim.Adam(net.parameters(), 2e-4, (0.5, 0.999)),
 }
 
 
 def main() -> None:
-    options, record, rows = start(__doc__, [*KNOWN, "gan"]), Record("known"), []
-    for name in filter(KNOWN.__contains__, options.problems):
-        runs = DrawnRuns(name, KNOWN[name](options.data), record)
-        rows.append([name, *(str(score(runs, arm)) for arm in ("untuned", "default_adamw"))])
-    print(table(["Held-out loss", "Ours", "AdamW's defaults"], rows))
+    options, record = start(__doc__, [*KNOWN, "gan"]), Record("known")
+    problems = {
+        name: Races(name, KNOWN[name](options.data), record, SEEDS, TRIALS)
+        for name in filter(KNOWN.__contains__, options.problems)
+    }
+    parts = [loss_table(problems, ["ours", "default", "adamw"])]
     for label, arm in GAN_ARMS.items() if "gan" in options.problems else ():
-        modes = [modes_kept(arm, seed) for seed in SEEDS]
-        print(f"{label}: the GAN keeps {statistics.fmean(modes):.1f} modes of {MODES}, {modes}")
+        modes = [modes_kept(arm, seed) for seed in range(1, SEEDS + 1)]
+        parts.append(f"{label}: of {MODES} modes, the GAN keeps {modes}.")
+    publish("known", parts, options.publishes)
 
 
 if __name__ == "__main__":

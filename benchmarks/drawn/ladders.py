@@ -4,26 +4,24 @@ python -m benchmarks.drawn.ladders DATA
 """
 
 import dataclasses
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from benchmarks.drawn.record import DrawnRuns, Record
 from benchmarks.drawn.tasks import shifted_and_flipped
 from benchmarks.suite import images, text
 from benchmarks.suite.command_line import start
 from benchmarks.suite.problem import Problem
-from benchmarks.suite.scores import score, steps_to
-from benchmarks.suite.search import tuned_settings
-from kfac_train.comparison.report import table
+from benchmarks.suite.problems import Entry
+from benchmarks.suite.races import Races, Record
+from benchmarks.suite.tables import loss_table, publish, ratio_table
 from kfac_train.models.llama import Llama
 from kfac_train.models.resnet import CifarResNet
 
 RESNET_IMAGES, RESNET_EPOCHS, RESNET_BATCH = 4000, 20, 100
+TRIALS = 20
 
 
 def llama(
@@ -45,35 +43,23 @@ def resnet(data: Path) -> Problem:
     return dataclasses.replace(problem, draw_batch=draw_batch)
 
 
-RUNGS: dict[str, Callable[[Path], Problem]] = {
-    "width-48": llama,
-    "width-96": partial(llama, width=96),
-    "width-192": partial(llama, width=192),
-    "depth-8": partial(llama, width=32, layers=8),
-    "batch-4096": partial(llama, rows=128),
-    "steps-3000": partial(llama, rows=8, steps=3000),
-    "resnet-20-epochs": resnet,
+WIDTHS = {f"width-{n}": Entry(f"Width {n}", partial(llama, width=n)) for n in (48, 96, 192, 384)}
+RUNGS = WIDTHS | {
+    "depth-8": Entry("Eight layers of width 32", partial(llama, width=32, layers=8)),
+    "batch-4096": Entry("A large batch", partial(llama, rows=128)),
+    "steps-3000": Entry("A long run", partial(llama, rows=8, steps=3000)),
+    "resnet-20-epochs": Entry("ResNet-8, for 20 augmented epochs", resnet),
 }
-# Muon's search starts at what suits the suite's like problems.
-START = {"lr": 0.016, "hold": 0.5, "momentum": 0.8, "weight_decay": 0.1}
-FOR_TEXT: list[dict[str, Any]] = [{"embedding": 30.0}, {"momentum": 0.9}]
-FOR_IMAGES: list[dict[str, Any]] = [{"weight_decay": 0.5}, {"momentum": 0.9}]
-
-
-def tuned_muon(name: str, runs: DrawnRuns) -> dict[str, Any]:
-    if "resnet" in name:
-        return tuned_settings(runs, "muon", FOR_IMAGES, START)
-    return tuned_settings(runs, "muon", FOR_TEXT, START | {"embedding": 10.0})
 
 
 def main() -> None:
-    options, record, rows = start(__doc__, RUNGS), Record("ladders"), []
-    for name in options.problems:
-        runs = DrawnRuns(name, RUNGS[name](options.data), record)
-        settings = tuned_muon(name, runs)
-        muon, ours = score(runs, "muon", settings, seeds=[0]), score(runs, "untuned", seeds=[0])
-        rows.append(list(map(str, [name, ours, muon, steps_to(runs, muon, [0]), settings])))
-    print(table(["Rung", "Our loss", "Muon's", "Our steps / Muon's", "Muon's settings"], rows))
+    options, record = start(__doc__, RUNGS), Record("ladders")
+    rungs = {
+        RUNGS[name].title: Races(name, RUNGS[name].build(options.data), record, 1, TRIALS)
+        for name in options.problems
+    }
+    ratios = ratio_table(rungs, ["muon"], not options.no_timing)
+    publish("ladders", [ratios, loss_table(rungs, ["ours", "muon"])], options.publishes)
 
 
 if __name__ == "__main__":

@@ -12,10 +12,10 @@ from torch.nn import functional as F
 
 from benchmarks.drawn import nets
 from benchmarks.drawn.dice import Dice
-from benchmarks.suite import rivals
 from benchmarks.suite.images import cifar
 from benchmarks.suite.problem import Problem, split_examples, train
 from benchmarks.suite.text import SHAKESPEARE, WIKITEXT
+from kfac_train.comparison.race_arms import BUILT_IN
 
 CACHE = Path("runs")
 CONTEXT, SYMBOLS, SYNTHETIC_EXAMPLES = 16, 96, 50_000
@@ -124,7 +124,8 @@ def _pretrained(data: Path, is_text: bool) -> nn.Module:
         problem = Problem(
             make_model, draw_batch, lambda m, x, y: cross_entropy(m(x), y), held_out, 3000, ""
         )
-        adamw = functools.partial(rivals.adamw, lr=8e-3, weight_decay=0.1)
+        settings = BUILT_IN["adamw"].space.start | {"lr": 8e-3, "weight_decay": 0.1}
+        adamw = functools.partial(BUILT_IN["adamw"].make, settings=settings, steps=problem.steps)
         CACHE.mkdir(exist_ok=True)
         torch.save(train(problem, adamw, problem.steps, seed=0).state_dict(), path)
     model.load_state_dict(torch.load(path))

@@ -100,7 +100,7 @@ def coordinate_net(data: Path) -> Problem:
         return F.mse_loss(model(features), colours)
 
     draw_batch, held_out = split_examples(examples, 512, 2000)
-    return Problem(make_model, draw_batch, loss, held_out, 200, "512 pixels", 8e-3)
+    return Problem(make_model, draw_batch, loss, held_out, 200, "512 pixels")
 
 
 def language_model_classifier(data: Path) -> Problem:
@@ -116,6 +116,4 @@ def language_model_classifier(data: Path) -> Problem:
         return F.cross_entropy(model(tokens), labels)
 
     draw_batch, held_out = split_examples(text.article_excerpts(data, text.PYTHIA), 16, 600)
-    return Problem(
-        make_model, draw_batch, loss, held_out, 100, "16 texts", 2.5e-4, is_pretrained=True
-    )
+    return Problem(make_model, draw_batch, loss, held_out, 100, "16 texts", is_pretrained=True)

@@ -129,6 +129,4 @@ def pretrained_resnet(data: Path) -> Problem:
 
     examples = tuple(part[:12_000].clone() for part in cifar(data, 32))
     draw_batch, held_out = split_examples(examples, 32, 500)
-    return Problem(
-        make_model, draw_batch, loss, held_out, 50, "32 images", 2e-3, is_pretrained=True
-    )
+    return Problem(make_model, draw_batch, loss, held_out, 50, "32 images", is_pretrained=True)

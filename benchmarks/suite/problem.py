@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
+from kfac_train.comparison.user_loop import MakeOptimizer
 from kfac_train.curvature.batching import cpu_has_bfloat16
 
 Batch = tuple[Tensor, ...]
-MakeOptimizer = Callable[[nn.Module, int], Optimizer]
 
 
 @dataclass
@@ -25,8 +24,6 @@ class Problem:
     held_out: Mapping[str, Batch]
     steps: int
     batch: str
-    # Where a rate search starts. It goes on in either direction until the best is bracketed.
-    first_rate: float = 4e-3
     # The held-out measure, where it is not the training loss.
     score: Callable[..., Tensor] | None = None
     is_pretrained: bool = field(default=False, kw_only=True)
@@ -66,12 +63,14 @@ def training_steps(problem: Problem, model: nn.Module, optimizer: Any) -> Iterat
         yield loss
 
 
-def train(problem: Problem, make_optimizer: MakeOptimizer, steps: int, seed: int) -> nn.Module:
+def untrained(problem: Problem, seed: int) -> nn.Module:
     torch.manual_seed(seed)
-    model = problem.make_model().train()
-    if not steps:
-        return model
-    optimizer: Any = make_optimizer(model, steps)
+    return problem.make_model()
+
+
+def train(problem: Problem, make_optimizer: MakeOptimizer, steps: int, seed: int) -> nn.Module:
+    model = untrained(problem, seed).train()
+    optimizer: Any = make_optimizer(model)
     is_schedule_free = hasattr(optimizer, "eval")
     if is_schedule_free:
         optimizer.train()

@@ -3,13 +3,9 @@
 import math
 import statistics
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from benchmarks.suite.runs import AnyRuns
-
-SEEDS = (1, 2, 3)
-# The lengths of run that bracket a target, as shares of the full length, in the order tried.
-SHORTER, LONGER = (0.7, 0.45, 0.3, 0.2), (1.35, 1.8)
+from benchmarks.suite.races import BUDGETS, Races
 
 
 class Score(NamedTuple):
@@ -17,6 +13,13 @@ class Score(NamedTuple):
 
     mean: float
     error: float
+
+    @classmethod
+    def of(cls, losses: Sequence[float]) -> "Score":
+        logs = list(map(math.log, losses))
+        if len(logs) == 1 or not all(map(math.isfinite, logs)):
+            return cls(statistics.fmean(logs), 0.0)
+        return cls(statistics.fmean(logs), statistics.stdev(logs) / math.sqrt(len(logs)))
 
     @property
     def loss(self) -> float:
@@ -39,26 +42,11 @@ class Score(NamedTuple):
         return "ahead" if self.mean < other.mean else "behind"
 
 
-def score(
-    runs: AnyRuns,
-    arm: str,
-    settings: dict[str, Any] | None = None,
-    share: float = 1.0,
-    split: str = "test",
-    seeds: Sequence[int] = SEEDS,
-) -> Score:
-    steps = round(share * runs.problem.steps)
-    logs = [math.log(runs.losses(arm, settings or {}, seed, steps)[split]) for seed in seeds]
-    if len(logs) == 1 or not all(map(math.isfinite, logs)):
-        return Score(statistics.fmean(logs), 0.0)
-    return Score(statistics.fmean(logs), statistics.stdev(logs) / math.sqrt(len(logs)))
-
-
 class Needed(NamedTuple):
     """Our steps or seconds to a rival's final loss, over the rival's."""
 
     share: float
-    # "≤" if even the shortest run reached the target, and ">" if even the longest missed it.
+    # "≤" if a seed reached the target in its shortest run, and ">" if one missed it in its longest.
     bound: str = ""
 
     def __str__(self) -> str:
@@ -68,15 +56,8 @@ class Needed(NamedTuple):
         return Needed(self.share * cost, self.bound)
 
 
-def steps_to(runs: AnyRuns, target: Score, seeds: Sequence[int] = SEEDS) -> Needed:
-    """Each length is a run of its own, with a whole schedule. The result is interpolated."""
-
-    def gap(share: float) -> float:
-        return score(runs, "untuned", share=share, seeds=seeds).mean - target.mean
-
-    is_ahead, last = gap(1.0) <= 0, 1.0
-    for share in SHORTER if is_ahead else LONGER:
-        if (gap(share) <= 0) != is_ahead:
-            return Needed(last * (share / last) ** (gap(last) / (gap(last) - gap(share))))
-        last = share
-    return Needed(last, "≤" if is_ahead else ">")
+def steps_to(races: Races, rival: str) -> Needed:
+    arrival = races.arrival(rival)
+    shares = [min(steps / races.problem.steps, max(BUDGETS)) for steps in arrival.steps]
+    bound = ">" if arrival.misses else "≤" if arrival.upper_bound else ""
+    return Needed(statistics.fmean(shares), bound)

@@ -28,7 +28,7 @@ def large_targets(data: Path) -> Problem:
         return F.mse_loss(model(inputs), targets)
 
     draw_batch, held_out = split_examples((inputs, targets), 128, 4000)
-    return Problem(make_model, draw_batch, loss, held_out, 500, "128 points", 0.128, search_seeds=3)
+    return Problem(make_model, draw_batch, loss, held_out, 500, "128 points", search_seeds=3)
 
 
 def pinn(data: Path) -> Problem:
@@ -56,5 +56,5 @@ def pinn(data: Path) -> Problem:
     grid = torch.linspace(-1, 1, 400)[:, None]
     held_out = {"validation": (grid[::2],), "test": (grid[1::2],)}
     return Problem(
-        make_model, draw_batch, residual, held_out, 600, "64 points", 8e-3, error, search_seeds=3
+        make_model, draw_batch, residual, held_out, 600, "64 points", error, search_seeds=3
     )

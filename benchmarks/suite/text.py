@@ -1,6 +1,7 @@
 """Problems on text: small language models from scratch, and real pretrained models."""
 
 import copy
+import dataclasses
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -37,7 +38,7 @@ def characters(
 
     draw_batch, held_out = split_examples((windows,), batch, 24_000 // context)
     size = f"{batch * context:,} tokens"
-    return Problem(lambda: make_model(len(symbols)), draw_batch, loss, held_out, steps, size, 8e-3)
+    return Problem(lambda: make_model(len(symbols)), draw_batch, loss, held_out, steps, size)
 
 
 def llama_small_weights(data: Path) -> Problem:
@@ -108,14 +109,19 @@ def pretrained_language_model(
     draw_batch, held_out = split_examples((new,), batch, 96)
     if not lora:
         held_out["original"] = (original[:96],)
-    size, rate = f"{batch * 32} tokens", 4e-3 if lora else 2.5e-4
-    return Problem(
-        make_model, draw_batch, _next_token_loss, held_out, 50, size, rate, is_pretrained=True
-    )
+    size = f"{batch * 32} tokens"
+    return Problem(make_model, draw_batch, _next_token_loss, held_out, 50, size, is_pretrained=True)
 
 
 def lora(data: Path) -> Problem:
     return pretrained_language_model(data, lora=True)
+
+
+def distilgpt2(data: Path, lora: bool = False) -> Problem:
+    problem = pretrained_language_model(data, "distilbert/distilgpt2", 16, lora)
+    held_out = {name: (windows[:64],) for name, (windows,) in problem.held_out.items()}
+    loss = mixed_precision()(problem.loss)
+    return dataclasses.replace(problem, steps=30, held_out=held_out, loss=loss)
 
 
 class Classifier(nn.Module):
@@ -155,4 +161,4 @@ def pretrained_encoder(data: Path) -> Problem:
             return F.cross_entropy(model(tokens), labels)
 
     draw_batch, held_out = split_examples(article_excerpts(data, MINILM), 32, 600)
-    return Problem(make_model, draw_batch, loss, held_out, 50, "32 texts", 5e-4, is_pretrained=True)
+    return Problem(make_model, draw_batch, loss, held_out, 50, "32 texts", is_pretrained=True)

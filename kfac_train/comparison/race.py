@@ -60,8 +60,8 @@ def race(
             held-out score. The optimizer's schedule advances by itself.
         steps: The length of a full run.
         arms: Any of "kfac-optimizer", "adamw", "muon" and "sgd", and functions that return an
-            optimizer: `factory(model, lr, weight_decay)` is searched and scheduled, and
-            `factory(model, total_steps)` is run as it is. A dict names them.
+            optimizer: `factory(model, lr, weight_decay)` is searched and scheduled. One that takes
+            `total_steps` schedules itself, and one without `lr` is not searched. A dict names them.
         trials: The search's runs for each rival. More are added while its best rate is the
             highest or lowest that was tried. With 0, no rival is tuned and there is no verdict.
         seeds: The scored runs of each arm at each length, on seeds from 1 up. The search uses 0.

@@ -27,11 +27,12 @@ RIVALS_WARMUP_SHARE = 0.1
 
 @dataclass(frozen=True, kw_only=True)
 class RaceArm:
-    """An arm with an empty space is not searched. It is given `total_steps`, and schedules itself.
+    """An arm with an empty space is not searched.
 
     Attributes:
         build: Makes the optimizer from a model and settings.
         python: The same as a line of Python, with a field for each setting.
+        schedules_itself: Whether `build` is given `total_steps`, in place of a rival's schedule.
     """
 
     optimizer: str
@@ -39,19 +40,21 @@ class RaceArm:
     python: str
     space: Space = Space()
     uses_kfac: bool = False
+    schedules_itself: bool = False
 
     def make(self, model: nn.Module, settings: Settings, steps: int) -> Optimizer:
-        optimizer = self.build(model, **(settings or {"total_steps": steps}))
+        length = {"total_steps": steps} if self.schedules_itself else {}
+        optimizer = self.build(model, **settings, **length)
         if not isinstance(optimizer, Optimizer):
             raise UsageError(
                 f"{self.optimizer} returned {type(optimizer).__name__}, not a torch optimizer"
             )
-        if settings:
-            _follow_schedule(optimizer, steps)
+        if not self.schedules_itself:
+            follow_schedule(optimizer, steps)
         return optimizer
 
 
-def _follow_schedule(optimizer: Optimizer, steps: int) -> None:
+def follow_schedule(optimizer: Optimizer, steps: int) -> None:
     """Give a rival its warm-up, and then the hold and decay that `KFACOptimizer` gives itself."""
     taken = 0
 
@@ -109,6 +112,7 @@ BUILT_IN = {
         build=KFACOptimizer,
         python="kfac_train.KFACOptimizer(model, total_steps={total_steps})",
         uses_kfac=True,
+        schedules_itself=True,
     ),
     "adamw": RaceArm(
         optimizer="AdamW",
@@ -149,8 +153,9 @@ def _name_of(factory: Factory) -> str:
 
 def _users_arm(factory: Factory) -> RaceArm:
     name, signature = _name_of(factory), inspect.signature(factory)
-    is_searched = "total_steps" not in signature.parameters or "lr" in signature.parameters
-    keywords = ["lr", "weight_decay"] if is_searched else ["total_steps"]
+    schedules_itself = "total_steps" in signature.parameters
+    is_searched = "lr" in signature.parameters or not schedules_itself
+    keywords = ["lr", "weight_decay"] * is_searched + ["total_steps"] * schedules_itself
     try:
         signature.bind(None, **dict.fromkeys(keywords))
         if next(iter(signature.parameters)) == "params":
@@ -165,6 +170,7 @@ def _users_arm(factory: Factory) -> RaceArm:
         build=factory,
         python=f"{name}(model, " + ", ".join(f"{k}={{{k}}}" for k in keywords) + ")",
         space=_space(3e-3, weight_decay=0.03) if is_searched else Space(),
+        schedules_itself=schedules_itself,
     )
 
 

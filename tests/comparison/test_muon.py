@@ -8,7 +8,6 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from benchmarks.suite import rivals
 from kfac_train import muon_for
 from kfac_train.arms import newton_schulz
 from kfac_train.arms.muon_optimizer import Cut, Muon
@@ -99,12 +98,12 @@ def test_each_projection_expert_and_filter_takes_normuons_step(make, match_adamw
     check_against_normuon(make(model), model, matrices_of, match_adamw)
 
 
-def test_the_suites_muon_takes_it_too():
+def test_an_lstms_gates_are_stepped_apart():
     def matrices_of(named):
         return [*named["weight_ih_l0"].chunk(4), *named["weight_hh_l0"].chunk(4)]
 
     model = nn.LSTM(3, 5)
-    optimizer = rivals.muon(model, 5, 0.1, momentum=0.8, weight_decay=0.2, hold=1.0)
+    optimizer = muon_for(model, 0.1, momentum=0.8, weight_decay=0.2, match_adamw=True)
     check_against_normuon(optimizer, model, matrices_of, match_adamw=True)
 
 

@@ -323,6 +323,18 @@ def test_several_targets_longer_runs_and_an_arm_that_needs_no_search():
     assert "To reach sgd's" in str(result) and "slow(model, total_steps=8)" in str(result)
 
 
+def test_an_arm_that_takes_total_steps_is_searched_but_keeps_its_own_schedule():
+    made = []
+
+    def steady(model, lr, weight_decay, total_steps):
+        made.append((lr, total_steps, torch.optim.SGD(model.parameters(), lr)))
+        return made[-1][-1]
+
+    result = race(regression, 8, arms=[steady], trials=3, seeds=1, budgets=())
+    assert len(result.outcome.arms[0].trials) >= 3
+    assert all((own.param_groups[0]["lr"], steps) == (lr, 8) for lr, steps, own in made)
+
+
 def test_a_race_in_which_everything_diverges_still_reports():
     result = race(scored_by(lambda *_: math.nan), 2, arms=["muon", "adamw"], seeds=1, log_dir="out")
     assert "adamw diverged, so it sets no target" in str(result)
