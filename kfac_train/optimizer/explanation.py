@@ -2,15 +2,15 @@
 
 from torch import Tensor
 
+from kfac_train.optimizer.overfitting import HARMLESS_EPOCHS, unearned_certainty
 from kfac_train.optimizer.scales import Scales
 from kfac_train.optimizer.step_size import (
-    HARMLESS_EPOCHS,
     Fraction,
     Start,
     StepSize,
     fraction_of,
     gain_of,
-    memorising,
+    repeat_decays,
 )
 
 
@@ -41,14 +41,18 @@ def explain(step_size: StepSize, table: Tensor, run_length: float, names: list[s
     scales = Scales.of_model(table)
     start, data = step_size.start_of(scales), step_size.data_of(scales, run_length)
     lines = [_of_start(start, names), *_of_fraction(fraction_of(scales, start, run_length), names)]
+    if count := int((scales.is_scale_free * (1 - start.layers) * ~start.is_lookup > 0.5).sum()):
+        lines.append(f"A norm cancels the scale of {count} of the matrices, so they step further.")
     if scales.shortfall() > 0:
         lines.append("Successive gradients agree, so the step is lengthened.")
     if data.epochs <= HARMLESS_EPOCHS:
-        return [*lines, "The data does not seem to repeat."]
+        return [*lines, "Too few examples have come again to show that the data repeats."]
     lines.append(f"The data repeats, about {data.epochs:.0f} times in {run_length:,} steps.")
     fresh = data._replace(repeats=0 * data.repeats)
     if (slowing := gain_of(scales, start, data) / gain_of(scales, start, fresh)) < 0.9:
         lines.append(f"That shortens the step to {slowing:.2f} of its length.")
-    if memorising(scales, data) > 0.1:
-        lines.append("The model seems to learn it by heart, so the automatic decay is raised.")
+    if repeat_decays(scales, start, data).amax() > 0.1:
+        lines.append("The model could learn it by heart, so the automatic decay is raised.")
+        if unearned_certainty(scales) > 1:
+            lines.append("That holds back an output that is more certain than the data warrants.")
     return lines

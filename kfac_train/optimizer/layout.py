@@ -43,14 +43,14 @@ class Layout:
     def _make_step_size(self) -> StepSize:
         firsts = [layers[0] for layers in self.layers_of.values()]
         fan_ins = [layer.outputs if layer.is_embedding else layer.inputs for layer in firsts]
-        # A batch reaches few of a table's rows, so tables do not count as weights to be learned.
         shared = sum(layer.weight.numel() for layer in firsts if not is_table(layer))
         frozen = sum(p.numel() for p in self._attachment.model.parameters() if not _is_trained(p))
         largest = max(self._attachment.model.parameters(), key=Tensor.numel, default=torch.ones(1))
         shapes = Shapes(
             fan_ins,
             are_embeddings=[layer.is_embedding for layer in firsts],
-            weight_count=shared or self.weight_count,
+            shared_count=shared or self.weight_count,
+            weight_count=self.weight_count,
             is_mostly_frozen=frozen > self.weight_count,
             usual_fan_in=max(1, largest.shape[1:].numel()),
         )

@@ -162,6 +162,7 @@ class Share:
         # The share of each weight's matrices that is here. It is 1 but for sharded experts.
         totals = {layout.position[m.weight]: layout.matrices[m.weight] for m in self.matrices}
         parts = [n / sum(p.count for p in totals[at].pieces) for at, n in counts.items()]
+        self.zero = torch.zeros((), dtype=dtype, device=self.device)
         self.parts_of_weights = to_device(parts, self.device, dtype)
         rules = [piece.rule for _, piece in self.pieces for _ in range(piece.count)]
         self.neurons = Segments([rule.neurons for rule in rules], self.device)

@@ -157,7 +157,8 @@ class Refresh:
             _set_probes(share, own[FACTORS], self._statistics)
             with self._timer.phase("factors"):
                 self._samples.sums_for(round, self._statistics)
-        if self._needs_sizes:
+        tests_scale = self._number <= scales.SCALE_TEST_STEP
+        if self._needs_sizes or tests_scale:
             flat = round.packing.flatten([plain(weight.data) for weight in round.weights])
             weights = round.distributor.to_owner(round, {WEIGHTS: flat.to(round.product_dtype)})
         are_heads = self._batch.is_head[share.positions].to(share.device, round.dtype)
@@ -170,8 +171,13 @@ class Refresh:
                     traces = self._update_factors(bucket, own[FACTORS], gradient, is_head)
             beta, momentum = self._betas[round.group], bucket.read(own[STEP])
             persistence = scales.persistence_of(momentum, gradient, beta, self._number)
-            sizes = scales.sizes_of(bucket.read(weights[WEIGHTS])) if weights else (blank, blank)
-            self._found[bucket] = [traces, persistence, *sizes]
+            is_scale_free, sizes = blank, (blank, blank)
+            if weights and tests_scale:
+                pair = bucket.read(weights[WEIGHTS]), gradient
+                is_scale_free = scales.are_scale_free(*pair, bucket.rule.neuron_axis).to(blank)
+            if weights and self._needs_sizes:
+                sizes = scales.sizes_of(bucket.read(weights[WEIGHTS]))
+            self._found[bucket] = [traces, persistence, is_scale_free, *sizes]
         if FACTORS not in state:
             return ()
         with self._timer.phase("decomposition"):

@@ -33,6 +33,15 @@ PERSISTENCE_ENTRIES = 1 << 18
 PERSISTENT, FITTED = 0.3, 0.15
 # The first error is the least up to this step, so that a few bad batches cannot set it.
 FIRST_ERROR_STEP = 4
+# The default momentum keeps this share of the variance of a batch's noise.
+MOMENTUM_NOISE = 1 / 9
+# Agreement counts where it is as if batches shared this many times as many examples as they do.
+CHANCE_MARGIN = 1.5
+# Matrices are tested for a free scale up to this step, as a zero further on may hide the first
+# gradient. The gradient's part along the neurons must be under this share of what is usual.
+SCALE_TEST_STEP, RADIAL_SHARE = 2, 1e-3
+# With fewer neurons than this, a matrix could pass that test by chance.
+MIN_TESTED_NEURONS = 4
 
 
 class Scales(NamedTuple):
@@ -48,6 +57,8 @@ class Scales(NamedTuple):
     persistence: Tensor
     # 1 if the layer gives the model's output, and otherwise 0.
     is_head: Tensor
+    # 1 if the loss does not depend on the norm of any neuron's weights, as before a BatchNorm.
+    is_scale_free: Tensor
     # The rest are the same for all weights, and `of_model` makes each a single number.
     output_variance: Tensor
     # How many of the output's values the loss reaches in a step.
@@ -59,6 +70,10 @@ class Scales(NamedTuple):
     error: Tensor
     # The share of the data set that a step sees, or 0 if the data does not seem to repeat.
     data_share: Tensor
+    # The output's variance when the first epoch was over and gradients first agreed no more than
+    # by chance, and 1 from then on. Until then it follows the output.
+    earned_variance: Tensor
+    has_stopped_earning: Tensor
 
     @classmethod
     def of_model(cls, table: Tensor) -> "Scales":
@@ -68,13 +83,24 @@ class Scales(NamedTuple):
     def error_left(self) -> Tensor:
         return (self.error / self.first_error).where(self.first_error > 0, 1)
 
+    def chance(self) -> Tensor:
+        """The persistence that pure noise would give, because batches share examples."""
+        shared = CHANCE_MARGIN * self.data_share.clamp_max(1)
+        return shared / ((1 + shared) * (shared + MOMENTUM_NOISE)).sqrt()
+
+    def agreement(self) -> Tensor:
+        """The mean persistence, on a scale from 0 at chance to 1."""
+        chance = self.chance()
+        return (self.persistence.mean() - chance) / (1 - chance)
+
     def shortfall(self) -> Tensor:
         """It is above 0 while the steps are too short."""
-        excess = (self.persistence.mean() - PERSISTENT).clamp_min(0)
+        excess = (self.agreement() - PERSISTENT).clamp_min(0)
         return excess.where(self.error_left() > FITTED, 0)
 
 
 SCALE_COUNT, OWN_COUNT = len(Scales._fields), Scales._fields.index("output_variance")
+VERSION_3 = (*Scales._fields[:5], "output_variance", "targets")
 
 
 class Batch(NamedTuple):
@@ -98,6 +124,7 @@ class Measured(NamedTuple):
     # tr(Uᵀ G U A), for its direction U.
     movement: Tensor
     persistence: Tensor
+    is_scale_free: Tensor
     # These two are zero where `may_lack_sizes` has said that they are not needed.
     mean_square: Tensor
     spectral_size: Tensor
@@ -147,6 +174,17 @@ def sizes_of(matrices: Tensor) -> tuple[Tensor, Tensor]:
     return squares, sizes * peaks.masked_fill(has_low_rank, 1)
 
 
+def are_scale_free(weights: Tensor, gradient: Tensor, neuron_axis: int) -> Tensor:
+    """If the loss does not depend on a neuron's norm, its gradient is at right angles to it."""
+    if weights.shape[neuron_axis] < MIN_TESTED_NEURONS:
+        return weights.new_zeros(len(weights), dtype=torch.bool)
+    dtype, across = working_dtype(weights.dtype), 3 - neuron_axis
+    weights, gradient = (to_unit_norm(x.to(dtype, copy=True)) for x in (weights, gradient))
+    radial = torch.linalg.vecdot(weights, gradient, dim=across).square().sum(1)
+    by_chance = (weights.square_().sum(across) * gradient.square_().mean(across)).sum(1)
+    return radial < RADIAL_SHARE * by_chance
+
+
 def persistence_of(look_ahead: Tensor, gradient: Tensor, beta: float, step: int) -> Tensor:
     """Nesterov's look-ahead is (1 − β²) times the gradient, and β² times the earlier momentum."""
     if step < FIRST_STEPS:
@@ -180,6 +218,7 @@ def _with_weights(before: Scales, measured: Measured, batch: Batch) -> Scales:
         sensitivity=_averaged(before.sensitivity, measured.movement / batch.output.energy),
         persistence=persistence.lerp(before.persistence, MEMORY),
         is_head=batch.is_head,
+        is_scale_free=measured.is_scale_free.maximum(before.is_scale_free),
     )
 
 
@@ -205,6 +244,24 @@ def _with_output(before: Scales, batch: Batch, loss_scale: Tensor | float, step:
     return new._replace(needed_variance=needed)
 
 
+def _with_earnings(scales: Scales, persistence: Tensor, step: int) -> Scales:
+    """Later layers take what earlier ones have learned by heart for a signal, and go on agreeing.
+
+    So the lower quartile of the matrices decides, and its first failure is final.
+    """
+    if step < FIRST_STEPS:
+        return scales
+    weakest = persistence.sort().values[(len(persistence) - 1) // 4]
+    goes_on = (weakest > scales.chance()) | (scales.data_share * step < 1)
+    variance, has_stopped = scales.output_variance, scales.has_stopped_earning > 0
+    # It stopped at some time since the last refresh.
+    earned = variance.where(goes_on, variance.sqrt() * scales.earned_variance.sqrt())
+    return scales._replace(
+        earned_variance=scales.earned_variance.where(has_stopped, earned),
+        has_stopped_earning=(has_stopped | ~goes_on).to(variance),
+    )
+
+
 def updated(
     old: Tensor,
     measured: Measured,
@@ -223,11 +280,12 @@ def updated(
     own = torch.stack(_with_weights(before, measured, batch)[:OWN_COUNT], 1)
     own = own.where(own.isfinite().all(1, keepdim=True) & ~is_absent[:, None], old[:, :OWN_COUNT])
     new = _with_output(Scales(*own.unbind(1), *before[OWN_COUNT:]), batch, loss_scale, step)
+    new = _with_earnings(new, measured.persistence, step)
     new = new._replace(data_share=(batch.examples * example_share).to(old))
     return torch.cat([own, torch.stack(new[OWN_COUNT:]).expand(len(old), -1)], 1)
 
 
 def from_version_3(saved: Tensor) -> Tensor:
-    """That version had the first seven. The output's variance then counts as needed."""
-    scales = Scales(*F.pad(saved, (0, SCALE_COUNT - len(saved))).unbind())
+    """The output's variance then counts as needed."""
+    scales = Scales(*saved.new_zeros(SCALE_COUNT))._replace(**dict(zip(VERSION_3, saved)))  # type: ignore[arg-type]
     return torch.stack(list(scales._replace(needed_variance=scales.output_variance.clamp_min(1))))

@@ -127,15 +127,11 @@ def _step_round(
         torch._foreach_mul_(exact, torch.rsub(rates.decay * round.decays[0], 1))
 
     if round.shares:
-        lines = None
-        if round.is_alone or mode.decay == AUTOMATIC_DECAY:
-            is_live = _are_live(gradient)
-            lines = _live_lines(round, is_live) if round.is_alone else None
-            if mode.decay == AUTOMATIC_DECAY:
-                decays = views(_decays(round, is_live, rates.decay))
-                torch._foreach_addcmul_(exact, exact, decays, value=-1)
-                del decays
-            del is_live
+        lines = _live_lines(round, _are_live(gradient)) if round.is_alone else None
+        if mode.decay == AUTOMATIC_DECAY:
+            decays = views(_decays(round, _are_live(momentum), rates.decay))
+            torch._foreach_addcmul_(exact, exact, decays, value=-1)
+            del decays
         flats = {} if round.is_alone and not watchers else {GRADIENT: gradient}
         reused = gradient if len(gradients) > 1 and not flats else None  # It is our own copy.
         flats[STEP] = torch.lerp(momentum, gradient, rates.fresh, out=reused)  # Nesterov's.
@@ -179,12 +175,12 @@ def _tensors_of(
     return [tensors[index] for tensors in lists for index in indices]
 
 
-def _are_live(gradient: Tensor) -> Tensor:
-    return torch.ne(gradient, 0, out=torch.empty_like(gradient))
+def _are_live(values: Tensor) -> Tensor:
+    return torch.ne(values, 0, out=torch.empty_like(values))
 
 
 def _decays(round: Round, is_live: Tensor, decay: Tensor) -> Tensor:
-    """What has no gradient, such as the row of an unseen token, could not make up for decay."""
+    """What has no momentum, such as the row of an unseen token, could not make up for decay."""
     decays = is_live.to(round.dtype)
     by_run = round.decays.mul(decay)[:, None].split_with_sizes(round.run_lengths)
     runs = decays.split_with_sizes(round.run_sizes)
@@ -336,7 +332,7 @@ def _neuron_scales(
     # Each step adds moments with a mean of 1, so their mean is Adam's bias correction.
     correction = means(moments.lerp_(squares, weights), start=SMALLEST_NORM**2)
     usual = moments.div(correction.index_select(0, index)).add_(NEURON_FLOOR**2)
-    excess = means(squares.div_(usual)).div_(MAX_DIRECTION**2).clamp_min_(1)
+    excess = means(share.zero.addcdiv(squares, usual, value=MAX_DIRECTION**-2)).clamp_min_(1)
     return usual.mul_(mean.mul_(excess).index_select(0, index)).rsqrt_().mul_(is_live)
 
 

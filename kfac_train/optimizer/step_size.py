@@ -13,10 +13,12 @@ import torch
 from torch import Tensor
 
 from kfac_train.curvature.batching import to_device
-from kfac_train.optimizer.scales import FITTED, PERSISTENT, Scales
+from kfac_train.optimizer import overfitting
+from kfac_train.optimizer.overfitting import Data
+from kfac_train.optimizer.scales import PERSISTENT, Scales
 
 # The benchmarks key their stored runs by it. Raise it when results change by more than rounding.
-RULE_VERSION = 2
+RULE_VERSION = 3
 # No matrix's length is above this share of its reference, whatever has been measured.
 MAX_FRACTION = 0.5
 # The movement of the output and the ceiling of the fraction, in a run of the usual length.
@@ -41,16 +43,14 @@ ADAPTER_MOVEMENT = 4.0
 USUAL_TARGETS, MIN_GAIN = 1.5, 0.6
 # Vectors step at this many times the median matrix's length, and embeddings at this many ceilings.
 VECTOR_RATE, EMBEDDING_RATE = 3.0, 2.0
+# A new matrix whose scale a norm cancels steps this many times as far. Growth undoes an excess.
+SCALE_FREE_RATE = 3.0
 # A new matrix shrinks in each step by a multiple of the fraction. It is the first of these with the
 # usual targets, and at most the second. A wide matrix takes at least the first.
 DECAY, MAX_DECAY, WIDE = 0.04, 0.07, 768
-# Repeats count from this many epochs on, where a weight has fewer distinct targets than the second.
-HARMLESS_EPOCHS, SCARCE_TARGETS = 2.0, 0.5
-# The multiple for a model that is learning its data by heart, and the variance of its logits.
-REPEAT_DECAY, CERTAIN_VARIANCE = 0.4, 1.2
-# Over a whole run at the peak, decay takes no more than this many e-folds from a weight, and
-# in one step no more than a sixteenth.
-MAX_FORGETTING = 10.0
+# At the peak, decay takes at most an e-fold from a weight in each epoch, and a sixteenth in a step.
+# Over a whole run, that limit is kept between these many e-folds.
+FORGETTING = 10.0, 40.0
 
 
 class Shapes(NamedTuple):
@@ -59,6 +59,8 @@ class Shapes(NamedTuple):
     # One for each matrix. An embedding's width stands for its fan-in.
     fan_ins: Sequence[int]
     are_embeddings: Sequence[bool]
+    # The trained weights apart from tables, of which a batch reaches few rows, and with them.
+    shared_count: int
     weight_count: int
     is_mostly_frozen: bool
     # That of the model's largest parameter, which is 1 for a vector.
@@ -85,15 +87,6 @@ class Start(NamedTuple):
     output: Tensor
     # Which matrices are embeddings and no more.
     is_lookup: Tensor
-
-
-class Data(NamedTuple):
-    """What the run's length and its batches say."""
-
-    targets_per_weight: Tensor
-    epochs: Tensor
-    # 0 on fresh or plentiful data. It grows with the epochs.
-    repeats: Tensor
 
 
 class Fraction(NamedTuple):
@@ -136,27 +129,18 @@ def fraction_of(scales: Scales, start: Start, run_length: float) -> Fraction:
 
 
 def gain_of(scales: Scales, start: Start, data: Data) -> Tensor:
-    """Many targets make the gradient less noisy, and repeats make progress less worth having."""
-    of_targets = (data.targets_per_weight / USUAL_TARGETS).pow(0.25).clamp(MIN_GAIN, MAX_GAIN)
+    """Many targets make the gradient less noisy, but not if they are the same ones again."""
+    targets = data.targets_per_weight / (1 + data.repeats)
+    of_targets = (targets / USUAL_TARGETS).pow(0.25).clamp(MIN_GAIN, MAX_GAIN)
     boost = MAX_GAIN ** (scales.shortfall() / PERSISTENT).clamp_max(1)
-    # A trained model cannot be held back by decay, which would only wear it away.
-    slowing = (1 + data.repeats) ** (-0.75 * start.model)
-    slowing = slowing * scales.error_left() ** (data.repeats / (1 + data.repeats) / 2)
+    slowing = overfitting.slowing(scales, data, start.model)
     return of_targets * boost * slowing.clamp_min(1 / MAX_CUT)
 
 
-def memorising(scales: Scales, data: Data) -> Tensor:
-    """From 0 to 1, how far the model seems to be learning its data by heart.
-
-    The data repeats, the error has fallen, the output is as wide as confident logits, and yet the
-    batches' gradients have little in common.
-    """
-    repeats = (REPEAT_DECAY * data.repeats.sqrt()).clamp_max(1)
-    certainty = (scales.output_variance / CERTAIN_VARIANCE).clamp_max(1) / _spread(scales)
-    noise = (1.5 - scales.persistence.mean() / PERSISTENT).clamp(0, 1)
-    # When nearly no error is left, gradients agree only on growing more certain.
-    noise = noise.fmax(1 - scales.error_left() / (FITTED / 2))
-    return repeats * (1 - scales.error_left()).sqrt() * certainty.square() * noise
+def repeat_decays(scales: Scales, start: Start, data: Data) -> Tensor:
+    """A trained head's certainty is its own, and a trained matrix is not decayed."""
+    multiple = overfitting.decay_multiple(scales, data, _spread(scales)) * (1 - start.output)
+    return multiple * overfitting.HEAD_DECAY**scales.is_head * (1 - start.layers)
 
 
 class StepSize:
@@ -176,20 +160,19 @@ class StepSize:
         start, data = self.start_of(scales), self.data_of(scales, run_length)
         shared, _, ceiling, cuts = fraction_of(scales, start, run_length)
         # The output's movement grows with the width, but that of an embedding's step does not.
-        of_lookups = (EMBEDDING_RATE * ceiling / shared) ** (start.is_lookup * (1 - start.layers))
+        of_lookups = EMBEDDING_RATE * ceiling / shared
+        lifts = of_lookups.where(start.is_lookup, SCALE_FREE_RATE**scales.is_scale_free)
         is_measured = scales.spectral_size.amax() > 0
         shared = shared * gain_of(scales, start, data).where(is_measured, 1 / MAX_CUT / MAX_GAIN)
-        lengths = (shared * of_lookups * cuts).clamp_max(MAX_FRACTION) * start.references
-        shared = shared.clamp_max(MAX_FRACTION)
-        decays = (shared * self._decays(scales, start, data)).clamp_max(
-            min(MAX_FORGETTING / run_length, 1 / MAX_CUT)
-        )
-        return PeakStep(lengths, decays, VECTOR_RATE * shared * start.references.median())
+        fractions = shared * lifts ** (1 - start.layers)
+        lengths = (fractions * cuts).clamp_max(MAX_FRACTION) * start.references
+        decays = fractions.clamp_max(MAX_FRACTION) * self._decays(scales, start, data)
+        most = (data.epochs.clamp(*FORGETTING) / run_length).clamp_max(1 / MAX_CUT)
+        vectors = VECTOR_RATE * shared.clamp_max(MAX_FRACTION) * start.references.median()
+        return PeakStep(lengths, decays.minimum(most), vectors)
 
     def whitening_left_out(self, table: Tensor, run_length: float) -> Tensor:
-        """Whitening lifts the weak directions, which in a small data set are mostly its noise."""
-        repeats = self.data_of(Scales.of_model(table), run_length).repeats
-        return repeats / (HARMLESS_EPOCHS + repeats)
+        return overfitting.whitening_left_out(self.data_of(Scales.of_model(table), run_length))
 
     def start_of(self, scales: Scales) -> Start:
         is_head, usual = scales.is_head > 0, self._usual_sizes
@@ -214,16 +197,16 @@ class StepSize:
         return Start(references, model, own * model, output, is_lookup)
 
     def data_of(self, scales: Scales, run_length: float) -> Data:
-        per_weight = scales.targets * (run_length / self._shapes.weight_count)
+        shapes = self._shapes
+        per_weight = scales.targets * (run_length / shapes.shared_count)
         per_weight = per_weight.where(per_weight > 0, USUAL_TARGETS)
         epochs = (scales.data_share * run_length).clamp_min(1)
-        plenty = (per_weight / epochs / SCARCE_TARGETS).square()
-        return Data(per_weight, epochs, (epochs / HARMLESS_EPOCHS - 1).clamp_min(0) / (1 + plenty))
+        # A table's rows can learn examples by heart, so here they count.
+        shared = shapes.shared_count / shapes.weight_count
+        return Data(per_weight, epochs, overfitting.repeats_of(epochs, per_weight * shared))
 
     def _decays(self, scales: Scales, start: Start, data: Data) -> Tensor:
         """Multiples of the fraction. With many targets a narrow matrix must be free to grow."""
         of_noise = (DECAY * USUAL_TARGETS / data.targets_per_weight).clamp_max(MAX_DECAY)
         usual = of_noise.maximum(DECAY * self._widths) * (1 - start.model)
-        # Behind a norm, only the head's size limits the model's certainty.
-        of_repeats = memorising(scales, data) * (1 + scales.is_head) * (1 - start.layers)
-        return usual.maximum(of_repeats)
+        return usual.maximum(repeat_decays(scales, start, data))

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from kfac_train import KFACOptimizer
 from kfac_train.optimizer.repeats import SKETCH_SIZE, hashes_of, merged, share_of_data
+from kfac_train.optimizer.scales import CHANCE_MARGIN, SCALE_COUNT, Scales
 
 
 def sketch_of(*batches):
@@ -86,3 +87,37 @@ def test_many_epochs_over_a_small_table_end_near_adamws_defaults_or_ahead(noise)
     ours = held_out_loss(lambda model: KFACOptimizer(model, total_steps=300))
     theirs = held_out_loss(lambda model: torch.optim.AdamW(model.parameters()))
     assert ours < theirs + 0.1  # Chance is 1.39.
+
+
+def trained_on_ids(labels, ids, steps=200):
+    """The last thousand rows are held out."""
+    layers = [nn.Embedding(600, 8), nn.Flatten(), nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 2)]
+    model = nn.Sequential(*layers)
+    optimizer = KFACOptimizer(model, total_steps=steps)
+    for batch in torch.randint(len(ids) - 1000, (steps, 64)):
+        optimizer.zero_grad()
+        F.cross_entropy(model(ids[batch]), labels[batch]).backward()
+        optimizer.step()
+    return F.cross_entropy(model(ids[-1000:]), labels[-1000:]).item(), str(optimizer.report())
+
+
+def test_labels_that_can_only_be_learned_by_heart_leave_the_model_unsure():
+    loss, report = trained_on_ids(torch.randint(2, (1300,)), torch.randint(600, (1300, 2)))
+    assert loss < 0.8  # A coin gets 0.69, and a model that is sure of these labels gets over 2.
+    assert "more certain than the data warrants" in report
+
+
+def test_as_few_labels_that_follow_a_rule_are_learned_with_confidence():
+    ids = torch.randint(6, (1300, 2))
+    assert trained_on_ids(ids[:, 0] % 2, ids)[0] < 0.05
+
+
+def test_chance_is_the_agreement_of_pure_noise_in_batches_that_share_examples():
+    gradients, momentum, cosines = torch.randn(200, 5000), torch.zeros(5000), []
+    for batch in torch.randint(200, (150, 30)):
+        gradient = gradients[batch].mean(0)
+        cosines.append(F.cosine_similarity(gradient, momentum, 0))
+        momentum.lerp_(gradient, 0.2)
+    share = torch.tensor(30 / 200 / CHANCE_MARGIN)
+    chance = Scales(*torch.zeros(SCALE_COUNT))._replace(data_share=share).chance()
+    assert chance.item() == pytest.approx(torch.stack(cosines[30:]).mean().item(), rel=0.05)

@@ -21,7 +21,7 @@ def powers_of_ten(limit):
 
 
 def rule(is_mostly_frozen=False):
-    shapes = Shapes(FAN_INS, [True, False, False, False], 10_000, is_mostly_frozen, 64)
+    shapes = Shapes(FAN_INS, [True, False, False, False], 10_000, 12_000, is_mostly_frozen, 64)
     return StepSize(shapes, torch.device("cpu"), torch.float32)
 
 
@@ -36,6 +36,7 @@ def any_scales(seed):
         first_rms=scales.first_rms.clamp_max(1e18),  # Its square was finite.
         persistence=2 * torch.rand(shape[0]) - 1,
         is_head=torch.randint(2, shape[:1]).float(),
+        is_scale_free=torch.randint(2, shape[:1]).float(),
         error=scales.error.minimum(scales.first_error.max()),
         data_share=scales.data_share.clamp_max(1e6),
     )
@@ -56,7 +57,7 @@ def test_no_measurement_takes_a_length_past_half_its_reference(seed, run_length,
         references = references.where(scales.first_rms > USUAL / 100, 4 * references)
     assert (lengths >= 0).all() and (lengths <= 0.5001 * references).all()
     assert 0 < vectors <= 1.5001 * references.median()
-    assert (decays >= 0).all() and (decays <= min(1 / 16, 10 / run_length)).all()
+    assert (decays >= 0).all() and (decays <= min(1 / 16, 40.001 / run_length)).all()
 
 
 @settings(max_examples=150)
