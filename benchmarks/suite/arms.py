@@ -15,6 +15,8 @@ class Arm(NamedTuple):
     given: str | Factory
     # Stored results are keyed by it. Raise it when the arm's results change by more than rounding.
     version: int = 1
+    # A limit on its search. Six trials bracket a rate, and leave none for other settings.
+    max_trials: int = 1000
 
 
 def _trainable(model: nn.Module) -> list[Tensor]:
@@ -49,7 +51,7 @@ ARMS = {
     "adamw": Arm("Tuned AdamW", "adamw"),
     "muon": Arm("Tuned Muon", "muon"),
     "prodigy": Arm("Prodigy", prodigy),
-    "schedule-free": Arm("Tuned schedule-free AdamW", schedule_free),
+    "schedule-free": Arm("Tuned schedule-free AdamW", schedule_free, max_trials=6),
     "unscheduled": Arm("Ours, without total_steps", unscheduled, RULE_VERSION),
     "default": Arm("AdamW's defaults", default_adamw),
 }

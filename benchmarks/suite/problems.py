@@ -1,6 +1,5 @@
 """The suite's problems by name."""
 
-import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -35,10 +34,4 @@ PROBLEMS = {
     "vae": Entry("Variational autoencoder", assorted.variational_autoencoder),
     "coordinates": Entry("Coordinate net", assorted.coordinate_net),
     "pythia-head": Entry("Pythia-14M, new head", assorted.language_model_classifier),
-}
-
-# These are raced against AdamW alone, on one seed.
-LARGER_PROBLEMS = {
-    "distilgpt2": Entry("Pretrained distilgpt2", text.distilgpt2),
-    "distilgpt2-lora": Entry("LoRA on distilgpt2", functools.partial(text.distilgpt2, lora=True)),
 }

@@ -70,10 +70,10 @@ class Races:
 
     def _raced(self, arm: str, steps: int) -> dict[str, Any]:
         arms, started = {arm: ARMS[arm].given}, time.process_time()
+        trials = min(self._trials, ARMS[arm].max_trials)
         with contextlib.redirect_stdout(io.StringIO()):
-            result = race(
-                self._train, steps, arms=arms, trials=self._trials, seeds=self.seeds, budgets=()
-            ).outcome.arms[0]
+            raced = race(self._train, steps, arms=arms, trials=trials, seeds=self.seeds, budgets=())
+        result = raced.outcome.arms[0]
         losses = [run.score and float(f"{run.score:.5g}") for run in result.runs]
         print(self.name, arm, steps, losses, f"{time.process_time() - started:.0f} s", flush=True)
         search = {"settings": result.settings, "trials": len(result.trials)}

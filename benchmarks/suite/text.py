@@ -1,7 +1,6 @@
 """Problems on text: small language models from scratch, and real pretrained models."""
 
 import copy
-import dataclasses
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -87,15 +86,13 @@ def _next_token_loss(model: nn.Module, windows: Tensor) -> Tensor:
     return torch.stack(losses).mean()
 
 
-def pretrained_language_model(
-    data: Path, name: str = PYTHIA, batch: int = 8, lora: bool = False
-) -> Problem:
+def pretrained_language_model(data: Path, lora: bool = False) -> Problem:
     """Tuned on Shakespeare. Its "original" split is Wikipedia, the kind of text that it knew."""
     import peft
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(name)
-    base = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(PYTHIA)
+    base = AutoModelForCausalLM.from_pretrained(PYTHIA, dtype=torch.float32)
     new, original = (
         _windows(torch.tensor(tokenizer.backend_tokenizer.encode(text).ids), 33)
         for text in ((data / path).read_text()[:400_000] for path in (SHAKESPEARE, WIKITEXT))
@@ -106,22 +103,16 @@ def pretrained_language_model(
         config = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")
         return peft.get_peft_model(model, config) if lora else model
 
-    draw_batch, held_out = split_examples((new,), batch, 96)
+    draw_batch, held_out = split_examples((new,), 8, 96)
     if not lora:
         held_out["original"] = (original[:96],)
-    size = f"{batch * 32} tokens"
-    return Problem(make_model, draw_batch, _next_token_loss, held_out, 50, size, is_pretrained=True)
+    return Problem(
+        make_model, draw_batch, _next_token_loss, held_out, 50, "256 tokens", is_pretrained=True
+    )
 
 
 def lora(data: Path) -> Problem:
     return pretrained_language_model(data, lora=True)
-
-
-def distilgpt2(data: Path, lora: bool = False) -> Problem:
-    problem = pretrained_language_model(data, "distilbert/distilgpt2", 16, lora)
-    held_out = {name: (windows[:64],) for name, (windows,) in problem.held_out.items()}
-    loss = mixed_precision()(problem.loss)
-    return dataclasses.replace(problem, steps=30, held_out=held_out, loss=loss)
 
 
 class Classifier(nn.Module):
