@@ -28,7 +28,7 @@ from kfac_train.runtime.files import read_json_lines
 
 RESULTS = Path(__file__).parents[1] / "results"
 # The lengths of run that may bracket a target, as shares of the full length.
-BUDGETS = (0.15, 0.25, 0.4, 0.55, 0.7, 0.85, 1.0, 1.2, 1.5, 2.0)
+BUDGETS = (0.2, 0.35, 0.5, 0.7, 1.0, 1.3, 1.8)
 
 
 @functools.cache

@@ -29,6 +29,8 @@ class Output(NamedTuple):
     weighted_variance: Tensor
     # Σ |g|
     magnitude: Tensor
+    # Σ g², with each batch's weighted by the variance of its logits, which a regression lacks.
+    weighted_certainty: Tensor
 
 
 class OutputMeter:
@@ -65,7 +67,7 @@ class OutputMeter:
         # The row after the last is of zeros, for the matrices that have no reading.
         by_source = sums.new_zeros(len(places) + 1, sums.shape[1])
         by_source.index_add_(0, to_device(index, device, torch.long), sums)
-        energy, own_energy = by_source[:, 0], by_source[:, 3]
+        energy, own_energy = by_source[:, 0], by_source[:, -1]
         shares = own_energy / energy.maximum(LIGHT_SHARE * energy.amax())
         # Without a gradient, the order of the calls is all that is known.
         last = {reading.source for reading in readings if reading.is_last}

@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from kfac_train.optimizer.scales import PERSISTENT, Scales
+from kfac_train.optimizer.scales import PERSISTENT, Scales, weakest
 
 # Repeats count from this many epochs on, where a weight has fewer distinct targets than the second.
 HARMLESS_EPOCHS, SCARCE_TARGETS = 2.0, 0.5
 # The decay's multiple of a matrix's fraction is this times the root of the repeats, and at most 1.
-# A head takes the second number times as much, since behind a norm only it limits the output.
+# A head of logits takes the second number times as much, since behind a norm only it limits them.
 REPEAT_DECAY, HEAD_DECAY = 0.4, 3.0
-# The output's variance may be the first of these, plus the second times what it has earned.
-FREE_VARIANCE, EARNED_MULTIPLE = 0.6, 2.4
+# The logits' variance may be the first of these, plus the second times what it has earned.
+FREE_VARIANCE, EARNED_MULTIPLE = 0.6, 3.0
 # A wider output raises the decay by at most this factor.
 MAX_EXCESS = 4.0
 
@@ -47,19 +47,18 @@ def slowing(scales: Scales, data: Data, how_trained: Tensor) -> Tensor:
 
 
 def unearned_certainty(scales: Scales) -> Tensor:
-    """It is above 1 where the output is wider than the evidence from the data allows."""
-    return scales.output_variance / (FREE_VARIANCE + EARNED_MULTIPLE * scales.earned_variance)
+    """It is above 1 where the logits are wider than the evidence from the data allows."""
+    return scales.certainty() / (FREE_VARIANCE + EARNED_MULTIPLE * scales.earned_certainty)
 
 
 def decay_multiple(scales: Scales, data: Data, spread: Tensor) -> Tensor:
-    """For a hidden matrix. It fades with the error, as a model that fits well has little noise.
+    """For a hidden matrix. It fades with the error, and where gradients agree beyond chance.
 
-    The first term restrains a model that is past what its gradients agree on, unless its weights
-    must be large. The second holds the output near the variance that it has earned.
+    The first term restrains a model that has fitted a part of its error, unless its weights must be
+    large. The second holds logits near the variance that they have earned.
     """
-    error = scales.error_left()
-    disagreement = (1 - scales.agreement() / PERSISTENT).clamp(0, 1)
-    of_noise = (error * (1 - error)).sqrt() * disagreement / spread.square()
+    error, agreement = scales.error_left(), scales.agreement(weakest(scales.persistence))
+    of_noise = (error * (1 - error)).sqrt() / spread.square()
     of_certainty = unearned_certainty(scales).square().clamp_max(MAX_EXCESS)
-    strength = (REPEAT_DECAY * data.repeats.sqrt()).clamp_max(1)
-    return strength * error.sqrt() * of_noise.fmax(of_certainty)
+    strength = (REPEAT_DECAY * data.repeats.sqrt()).clamp_max(1) * error.sqrt()
+    return strength * (1 - agreement / PERSISTENT).clamp(0, 1) * of_noise.fmax(of_certainty)

@@ -70,9 +70,10 @@ class Scales(NamedTuple):
     error: Tensor
     # The share of the data set that a step sees, or 0 if the data does not seem to repeat.
     data_share: Tensor
-    # The output's variance when the first epoch was over and gradients first agreed no more than
-    # by chance, and 1 from then on. Until then it follows the output.
-    earned_variance: Tensor
+    # The running share of the output's variance that has behaved as that of logits does.
+    logit_share: Tensor
+    # It follows the certainty until the first epoch is over and gradients agree only by chance.
+    earned_certainty: Tensor
     has_stopped_earning: Tensor
 
     @classmethod
@@ -83,19 +84,30 @@ class Scales(NamedTuple):
     def error_left(self) -> Tensor:
         return (self.error / self.first_error).where(self.first_error > 0, 1)
 
+    def are_logits(self) -> Tensor:
+        """From 0 to 1. A regression on few inputs may pass for logits in a batch or two."""
+        return (4 * self.logit_share - 2).clamp(0, 1)
+
+    def certainty(self) -> Tensor:
+        return self.output_variance * self.are_logits()
+
     def chance(self) -> Tensor:
         """The persistence that pure noise would give, because batches share examples."""
         shared = CHANCE_MARGIN * self.data_share.clamp_max(1)
         return shared / ((1 + shared) * (shared + MOMENTUM_NOISE)).sqrt()
 
-    def agreement(self) -> Tensor:
-        """The mean persistence, on a scale from 0 at chance to 1."""
-        chance = self.chance()
-        return (self.persistence.mean() - chance) / (1 - chance)
+    def agreement(self, persistence: Tensor) -> Tensor:
+        """A persistence, on a scale from 0 at chance to 1.
+
+        Chance counts only for logits. A regression loses little by fitting noise, and far more if
+        its output cannot grow.
+        """
+        chance = self.chance() * self.are_logits()
+        return (persistence - chance) / (1 - chance)
 
     def shortfall(self) -> Tensor:
         """It is above 0 while the steps are too short."""
-        excess = (self.agreement() - PERSISTENT).clamp_min(0)
+        excess = (self.agreement(self.persistence.mean()) - PERSISTENT).clamp_min(0)
         return excess.where(self.error_left() > FITTED, 0)
 
 
@@ -196,6 +208,11 @@ def persistence_of(look_ahead: Tensor, gradient: Tensor, beta: float, step: int)
     return products.to(working_dtype(products.dtype)).sum(1)
 
 
+def weakest(persistence: Tensor) -> Tensor:
+    """The lower quartile, as later layers take what earlier ones memorised for a signal."""
+    return persistence.sort().values[(len(persistence) - 1) // 4]
+
+
 def _latest(past: Tensor, fresh: Tensor) -> Tensor:
     return fresh.where((fresh > 0) & (fresh < math.inf), past)
 
@@ -223,7 +240,8 @@ def _with_weights(before: Scales, measured: Measured, batch: Batch) -> Scales:
 
 
 def _with_output(before: Scales, batch: Batch, loss_scale: Tensor | float, step: int) -> Scales:
-    energy, weighted_variance, magnitude = batch.output
+    energy, weighted_variance, magnitude, weighted_certainty = batch.output
+    share = (weighted_certainty / weighted_variance).lerp(before.logit_share, MEMORY**0.5)
     fresh, first = magnitude / (loss_scale * batch.ranks), before.first_error
     first = _latest(first, fresh.minimum(first).where(first > 0, fresh)).where(
         (first == 0) | (step <= FIRST_ERROR_STEP), first
@@ -232,6 +250,7 @@ def _with_output(before: Scales, batch: Batch, loss_scale: Tensor | float, step:
     targets = (magnitude / energy.sqrt()).square().where(first > 0, batch.samples)
     new = before._replace(
         output_variance=_latest(before.output_variance, weighted_variance / energy),
+        logit_share=share.where(share.isfinite(), before.logit_share),
         targets=_averaged(before.targets, targets),
         first_error=first,
         error=fresh.fmin(first).lerp(before.error, MEMORY).where(before.first_error > 0, first),
@@ -245,20 +264,16 @@ def _with_output(before: Scales, batch: Batch, loss_scale: Tensor | float, step:
 
 
 def _with_earnings(scales: Scales, persistence: Tensor, step: int) -> Scales:
-    """Later layers take what earlier ones have learned by heart for a signal, and go on agreeing.
-
-    So the lower quartile of the matrices decides, and its first failure is final.
-    """
+    """The first failure is final, as a model that grows certain has gradients that agree again."""
     if step < FIRST_STEPS:
         return scales
-    weakest = persistence.sort().values[(len(persistence) - 1) // 4]
-    goes_on = (weakest > scales.chance()) | (scales.data_share * step < 1)
-    variance, has_stopped = scales.output_variance, scales.has_stopped_earning > 0
+    goes_on = (weakest(persistence) > scales.chance()) | (scales.data_share * step < 1)
+    certainty, has_stopped = scales.certainty(), scales.has_stopped_earning > 0
     # It stopped at some time since the last refresh.
-    earned = variance.where(goes_on, variance.sqrt() * scales.earned_variance.sqrt())
+    earned = certainty.where(goes_on, certainty.sqrt() * scales.earned_certainty.sqrt())
     return scales._replace(
-        earned_variance=scales.earned_variance.where(has_stopped, earned),
-        has_stopped_earning=(has_stopped | ~goes_on).to(variance),
+        earned_certainty=scales.earned_certainty.where(has_stopped, earned),
+        has_stopped_earning=(has_stopped | ~goes_on).to(certainty),
     )
 
 

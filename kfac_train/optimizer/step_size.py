@@ -48,8 +48,8 @@ SCALE_FREE_RATE = 3.0
 # A new matrix shrinks in each step by a multiple of the fraction. It is the first of these with the
 # usual targets, and at most the second. A wide matrix takes at least the first.
 DECAY, MAX_DECAY, WIDE = 0.04, 0.07, 768
-# At the peak, decay takes at most an e-fold from a weight in each epoch, and a sixteenth in a step.
-# Over a whole run, that limit is kept between these many e-folds.
+# Over a whole run at the peak, decay may take the first of these many e-folds from a weight. To
+# hold logits it may take one for each epoch, up to the second. No step takes over a sixteenth.
 FORGETTING = 10.0, 40.0
 
 
@@ -129,8 +129,8 @@ def fraction_of(scales: Scales, start: Start, run_length: float) -> Fraction:
 
 
 def gain_of(scales: Scales, start: Start, data: Data) -> Tensor:
-    """Many targets make the gradient less noisy, but not if they are the same ones again."""
-    targets = data.targets_per_weight / (1 + data.repeats)
+    """Many targets make the gradient less noisy, and repeats make progress less worth having."""
+    targets = data.targets_per_weight / (1 + data.repeats * scales.are_logits())
     of_targets = (targets / USUAL_TARGETS).pow(0.25).clamp(MIN_GAIN, MAX_GAIN)
     boost = MAX_GAIN ** (scales.shortfall() / PERSISTENT).clamp_max(1)
     slowing = overfitting.slowing(scales, data, start.model)
@@ -140,7 +140,11 @@ def gain_of(scales: Scales, start: Start, data: Data) -> Tensor:
 def repeat_decays(scales: Scales, start: Start, data: Data) -> Tensor:
     """A trained head's certainty is its own, and a trained matrix is not decayed."""
     multiple = overfitting.decay_multiple(scales, data, _spread(scales)) * (1 - start.output)
-    return multiple * overfitting.HEAD_DECAY**scales.is_head * (1 - start.layers)
+    return (
+        multiple
+        * overfitting.HEAD_DECAY ** (scales.is_head * scales.are_logits())
+        * (1 - start.layers)
+    )
 
 
 class StepSize:
@@ -167,9 +171,9 @@ class StepSize:
         fractions = shared * lifts ** (1 - start.layers)
         lengths = (fractions * cuts).clamp_max(MAX_FRACTION) * start.references
         decays = fractions.clamp_max(MAX_FRACTION) * self._decays(scales, start, data)
-        most = (data.epochs.clamp(*FORGETTING) / run_length).clamp_max(1 / MAX_CUT)
+        most = (data.epochs * scales.are_logits()).clamp(*FORGETTING) / run_length
         vectors = VECTOR_RATE * shared.clamp_max(MAX_FRACTION) * start.references.median()
-        return PeakStep(lengths, decays.minimum(most), vectors)
+        return PeakStep(lengths, decays.minimum(most.clamp_max(1 / MAX_CUT)), vectors)
 
     def whitening_left_out(self, table: Tensor, run_length: float) -> Tensor:
         return overfitting.whitening_left_out(self.data_of(Scales.of_model(table), run_length))

@@ -103,7 +103,7 @@ def trained_on_ids(labels, ids, steps=200):
 
 def test_labels_that_can_only_be_learned_by_heart_leave_the_model_unsure():
     loss, report = trained_on_ids(torch.randint(2, (1300,)), torch.randint(600, (1300, 2)))
-    assert loss < 0.8  # A coin gets 0.69, and a model that is sure of these labels gets over 2.
+    assert loss < 0.9  # A coin gets 0.69, and a model that is sure of these labels gets over 2.
     assert "more certain than the data warrants" in report
 
 
@@ -121,3 +121,49 @@ def test_chance_is_the_agreement_of_pure_noise_in_batches_that_share_examples():
     share = torch.tensor(30 / 200 / CHANCE_MARGIN)
     chance = Scales(*torch.zeros(SCALE_COUNT))._replace(data_share=share).chance()
     assert chance.item() == pytest.approx(torch.stack(cosines[30:]).mean().item(), rel=0.05)
+
+
+def test_a_regression_on_few_inputs_can_follow_targets_that_grow():
+    """This is value iteration on a chain of states, with a reward at its end."""
+    layers = [nn.Linear(12, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 2)]
+    model, states, values = nn.Sequential(*layers), torch.eye(12), torch.zeros(12, 2)
+    moves = (torch.arange(12)[:, None] + torch.tensor([-1, 1])).clamp(0, 11)
+    optimizer = KFACOptimizer(model, total_steps=600)
+    for step, batch in enumerate(torch.randint(12, (600, 32))):
+        if step % 10 == 0:
+            values = 10.0 * (moves == 11) + 0.8 * values.amax(1)[moves]
+        optimizer.zero_grad()
+        F.mse_loss(model(states[batch]), values[batch]).backward()
+        optimizer.step()
+    assert F.mse_loss(model(states), values) < 0.01 * values.var()
+
+
+LOSSES = {
+    "softmax": (5, lambda z: F.cross_entropy(z, torch.randint(5, (256,)))),
+    "two classes": (2, lambda z: F.cross_entropy(z + 40, torch.randint(2, (256,)))),
+    "binary": (1, lambda z: F.binary_cross_entropy_with_logits(z, torch.rand_like(z).round())),
+    "squared": (3, lambda z: F.mse_loss(z, z.detach() + torch.randn_like(z))),
+    "absolute": (1, lambda z: F.l1_loss(z, torch.randn_like(z))),
+}
+
+
+@pytest.mark.parametrize("how", ["alone", "with a critic", "compiled with a critic"])
+@pytest.mark.parametrize("name", LOSSES)
+def test_only_logits_count_as_certainty(name, how):
+    outputs, loss_of = LOSSES[name]
+    model = nn.ModuleList([nn.Linear(6, outputs), nn.Linear(outputs, 4)][: 1 + (how != "alone")])
+    optimizer = KFACOptimizer(model)
+
+    def forward(inputs):
+        output = model[0](inputs)
+        return output + 0, 0 if how == "alone" else 1e-4 * model[1](output).square().mean()
+
+    if "compiled" in how:
+        forward = torch.compile(forward, backend="aot_eager", fullgraph=True)
+    for _ in range(9):
+        optimizer.zero_grad()
+        output, light = forward(torch.randn(256, 6))
+        (loss_of(output) + light).backward()
+        optimizer.step()
+    are_logits = Scales(*optimizer.state[model[0].weight]["scales"]).are_logits()
+    assert are_logits == 0 if name in ("squared", "absolute") else are_logits > 0.7

@@ -33,7 +33,8 @@ class Reading(NamedTuple):
     # The `id` of the call's module, or of the weight that it uses.
     source: int
     is_last: bool
-    # Σ g², that times the output's variance, Σ |g|, and Σ g² times its share of the whole gradient.
+    # Σ g², that times the output's variance, Σ |g|, Σ g² times the variance of what are logits, and
+    # Σ g² times its share of the whole gradient.
     sums: Tensor
     backward_pass: int
     # It is false for a pass that computes only some gradients, such as `autograd.grad`.
@@ -104,7 +105,9 @@ class _TracedTap(torch.autograd.Function):
             return grad, None, report, None
         if not parts:
             return grad, None, None, None
-        report = report_by_number(number.detach(), _sample(values), torch.stack(parts), [parts[0]])
+        own = to_local(grad.detach())
+        own = _sample(own if own.shape == values.shape else _sample(own))
+        report = report_by_number(number.detach(), _sample(values), torch.stack(parts), [own])
         return grad, None, report, None
 
 
@@ -171,7 +174,7 @@ class OutputTaps:
     ) -> None:
         backward_pass = enclosing.backward_pass if enclosing else torch._C._current_graph_task_id()
         is_whole = torch.autograd._is_checkpoint_valid()
-        send = partial(self._send, source, values.sample, backward_pass, is_whole)
+        send = partial(self._send, source, values.sample, grad, backward_pass, is_whole)
         whole, values.whole = values.whole, None
         if enclosing and not enclosing.marks.reach_inside(enclosing.node, grad.numel(), send):
             return
@@ -185,12 +188,12 @@ class OutputTaps:
             send(parts)
 
     def report_from_graph(self, call: _Call, values: Tensor, grad: Tensor, *mark: Tensor) -> None:
-        """With a `mark`, `grad` is a stack of direct parts, and not a last call's gradient."""
+        """With a `mark`, which is a sample of the gradient, `grad` is a stack of direct parts."""
         backward_pass = torch._C._current_graph_task_id()
         heads = [] if mark else call.heads.get(grad.shape[-1], [])
         sample = _sample(values) if heads else values
         is_whole = torch.autograd._is_checkpoint_valid()
-        send = partial(self._send, call.source, sample, backward_pass, is_whole)
+        send = partial(self._send, call.source, sample, (*mark, grad)[0], backward_pass, is_whole)
         if (node := torch._C._current_autograd_node()) is not None:
             marks = DirectGradients.of_current_pass(id(self._owner))
             if not marks.reach_inside(node, grad.numel(), send):
@@ -219,12 +222,12 @@ class OutputTaps:
     ) -> None:
         norm, magnitude = norms(grad, (2, 1))
         energy, readings = norm.square(), []
-        sums = torch.stack([energy, energy * _variance(sample), magnitude, energy])
+        sums = _sums(energy, magnitude, *_variances(sample, grad))
         is_open: Any = True
         for head in heads if whole is not None else ():
             if logits := logits_of(head, whole, grad):  # type: ignore[arg-type]
-                fits, energy = logits.fits & is_open, logits.energy
-                own = torch.stack([energy, energy * logits.variance, logits.magnitude, energy])
+                fits = logits.fits & is_open
+                own = _sums(logits.energy, logits.magnitude, logits.variance, logits.variance)
                 readings.append((id(head), False, own.where(fits, 0)))
                 sums, is_open = sums.where(~fits, 0), ~fits & is_open
         is_whole = torch.autograd._is_checkpoint_valid()
@@ -233,12 +236,18 @@ class OutputTaps:
                 listener(Reading(*reading, backward_pass, is_whole))
 
     def _send(
-        self, source: int, sample: Tensor, backward_pass: int, is_whole: bool, parts: list[Tensor]
+        self,
+        source: int,
+        sample: Tensor,
+        grad: Tensor,
+        backward_pass: int,
+        is_whole: bool,
+        parts: list[Tensor],
     ) -> None:
         for part in parts:
             norm, magnitude, whole_norm = part.detach().unbind()
             energy, share = norm.square(), (norm / whole_norm).square().nan_to_num(0).clamp_max(1)
-            sums = torch.stack([energy, energy * _variance(sample), magnitude, energy * share])
+            sums = _sums(energy, magnitude, *_variances(sample, grad), share)
             for listener in self.listeners:
                 listener(Reading(source, False, sums, backward_pass, is_whole))
 
@@ -248,5 +257,25 @@ def _is_measurable(output: Tensor) -> bool:
     return has_values and output.requires_grad and output.is_floating_point()
 
 
-def _variance(sample: Tensor) -> Tensor:
-    return sample.to(torch.promote_types(sample.dtype, torch.float32)).var(1, correction=0).mean()
+def _sums(
+    energy: Tensor, magnitude: Tensor, variance: Tensor, of_logits: Tensor, share: Any = 1
+) -> Tensor:
+    return torch.stack([energy, energy * variance, magnitude, energy * of_logits, energy * share])
+
+
+def _variances(sample: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+    """The output's variance, and the same if it is one of logits, but otherwise about zero.
+
+    Under a cross-entropy, a wrong class's gradient is its probability. So the gradient's logarithm
+    rises with the logit at a slope of a half or more. A regression's error has no such slope.
+    """
+    values = sample.to(torch.promote_types(sample.dtype, torch.float32))
+    values = values - values.mean(1, keepdim=True)
+    variance = values.square().mean()
+    grad = grad if grad.shape == sample.shape else _sample(grad)
+    is_wrong = grad > 0
+    values = (values - (values * is_wrong).sum() / is_wrong.sum()) * is_wrong
+    logs = grad.to(values.dtype).where(is_wrong, 1).log()
+    logs = logs - logs.sum() / is_wrong.sum()
+    slope = (values * logs).sum() / values.square().sum()
+    return variance, variance * (2 * slope).nan_to_num(0).clamp(0, 1).square()
