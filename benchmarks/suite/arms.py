@@ -6,7 +6,12 @@ from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
 
 from kfac_train import KFACOptimizer
-from kfac_train.comparison.race_arms import RIVALS_WARMUP_SHARE, Factory, follow_schedule
+from kfac_train.comparison.race_arms import (
+    RIVALS_WARMUP_SHARE,
+    Factory,
+    decay_groups,
+    follow_schedule,
+)
 from kfac_train.optimizer.step_size import RULE_VERSION
 
 
@@ -43,7 +48,9 @@ def schedule_free(model: nn.Module, lr: float, weight_decay: float, total_steps:
     from schedulefree import AdamWScheduleFree
 
     warmup = round(RIVALS_WARMUP_SHARE * total_steps)
-    return AdamWScheduleFree(_trainable(model), lr, weight_decay=weight_decay, warmup_steps=warmup)
+    return AdamWScheduleFree(
+        decay_groups(model), lr, weight_decay=weight_decay, warmup_steps=warmup
+    )
 
 
 ARMS = {

@@ -101,7 +101,7 @@ class Races:
         return train(self.problem, self.maker(arm), self.problem.steps, seed)
 
     def arrival(self, rival: str) -> targets.Arrival:
-        """When we reach the rival's final loss, counted as `race` counts it."""
+        """When we reach the rival's final loss. The rival is run only at its full length."""
         ours = self.result("ours")
         outcome = Outcome("", "", "", "loss", False, [rival], [ours, self.result(rival)])
 

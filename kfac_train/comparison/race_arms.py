@@ -79,7 +79,7 @@ def _space(lr: float, decays: tuple[float, float] = DECAYS, **others: Any) -> Sp
     return Space({"lr": lr, **others}, ranges, {"hidden_only": (False, None, True)})
 
 
-def _groups(model: nn.Module) -> list[dict[str, Any]]:
+def decay_groups(model: nn.Module) -> list[dict[str, Any]]:
     """Every arm decays matrices, and leaves biases and gains alone."""
     return [
         {"params": [p for p in model.parameters() if p.ndim > 1]},
@@ -98,12 +98,12 @@ def _adamw(
 ) -> Optimizer:
     fused = all(map(suits_fused_kernels, model.parameters()))
     return torch.optim.AdamW(
-        _groups(model), lr, (momentum, beta2), weight_decay=weight_decay, fused=fused or None
+        decay_groups(model), lr, (momentum, beta2), weight_decay=weight_decay, fused=fused or None
     )
 
 
 def _sgd(model: nn.Module, **settings: Any) -> Optimizer:
-    return torch.optim.SGD(_groups(model), nesterov=True, **settings)
+    return torch.optim.SGD(decay_groups(model), nesterov=True, **settings)
 
 
 BUILT_IN = {

@@ -37,9 +37,9 @@ FIRST_ERROR_STEP = 4
 MOMENTUM_NOISE = 1 / 9
 # Agreement counts where it is as if batches shared this many times as many examples as they do.
 CHANCE_MARGIN = 1.5
-# Matrices are tested for a free scale up to this step, as a zero further on may hide the first
-# gradient. The gradient's part along the neurons must be under this share of what is usual.
-SCALE_TEST_STEP, RADIAL_SHARE = 2, 1e-3
+# Matrices are tested for a free scale up to this step, as the first gradients may be zero or
+# skipped. The gradient's part along the neurons must be under this share of what is usual.
+SCALE_TEST_STEP, RADIAL_SHARE = 20, 1e-3
 # With fewer neurons than this, a matrix could pass that test by chance.
 MIN_TESTED_NEURONS = 4
 
@@ -301,6 +301,12 @@ def updated(
 
 
 def from_version_3(saved: Tensor) -> Tensor:
-    """The output's variance then counts as needed."""
+    """The output's variance then counts as needed, and as earned."""
     scales = Scales(*saved.new_zeros(SCALE_COUNT))._replace(**dict(zip(VERSION_3, saved)))  # type: ignore[arg-type]
-    return torch.stack(list(scales._replace(needed_variance=scales.output_variance.clamp_min(1))))
+    variance = scales.output_variance
+    scales = scales._replace(
+        needed_variance=variance.clamp_min(1),
+        earned_certainty=variance,
+        has_stopped_earning=torch.ones_like(variance),
+    )
+    return torch.stack(list(scales))

@@ -180,7 +180,10 @@ def _are_live(values: Tensor) -> Tensor:
 
 
 def _decays(round: Round, is_live: Tensor, decay: Tensor) -> Tensor:
-    """What has no momentum, such as the row of an unseen token, could not make up for decay."""
+    """What has never had a gradient, such as an unseen token's row, could not make up for decay.
+
+    A rare token's row does decay between its occurrences, or it would keep what it has memorised.
+    """
     decays = is_live.to(round.dtype)
     by_run = round.decays.mul(decay)[:, None].split_with_sizes(round.run_lengths)
     runs = decays.split_with_sizes(round.run_sizes)

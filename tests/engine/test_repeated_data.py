@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from kfac_train import KFACOptimizer
 from kfac_train.optimizer.repeats import SKETCH_SIZE, hashes_of, merged, share_of_data
-from kfac_train.optimizer.scales import CHANCE_MARGIN, SCALE_COUNT, Scales
+from kfac_train.optimizer.scales import CHANCE_MARGIN, SCALE_COUNT, Scales, from_version_3
 
 
 def sketch_of(*batches):
@@ -112,6 +112,11 @@ def test_as_few_labels_that_follow_a_rule_are_learned_with_confidence():
     assert trained_on_ids(ids[:, 0] % 2, ids)[0] < 0.05
 
 
+def test_an_older_state_keeps_the_certainty_that_it_had():
+    scales = Scales(*from_version_3(torch.tensor([0.1, 0.1, 1, 0, 1, 74, 100])))
+    assert (scales.earned_certainty, scales.has_stopped_earning, scales.targets) == (74, 1, 100)
+
+
 def test_chance_is_the_agreement_of_pure_noise_in_batches_that_share_examples():
     gradients, momentum, cosines = torch.randn(200, 5000), torch.zeros(5000), []
     for batch in torch.randint(200, (150, 30)):
@@ -143,6 +148,10 @@ LOSSES = {
     "two classes": (2, lambda z: F.cross_entropy(z + 40, torch.randint(2, (256,)))),
     "binary": (1, lambda z: F.binary_cross_entropy_with_logits(z, torch.rand_like(z).round())),
     "squared": (3, lambda z: F.mse_loss(z, z.detach() + torch.randn_like(z))),
+    "skewed": (
+        1,
+        lambda z: F.mse_loss(z, z.detach() + (2 * z.detach()).exp() * torch.randn_like(z)),
+    ),
     "absolute": (1, lambda z: F.l1_loss(z, torch.randn_like(z))),
 }
 
@@ -166,4 +175,4 @@ def test_only_logits_count_as_certainty(name, how):
         (loss_of(output) + light).backward()
         optimizer.step()
     are_logits = Scales(*optimizer.state[model[0].weight]["scales"]).are_logits()
-    assert are_logits == 0 if name in ("squared", "absolute") else are_logits > 0.7
+    assert are_logits == 0 if name in ("squared", "skewed", "absolute") else are_logits > 0.7

@@ -119,17 +119,19 @@ def test_a_low_rates_step_is_five_times_adamws_at_any_scale_of_the_loss(loss_sca
             )
 
 
-@pytest.mark.parametrize("how", ["plain", "zero head", "autocast", "tiny loss", "eval"])
+@pytest.mark.filterwarnings("ignore:.*skipped")
+@pytest.mark.parametrize("how", ["plain", "zero head", "autocast", "tiny loss", "skips", "eval"])
 def test_only_matrices_whose_scale_a_norm_cancels_step_further(how):
     normed = [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 3), nn.Flatten()]
     model = nn.Sequential(*normed, nn.Linear(32, 16), nn.BatchNorm1d(16), nn.Linear(16, 4))
     if how == "zero head":
         nn.init.zeros_(model[-1].weight)
     optimizer = KFACOptimizer(model.train(how != "eval"), total_steps=300)
-    for _ in range(3):
+    for step in range(9):
         optimizer.zero_grad()
         with torch.autocast("cpu", enabled=how == "autocast"):
             loss = F.cross_entropy(model(torch.randn(32, 3, 6, 6)), torch.randint(4, (32,)))
+        loss = loss * (torch.inf if how == "skips" and step < 5 else 1)
         (loss * (1e-8 if how == "tiny loss" else 1)).backward()
         optimizer.step()
     rows = [optimizer.state[model[index].weight]["scales"] for index in (0, 3, 5, 7)]

@@ -25,6 +25,9 @@ from kfac_train.curvature.capture.unseen_head import logits_of, possible_heads
 from kfac_train.curvature.shards import is_sharded, local
 
 SAMPLED_VALUES, SAMPLED_VECTORS = 1 << 14, 64
+# Logits explain at least the first share of the variance of their gradient's logarithm, or else
+# their gradients sum to less than the second share of their sizes.
+CLOSE_FIT, IMBALANCE = 0.6, 0.1
 
 
 class Reading(NamedTuple):
@@ -264,18 +267,24 @@ def _sums(
 
 
 def _variances(sample: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
-    """The output's variance, and the same if it is one of logits, but otherwise about zero.
-
-    Under a cross-entropy, a wrong class's gradient is its probability. So the gradient's logarithm
-    rises with the logit at a slope of a half or more. A regression's error has no such slope.
-    """
+    """The output's variance, and the same if it is one of logits, but otherwise about zero."""
     values = sample.to(torch.promote_types(sample.dtype, torch.float32))
     values = values - values.mean(1, keepdim=True)
     variance = values.square().mean()
     grad = grad if grad.shape == sample.shape else _sample(grad)
-    is_wrong = grad > 0
-    values = (values - (values * is_wrong).sum() / is_wrong.sum()) * is_wrong
-    logs = grad.to(values.dtype).where(is_wrong, 1).log()
-    logs = logs - logs.sum() / is_wrong.sum()
-    slope = (values * logs).sum() / values.square().sum()
-    return variance, variance * (2 * slope).nan_to_num(0).clamp(0, 1).square()
+    return variance, variance * _likeness_to_logits(values, grad.to(values.dtype))
+
+
+def _likeness_to_logits(values: Tensor, grad: Tensor) -> Tensor:
+    """From 0 to 1. Under a cross-entropy, a wrong class's gradient is its probability.
+
+    So the gradient's logarithm rises with the logit, at a slope of a half or more. A regression's
+    error may rise with its output too, but loosely, and does not sum to zero as a softmax's does.
+    """
+    is_wrong, logs = grad > 0, grad.where(grad > 0, 1).log()
+    x, y = ((v - (v * is_wrong).sum() / is_wrong.sum()) * is_wrong for v in (values, logs))
+    slope = (x * y).sum() / x.square().sum()
+    is_close = slope * (x * y).sum() > CLOSE_FIT * y.square().sum()
+    is_balanced = grad.sum(1).abs().sum() < IMBALANCE * grad.abs().sum()
+    is_softmax = is_balanced & (len(grad) > 1)
+    return (2 * slope).nan_to_num(0).clamp(0, 1).square() * (is_close | is_softmax)
