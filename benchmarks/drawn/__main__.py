@@ -15,7 +15,7 @@ from typing import NamedTuple
 from benchmarks.drawn.problems import draw
 from benchmarks.suite.command_line import use_one_thread
 from benchmarks.suite.races import Races, Record
-from benchmarks.suite.tables import publish
+from benchmarks.suite.tables import show
 from kfac_train.comparison.report import table
 
 SEEDS = {"tuning": [*range(80), *range(1000, 1200)], "fresh": list(range(2000, 2200))}
@@ -70,7 +70,7 @@ def main() -> None:
     rows = [[kind, len(own), *map(sum, zip(*own))] for kind, own in kinds.items()]
     counts = table(["Kind", "Problems", *verdicts], [list(map(str, row)) for row in rows])
     header = ["Seed", "Untrained", "Ours", "AdamW's defaults", "Tuned AdamW", "Problem"]
-    publish(options.seeds, [counts, table(header, lost)], is_whole=True)
+    show([counts, table(header, lost)])
 
 
 if __name__ == "__main__":

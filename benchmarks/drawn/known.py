@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from benchmarks.suite.command_line import start
+from benchmarks.suite.command_line import parser_for, use_one_thread
 from benchmarks.suite.images import cifar
 from benchmarks.suite.problem import Problem, split_examples
 from benchmarks.suite.races import Races, Record
-from benchmarks.suite.tables import loss_table, publish
+from benchmarks.suite.tables import loss_table, show
 from kfac_train import KFACOptimizer
 from kfac_train.comparison.user_loop import MakeOptimizer
 
@@ -98,7 +98,8 @@ GAN_ARMS: dict[str, MakeOptimizer] = {
 
 
 def main() -> None:
-    options, record = start(__doc__, [*KNOWN, "gan"]), Record("known")
+    options, record = parser_for(__doc__, [*KNOWN, "gan"]).parse_args(), Record("known")
+    use_one_thread()
     problems = {
         name: Races(name, KNOWN[name](options.data), record, SEEDS, TRIALS)
         for name in filter(KNOWN.__contains__, options.problems)
@@ -107,7 +108,7 @@ def main() -> None:
     for label, arm in GAN_ARMS.items() if "gan" in options.problems else ():
         modes = [modes_kept(arm, seed) for seed in range(1, SEEDS + 1)]
         parts.append(f"{label}: of {MODES} modes, the GAN keeps {modes}.")
-    publish("known", parts, options.publishes)
+    show(parts)
 
 
 if __name__ == "__main__":

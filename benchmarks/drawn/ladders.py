@@ -12,11 +12,11 @@ from torch import Tensor
 
 from benchmarks.drawn.tasks import shifted_and_flipped
 from benchmarks.suite import images, text
-from benchmarks.suite.command_line import start
+from benchmarks.suite.command_line import parser_for, use_one_thread
 from benchmarks.suite.problem import Problem
 from benchmarks.suite.problems import Entry
 from benchmarks.suite.races import Races, Record
-from benchmarks.suite.tables import loss_table, publish, ratio_table
+from benchmarks.suite.tables import loss_table, ratio_table, show
 from kfac_train.models.llama import Llama
 from kfac_train.models.resnet import CifarResNet
 
@@ -53,13 +53,16 @@ RUNGS = WIDTHS | {
 
 
 def main() -> None:
-    options, record = start(__doc__, RUNGS), Record("ladders")
+    parser = parser_for(__doc__, RUNGS)
+    parser.add_argument("--no-timing", action="store_true")
+    options, record = parser.parse_args(), Record("ladders")
+    use_one_thread()
     rungs = {
         RUNGS[name].title: Races(name, RUNGS[name].build(options.data), record, 1, TRIALS)
         for name in options.problems
     }
     ratios = ratio_table(rungs, ["muon"], not options.no_timing)
-    publish("ladders", [ratios, loss_table(rungs, ["ours", "muon"])], options.publishes)
+    show([ratios, loss_table(rungs, ["ours", "muon"])])
 
 
 if __name__ == "__main__":

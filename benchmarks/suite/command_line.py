@@ -9,16 +9,11 @@ import torch
 from kfac_train.runtime.allocator import keep_freed_memory
 
 
-def start(description: str | None, problems: Collection[str]) -> argparse.Namespace:
-    """`publishes` in the result says whether this command gives a whole table, to be kept."""
+def parser_for(description: str | None, problems: Collection[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("data", type=Path)
     parser.add_argument("--problems", nargs="+", default=list(problems), choices=list(problems))
-    parser.add_argument("--no-timing", action="store_true")
-    options = parser.parse_args()
-    options.publishes = set(options.problems) == set(problems) and not options.no_timing
-    use_one_thread()
-    return options
+    return parser
 
 
 def use_one_thread() -> None:

@@ -1,4 +1,4 @@
-"""The tables that the suite and the ladders publish."""
+"""The tables that the suite and the ladders print."""
 
 import statistics
 from collections import Counter
@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from benchmarks.suite.arms import ARMS
-from benchmarks.suite.races import RESULTS, Races
+from benchmarks.suite.races import Races
 from benchmarks.suite.scores import Needed, Score, steps_to
 from benchmarks.suite.timing import step_costs
 from kfac_train.comparison.report import table
@@ -59,7 +59,5 @@ def verdict(problems: Mapping[str, Races], ours: str, rival: str) -> str:
     )
 
 
-def publish(name: str, parts: Sequence[str], is_whole: bool) -> None:
-    print(text := "\n\n".join([*parts, describe_machine(torch.device("cpu"))]))
-    if is_whole:
-        (RESULTS / f"{name}.md").write_text(text + "\n")
+def show(parts: Sequence[str]) -> None:
+    print("\n\n".join([*parts, describe_machine(torch.device("cpu"))]))
