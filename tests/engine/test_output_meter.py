@@ -50,7 +50,8 @@ def functional_head(m, x):
 
 
 def totals(optimizer):
-    return optimizer._bind().attachment.outputs.totals(torch.device("cpu"))
+    """The last sum, of logits alone, is tested with repeated data."""
+    return optimizer._bind().attachment.outputs.totals(torch.device("cpu"))[:3]
 
 
 def expected(model, x, run):
