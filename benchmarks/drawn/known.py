@@ -1,6 +1,8 @@
 """Problems that users are known to try first: small tables, a GAN and a SIREN.
 
 python -m benchmarks.drawn.known DATA
+
+No rival is tuned, because a search would fit the noise of so few validation rows.
 """
 
 import math
@@ -20,7 +22,7 @@ from kfac_train import KFACOptimizer
 from kfac_train.comparison.user_loop import MakeOptimizer
 
 EPOCHS, BATCH, MODES, GAN_STEPS = 100, 32, 8, 4000
-SEEDS, TRIALS = 5, 14
+SEEDS = 5
 
 
 def _mlp(inputs: int, outputs: int) -> nn.Module:
@@ -101,10 +103,10 @@ def main() -> None:
     options, record = parser_for(__doc__, [*KNOWN, "gan"]).parse_args(), Record("known")
     use_one_thread()
     problems = {
-        name: Races(name, KNOWN[name](options.data), record, SEEDS, TRIALS)
+        name: Races(name, KNOWN[name](options.data), record, SEEDS, trials=0)
         for name in filter(KNOWN.__contains__, options.problems)
     }
-    parts = [loss_table(problems, ["ours", "default", "adamw"])]
+    parts = [loss_table(problems, ["ours", "default"])]
     for label, arm in GAN_ARMS.items() if "gan" in options.problems else ():
         modes = [modes_kept(arm, seed) for seed in range(1, SEEDS + 1)]
         parts.append(f"{label}: of {MODES} modes, the GAN keeps {modes}.")

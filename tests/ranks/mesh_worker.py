@@ -77,8 +77,9 @@ def outcome(parts, layout, steps):
     """The weights, and all that the automatic step follows from."""
     found, states = train(parts, layout, steps), list(parts[1].state.values())
     table = torch.stack([own[SCALES] for own in states if SCALES in own])
-    # Each rank estimates the output's variance from its own part.
-    scales = {k: v for k, v in Scales(*table.unbind(1))._asdict().items() if "variance" not in k}
+    # Each rank estimates the output's variance, and what follows from it, from its own part.
+    sampled = "output_variance", "needed_variance", "logit_share", "earned_certainty"
+    scales = {k: v for k, v in Scales(*table.unbind(1))._asdict().items() if k not in sampled}
     [sketch] = [own[SKETCH] for own in states if SKETCH in own]
     assert sketch.any()
     return found, scales, sketch, parts[1].rate_in_use()
