@@ -30,10 +30,10 @@ def forgetting(races: Races) -> str:
     models = {"Before fine-tuning": [untrained(problem, seed=1)]}
     for arm in ("adamw", "ours"):
         models[ARMS[arm].title] = [races.trained(arm, seed) for seed in seeds]
+    splits = "test", "original"
     rows = [
         [title, *(str(Score.of([held_out_loss(problem, m, s) for m in own])) for s in splits)]
         for title, own in models.items()
-        for splits in [("test", "original")]
     ]
     return table(["Pythia-14M", "Shakespeare", "Wikipedia"], rows)
 

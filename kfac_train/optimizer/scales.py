@@ -112,7 +112,16 @@ class Scales(NamedTuple):
 
 
 SCALE_COUNT, OWN_COUNT = len(Scales._fields), Scales._fields.index("output_variance")
-VERSION_3 = (*Scales._fields[:5], "output_variance", "targets")
+# The columns that a state of version 3 stored, whatever order `Scales` has today.
+VERSION_3 = [
+    "first_rms",
+    "spectral_size",
+    "sensitivity",
+    "persistence",
+    "is_head",
+    "output_variance",
+    "targets",
+]
 
 
 class Batch(NamedTuple):
