@@ -3,8 +3,10 @@
 With `--all`, every layout is run with both kinds of rate, and one with three axes on eight ranks.
 """
 
+import contextlib
 import gc
 import sys
+import tempfile
 from unittest import mock
 
 import pytest
@@ -262,6 +264,8 @@ if __name__ == "__main__":
 
     gc.freeze()  # Collecting garbage would copy all of the parent's memory into each rank.
     wants_all = "--all" in sys.argv
-    on_ranks(1, one_process)
-    for ranks in (8, 4, 2, 1) if wants_all else (4, 2, 1):
-        on_ranks(ranks, job, [(n, case) for n in LAYOUTS for case in CASES] if wants_all else QUICK)
+    cases = [(name, case) for name in LAYOUTS for case in CASES] if wants_all else QUICK
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        on_ranks(1, one_process)
+        for ranks in (8, 4, 2, 1) if wants_all else (4, 2, 1):
+            on_ranks(ranks, job, cases)
