@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from kfac_train.comparison.user_loop import MakeOptimizer
-from kfac_train.curvature.batching import cpu_has_bfloat16
+from kfac_train.curvature.batching import cpu_has_bfloat16, sent_to
 
 Batch = tuple[Tensor, ...]
+# A look at the loss waits for a GPU.
+STEPS_BETWEEN_LOOKS = 50
 
 
 @dataclass
@@ -29,6 +31,20 @@ class Problem:
     is_pretrained: bool = field(default=False, kw_only=True)
     # A noisy problem scores each trial of a search on several seeds.
     search_seeds: int = field(default=1, kw_only=True)
+
+
+def on_device(problem: Problem, device: torch.device) -> Problem:
+    """First weights and batches are still drawn on the CPU, so a seed means the same anywhere."""
+
+    def moved(batch: Batch) -> Batch:
+        return tuple(sent_to(part, device) for part in batch)
+
+    return replace(
+        problem,
+        make_model=lambda: problem.make_model().to(device),
+        draw_batch=lambda: moved(problem.draw_batch()),
+        held_out={name: moved(batch) for name, batch in problem.held_out.items()},
+    )
 
 
 def mixed_precision() -> torch.autocast:
@@ -74,8 +90,8 @@ def train(problem: Problem, make_optimizer: MakeOptimizer, steps: int, seed: int
     is_schedule_free = hasattr(optimizer, "eval")
     if is_schedule_free:
         optimizer.train()
-    for _, loss in zip(range(steps), training_steps(problem, model, optimizer)):
-        if not loss.isfinite():
+    for step, loss in zip(range(steps), training_steps(problem, model, optimizer)):
+        if (loss.is_cpu or step % STEPS_BETWEEN_LOOKS == 0) and not loss.isfinite():
             raise FloatingPointError
     if is_schedule_free:
         # Its authors ask for BatchNorm's statistics to be taken anew at the averaged weights.

@@ -59,5 +59,5 @@ def verdict(problems: Mapping[str, Races], ours: str, rival: str) -> str:
     )
 
 
-def show(parts: Sequence[str]) -> None:
-    print("\n\n".join([*parts, describe_machine(torch.device("cpu"))]))
+def show(parts: Sequence[str], device: torch.device | str = "cpu") -> None:
+    print("\n\n".join([*parts, describe_machine(torch.device(device))]))

@@ -35,8 +35,8 @@ def repeats_of(epochs: Tensor, targets_per_weight: Tensor) -> Tensor:
     return (epochs / HARMLESS_EPOCHS - 1).clamp_min(0) / (1 + plenty)
 
 
-def whitening_left_out(data: Data) -> Tensor:
-    """Whitening lifts the weak directions, which in a small data set are mostly its noise."""
+def scarcity(data: Data) -> Tensor:
+    """From 0 to 1. That much of the whitening is left out, as weak directions are mostly noise."""
     return data.repeats / (HARMLESS_EPOCHS + data.repeats)
 
 
@@ -55,10 +55,12 @@ def decay_multiple(scales: Scales, data: Data, spread: Tensor) -> Tensor:
     """For a hidden matrix. It fades with the error, and where gradients agree beyond chance.
 
     The first term restrains a model that has fitted a part of its error, unless its weights must be
-    large. The second holds logits near the variance that they have earned.
+    large. A regression loses little by fitting noise, so for it the data must also be scarce. The
+    second term holds logits near the variance that they have earned.
     """
     error, agreement = scales.error_left(), scales.agreement(weakest(scales.persistence))
     of_noise = (error * (1 - error)).sqrt() / spread.square()
+    of_noise = of_noise * scarcity(data) ** (1 - scales.are_logits())
     of_certainty = unearned_certainty(scales).square().clamp_max(MAX_EXCESS)
     strength = (REPEAT_DECAY * data.repeats.sqrt()).clamp_max(1) * error.sqrt()
     return strength * (1 - agreement / PERSISTENT).clamp(0, 1) * of_noise.fmax(of_certainty)

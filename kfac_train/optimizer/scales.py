@@ -88,6 +88,10 @@ class Scales(NamedTuple):
         """From 0 to 1. A regression on few inputs may pass for logits in a batch or two."""
         return (4 * self.logit_share - 2).clamp(0, 1)
 
+    def fitted_error(self) -> Tensor:
+        """An offset of the targets may be most of a regression's first error, so it needs more."""
+        return FITTED ** (2 - self.are_logits())  # type: ignore[no-any-return]
+
     def certainty(self) -> Tensor:
         return self.output_variance * self.are_logits()
 
@@ -108,7 +112,7 @@ class Scales(NamedTuple):
     def shortfall(self) -> Tensor:
         """It is above 0 while the steps are too short."""
         excess = (self.agreement(self.persistence.mean()) - PERSISTENT).clamp_min(0)
-        return excess.where(self.error_left() > FITTED, 0)
+        return excess.where(self.error_left() > self.fitted_error(), 0)
 
 
 SCALE_COUNT, OWN_COUNT = len(Scales._fields), Scales._fields.index("output_variance")
@@ -265,7 +269,7 @@ def _with_output(before: Scales, batch: Batch, loss_scale: Tensor | float, step:
         error=fresh.fmin(first).lerp(before.error, MEMORY).where(before.first_error > 0, first),
     )
     new = new._replace(error=new.error.minimum(first))
-    is_short = (new.persistence.mean() > 0) & (fresh.fmin(new.error) > FITTED * first)
+    is_short = (new.persistence.mean() > 0) & (fresh.fmin(new.error) > new.fitted_error() * first)
     may_grow = is_short | (before.needed_variance == 0)
     variance = new.output_variance.clamp_min(1).where(new.output_variance > 0, 0)
     needed = variance.where(may_grow, variance.minimum(before.needed_variance))

@@ -18,7 +18,7 @@ from kfac_train.optimizer.overfitting import Data
 from kfac_train.optimizer.scales import PERSISTENT, Scales
 
 # The benchmarks key their stored runs by it. Raise it when results change by more than rounding.
-RULE_VERSION = 3
+RULE_VERSION = 4
 # No matrix's length is above this share of its reference, whatever has been measured.
 MAX_FRACTION = 0.5
 # The movement of the output and the ceiling of the fraction, in a run of the usual length.
@@ -33,9 +33,10 @@ USUAL_SPREAD = 3.0
 # A random matrix has a peak of 1. One with the first of these is trained, and none counts as higher
 # than the second.
 TRAINED_PEAK, MAX_PEAK = 1.3, 4.0
-# A trained layer's reference falls by this power of the model's peak, and a trained output may move
-# less far by this factor.
+# A trained layer's reference falls by this power of the model's peak.
 CAUTION = 2.5
+# A trained output may move less far by the first factor, or with frozen weights by the second.
+OUTPUT_CAUTION, FROZEN_CAUTION = 4.0, 2.5
 # At steps as long as their references, the adapters that start at zero move the output this far.
 ADAPTER_MOVEMENT = 4.0
 # A run with more targets for each weight than the first number takes longer steps, by the fourth
@@ -43,6 +44,11 @@ ADAPTER_MOVEMENT = 4.0
 USUAL_TARGETS, MIN_GAIN = 1.5, 0.6
 # Vectors step at this many times the median matrix's length, and embeddings at this many ceilings.
 VECTOR_RATE, EMBEDDING_RATE = 3.0, 2.0
+# An entry of either reaches one activation, however wide the model is. So in a new model their
+# references do not fall below this.
+ENTRY_REFERENCE = 0.1
+# With many targets, the heads may step further until they take this share of the allowed movement.
+HEADS_MOVEMENT = 0.4
 # A new matrix whose scale a norm cancels steps this many times as far. Growth undoes an excess.
 SCALE_FREE_RATE = 3.0
 # A new matrix shrinks in each step by a multiple of the fraction. It is the first of these with the
@@ -85,6 +91,8 @@ class Start(NamedTuple):
     model: Tensor
     layers: Tensor
     output: Tensor
+    # The factor by which the output may move less far than a new model's.
+    caution: Tensor
     # Which matrices are embeddings and no more.
     is_lookup: Tensor
 
@@ -97,6 +105,8 @@ class Fraction(NamedTuple):
     ceiling: Tensor
     # For each matrix, a factor of at most 1.
     cuts: Tensor
+    # How many times as far the heads could step within their share of the movement.
+    heads_room: Tensor
 
 
 def _usual_size(fan_in: int) -> float:
@@ -118,23 +128,39 @@ def _spread(scales: Scales) -> Tensor:
 
 
 def fraction_of(scales: Scales, start: Start, run_length: float) -> Fraction:
-    shortness, spread, caution = _shortness(run_length), _spread(scales), CAUTION**start.output
-    allowed = OUTPUT_MOVEMENT * shortness * spread / caution
+    shortness, spread = _shortness(run_length), _spread(scales)
+    allowed = OUTPUT_MOVEMENT * shortness * spread / start.caution
     ceiling = CEILING * shortness * spread ** (1 / 3)
     movements = start.references * scales.sensitivity.sqrt()
     cuts = ((OUTLIER * movements.median()).maximum(allowed / ceiling) / movements).clamp_max(1)
-    movement = torch.linalg.vector_norm((movements * cuts).masked_fill(start.is_lookup, 0))
-    floor = CEILING * shortness / MAX_CUT / caution
-    return Fraction((allowed / movement).clamp(floor, ceiling), floor, ceiling, cuts)
+    movements = (movements * cuts).masked_fill(start.is_lookup, 0)
+    floor = CEILING * shortness / MAX_CUT / start.caution
+    shared = (allowed / torch.linalg.vector_norm(movements)).clamp(floor, ceiling)
+    of_heads = shared * torch.linalg.vector_norm(movements * scales.is_head)
+    return Fraction(shared, floor, ceiling, cuts, HEADS_MOVEMENT * allowed / of_heads)
+
+
+def _plenty(data: Data, weight_of_repeats: Tensor | float = 1.0) -> Tensor:
+    """Many targets make the gradient less noisy, but a target that comes again is no evidence."""
+    targets = data.targets_per_weight / (1 + data.repeats * weight_of_repeats)
+    return (targets / USUAL_TARGETS).pow(0.25).clamp(MIN_GAIN, MAX_GAIN)
+
+
+def lifts_of(scales: Scales, start: Start, data: Data, fraction: Fraction) -> Tensor:
+    """How many times the shared fraction each matrix takes. A trained one takes no more."""
+    # The output's movement grows with the width, but that of an embedding's step does not.
+    of_lookups = EMBEDDING_RATE * fraction.ceiling / fraction.shared
+    # The output is linear in a head, so the ceiling need not hold it back. Only noise does.
+    of_heads = fraction.heads_room.fmin(_plenty(data)).clamp_min(1)
+    others = of_heads**scales.is_head * SCALE_FREE_RATE**scales.is_scale_free
+    return of_lookups.where(start.is_lookup, others) ** (1 - start.layers)
 
 
 def gain_of(scales: Scales, start: Start, data: Data) -> Tensor:
-    """Many targets make the gradient less noisy, and repeats make progress less worth having."""
-    targets = data.targets_per_weight / (1 + data.repeats * scales.are_logits())
-    of_targets = (targets / USUAL_TARGETS).pow(0.25).clamp(MIN_GAIN, MAX_GAIN)
+    """It multiplies every step."""
     boost = MAX_GAIN ** (scales.shortfall() / PERSISTENT).clamp_max(1)
     slowing = overfitting.slowing(scales, data, start.model)
-    return of_targets * boost * slowing.clamp_min(1 / MAX_CUT)
+    return _plenty(data, scales.are_logits()) * boost * slowing.clamp_min(1 / MAX_CUT)
 
 
 def repeat_decays(scales: Scales, start: Start, data: Data) -> Tensor:
@@ -162,21 +188,22 @@ class StepSize:
             return PeakStep(self._widths, self._widths, table.new_full((), length))
         scales = Scales.of_model(table)
         start, data = self.start_of(scales), self.data_of(scales, run_length)
-        shared, _, ceiling, cuts = fraction_of(scales, start, run_length)
-        # The output's movement grows with the width, but that of an embedding's step does not.
-        of_lookups = EMBEDDING_RATE * ceiling / shared
-        lifts = of_lookups.where(start.is_lookup, SCALE_FREE_RATE**scales.is_scale_free)
+        fraction = fraction_of(scales, start, run_length)
         is_measured = scales.spectral_size.amax() > 0
-        shared = shared * gain_of(scales, start, data).where(is_measured, 1 / MAX_CUT / MAX_GAIN)
-        fractions = shared * lifts ** (1 - start.layers)
-        lengths = (fractions * cuts).clamp_max(MAX_FRACTION) * start.references
+        gain = gain_of(scales, start, data).where(is_measured, 1 / MAX_CUT / MAX_GAIN)
+        shared = fraction.shared * gain
+        fractions = shared * lifts_of(scales, start, data, fraction)
+        lengths = (fractions * fraction.cuts).clamp_max(MAX_FRACTION) * start.references
         decays = fractions.clamp_max(MAX_FRACTION) * self._decays(scales, start, data)
         most = (data.epochs * scales.are_logits()).clamp(*FORGETTING) / run_length
-        vectors = VECTOR_RATE * shared.clamp_max(MAX_FRACTION) * start.references.median()
+        least = ENTRY_REFERENCE * _plenty(data).clamp_max(1) * (1 - start.model)
+        vectors = (
+            VECTOR_RATE * shared.clamp_max(MAX_FRACTION) * least.fmax(start.references.median())
+        )
         return PeakStep(lengths, decays.minimum(most.clamp_max(1 / MAX_CUT)), vectors)
 
     def whitening_left_out(self, table: Tensor, run_length: float) -> Tensor:
-        return overfitting.whitening_left_out(self.data_of(Scales.of_model(table), run_length))
+        return overfitting.scarcity(self.data_of(Scales.of_model(table), run_length))
 
     def start_of(self, scales: Scales) -> Start:
         is_head, usual = scales.is_head > 0, self._usual_sizes
@@ -191,6 +218,7 @@ class StepSize:
         references = scales.first_rms.maximum(usual) / (peaks * peak ** (CAUTION * own))
         # Halfway between equal steps for all matrices, and steps in proportion to their sizes.
         references = references.sqrt() * references.median().sqrt()
+        references = references.maximum(ENTRY_REFERENCE * is_lookup * (1 - own.maximum(model)))
         if self._shapes.is_mostly_frozen:
             # Zeros do not show the scale that an adapter's output is multiplied by.
             movements = (references * scales.sensitivity.sqrt()).where(is_zero & ~is_head, 0)
@@ -198,7 +226,8 @@ class StepSize:
             # A new head hides how far the layers before it move, so it allows no lift.
             lift = lift.clamp_min(1 / MAX_CUT).minimum(MAX_GAIN**output)
             references = references * lift.where(movements > 0, 1)
-        return Start(references, model, own * model, output, is_lookup)
+        caution = (FROZEN_CAUTION if self._shapes.is_mostly_frozen else OUTPUT_CAUTION) ** output
+        return Start(references, model, own * model, output, caution, is_lookup)
 
     def data_of(self, scales: Scales, run_length: float) -> Data:
         shapes = self._shapes

@@ -55,25 +55,29 @@ def test_no_measurement_takes_a_length_past_half_its_reference(seed, run_length,
     references = sizes.sqrt() * sizes.median().sqrt()
     if is_frozen:
         references = references.where(scales.first_rms > USUAL / 100, 4 * references)
+    references[0].clamp_min_(0.1)  # It is an embedding.
     assert (lengths >= 0).all() and (lengths <= 0.5001 * references).all()
-    assert 0 < vectors <= 1.5001 * references.median()
+    assert 0 < vectors <= 1.5001 * max(references.median(), 0.1)
     assert (decays >= 0).all() and (decays <= min(1 / 16, 40.001 / run_length)).all()
 
 
 @settings(max_examples=150)
 @given(SEEDS, powers_of_ten(8))
-def test_a_misjudged_output_costs_at_most_a_factor_of_sixteen(seed, error):
+def test_a_misjudged_output_costs_a_bounded_factor(seed, error):
     scales = any_scales(seed)._replace(sensitivity=10 ** (1 + torch.rand(4)))
     scales = scales._replace(first_rms=USUAL, spectral_size=USUAL, needed_variance=torch.ones(4))
     wrong = scales._replace(sensitivity=error * scales.sensitivity)
     ratios = peak_step(wrong).lengths / peak_step(scales).lengths
-    assert (ratios >= 0.999 / 16).all() and (ratios <= 16 / 0.999).all()
+    bounds = 16 * 4**scales.is_head / 0.999
+    assert (ratios >= 1 / bounds).all() and (ratios <= bounds).all()
 
 
 @settings(max_examples=150)
 @given(SEEDS)
 def test_once_the_error_has_fallen_neither_agreement_nor_a_wider_output_lengthens_a_step(seed):
-    scales = any_scales(seed)._replace(first_error=torch.ones(4), error=0.15 * torch.rand(4))
+    scales, ones = any_scales(seed), torch.ones(4)
+    share, fitted = [(ones, 0.15), (0 * ones, 0.15**2)][seed % 2]
+    scales = scales._replace(first_error=ones, error=fitted * torch.rand(4), logit_share=share)
     grown = scales._replace(persistence=torch.ones(4), output_variance=9 * scales.output_variance)
     assert (peak_step(grown).lengths <= peak_step(scales).lengths).all()
 

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from kfac_train import KFACOptimizer
 from kfac_train.models.llama import Llama
 from kfac_train.optimizer.scales import Scales
+from kfac_train.optimizer.step_size import Shapes, StepSize
 
 
 @pytest.mark.parametrize(("count", "kept"), [(500, 500), (200, 16), (16, 16), (200, 1)])
@@ -138,3 +139,33 @@ def test_only_matrices_whose_scale_a_norm_cancels_step_further(how):
     found = [Scales(*row).is_scale_free.item() for row in rows]
     assert found == ([0, 0, 0, 0] if how == "eval" else [1, 0, 1, 0])
     assert ("cancels the scale of 2 of" in str(optimizer.report())) == (how != "eval")
+
+
+def peak_step_of(width, targets, head_movement=0.01):
+    """An embedding, a hidden matrix and a head, as torch starts a linear layer, for 300 steps."""
+    sizes = torch.full((3,), 0.5 / width**0.5)
+    scales = Scales(*torch.zeros(len(Scales._fields), 3))._replace(
+        first_rms=sizes,
+        spectral_size=sizes,
+        sensitivity=(torch.tensor([0, 0.01, head_movement]) / sizes).square(),
+        is_head=torch.tensor([0.0, 0, 1]),
+        targets=torch.full((3,), float(targets)),
+    )
+    shapes = Shapes([width] * 3, [True, False, False], 200, 200, False, width)
+    return StepSize(shapes, sizes.device, sizes.dtype).automatic(torch.stack(scales, 1), 300)
+
+
+def test_the_steps_of_embeddings_and_vectors_do_not_shrink_as_the_model_widens():
+    narrow, wide = peak_step_of(64, targets=1), peak_step_of(4096, targets=1)
+    assert (narrow.lengths / wide.lengths).tolist() == pytest.approx([1, 8, 8])
+    assert narrow.vector_lengths == wide.vector_lengths
+
+
+@pytest.mark.parametrize(
+    ("targets", "head_movement", "lift"), [(1, 0.01, 1), (81, 0.01, 3), (81, 1 / 3, 2), (81, 1, 1)]
+)
+def test_a_head_steps_further_with_many_targets_while_the_output_has_room(
+    targets, head_movement, lift
+):
+    _, hidden, head = peak_step_of(64, targets, head_movement).lengths.tolist()
+    assert head / hidden == pytest.approx(min(lift, 0.5 / (0.06 * 3)))
