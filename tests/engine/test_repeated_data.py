@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from kfac_train import KFACOptimizer
+from kfac_train.optimizer.overfitting import Data, decay_multiple
 from kfac_train.optimizer.repeats import SKETCH_SIZE, hashes_of, merged, share_of_data
 from kfac_train.optimizer.scales import CHANCE_MARGIN, SCALE_COUNT, Scales, from_version_3
 
@@ -141,6 +142,28 @@ def test_a_regression_on_few_inputs_can_follow_targets_that_grow():
         F.mse_loss(model(states[batch]), values[batch]).backward()
         optimizer.step()
     assert F.mse_loss(model(states), values) < 0.01 * values.var()
+
+
+def measured(**values):
+    scales = Scales(*torch.zeros(SCALE_COUNT))._replace(first_error=torch.tensor(1.0))
+    return scales._replace(**{name: torch.tensor(value) for name, value in values.items()})
+
+
+@pytest.mark.parametrize(("repeats", "share"), [(0.5, 0.2), (98.0, 0.98)])
+def test_a_regression_is_restrained_as_a_classifier_is_only_after_many_repeats(repeats, share):
+    data, spread = Data(*torch.tensor([1.0, 10.0, repeats])), torch.tensor(1.0)
+    regression, classifier = (
+        decay_multiple(measured(error=0.5, persistence=[0.0], logit_share=own), data, spread)
+        for own in (0.0, 1.0)
+    )
+    assert (regression / classifier).item() == pytest.approx(share)
+
+
+def test_a_tenth_of_the_first_error_is_a_fit_for_a_classifier_but_not_for_a_regression():
+    regression, classifier = (
+        measured(error=0.1, persistence=[0.9], logit_share=own) for own in (0.0, 1.0)
+    )
+    assert regression.shortfall() > 0 and classifier.shortfall() == 0
 
 
 LOSSES = {
