@@ -53,11 +53,13 @@ def run(part: Part, seconds: float) -> tuple[bool, str]:
     """Whether the part succeeded, and its section of the page."""
     command = [sys.executable, *part.arguments]
     try:
-        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=seconds)
-    except subprocess.TimeoutExpired:
-        return False, f"## {part.title}\n\nIt did not end in the {seconds:.0f} s that it had.\n"
-    failure = f"It failed with exit code {done.returncode}.\n\n" if done.returncode else ""
-    lines = (done.stdout + done.stderr * bool(failure)).strip().splitlines()[-LINES_KEPT:]
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, timeout=seconds)
+        failure = f"It failed with exit code {done.returncode}.\n\n" if done.returncode else ""
+        printed = done.stdout + done.stderr * bool(failure)
+    except subprocess.TimeoutExpired as late:
+        failure = f"It did not end in the {seconds:.0f} s that it had.\n\n"
+        printed = late.stdout or b""
+    lines = printed.decode(errors="replace").strip().splitlines()[-LINES_KEPT:]
     output = "".join(f"    {line}\n" for line in lines)
     return not failure, f"## {part.title}\n\n{failure}{output}"
 

@@ -62,7 +62,9 @@ def measure(name: str, options: argparse.Namespace, device: torch.device) -> str
     rows = [[arm, f"{1e3 * s:.1f}", f"{s / seconds[baseline]:.2f}"] for arm, s in seconds.items()]
     if options.profile:
         header += [*steps[baseline].phases, *CURVATURE_PHASES]
-        rows = [row + profile(step) for row, step in zip(rows, steps.values())]
+        # A step that is being timed by phases is never replayed.
+        blank = [""] * (len(header) - len(rows[0]))
+        rows = [row + (blank if row[0] == REPLAYED else profile(steps[row[0]])) for row in rows]
     return table(header, rows)
 
 

@@ -46,6 +46,7 @@ def resnet(data: Path) -> Problem:
 WIDTHS = {f"width-{n}": Entry(f"Width {n}", partial(llama, width=n)) for n in (48, 96, 192)}
 RUNGS = WIDTHS | {
     "depth-8": Entry("Eight layers of width 32", partial(llama, width=32, layers=8)),
+    "batch-4096": Entry("A large batch", partial(llama, rows=128)),
     "steps-10000": Entry("A long run", partial(llama, rows=8, steps=10_000)),
     "resnet-20-epochs": Entry("ResNet-8, for 20 augmented epochs", resnet),
 }

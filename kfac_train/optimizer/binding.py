@@ -195,10 +195,18 @@ class Binding:
             self._unplanned = []
         return is_refresh
 
-    def step(self, groups: Groups, states: States, number: int, *scaler: Tensor | None) -> Tensor:
+    def step(
+        self,
+        groups: Groups,
+        states: States,
+        number: int,
+        scaler: tuple[Tensor | None, Tensor | None],
+        backward_scale: Tensor | None,
+    ) -> Tensor:
         """Take step `number`, and return the counts of skipped steps.
 
-        `scaler` is a `GradScaler`'s scale and its `found_inf`.
+        `scaler` has the scale that is still in the gradients, and a `GradScaler`'s `found_inf`.
+        `backward_scale` is the one that they had in the backward pass.
         """
         is_refresh = self._choose_rungs(states, number)
         plan, buffers = self.take_over(states)
@@ -224,7 +232,8 @@ class Binding:
             if refresh and number <= EARLY_REFRESHES[-1]:
                 shrink_moments(flats, shrink_first_outliers(flats[plan.first_round], norm))
             if refresh:
-                refresh.store_scales(flats, is_sound, inputs.loss_scale)
+                scale = inputs.loss_scale if backward_scale is None else backward_scale
+                refresh.store_scales(flats, is_sound, scale)
                 self.sizes.written_for = None
             if self.sizes.whole_model and is_refresh_due(number, self._settings.update_freq):
                 self._share_scales(states)

@@ -10,6 +10,7 @@ from kfac_train.optimizer.step_size import (
     StepSize,
     fraction_of,
     gain_of,
+    lifts_of,
     repeat_decays,
 )
 
@@ -40,7 +41,10 @@ def explain(step_size: StepSize, table: Tensor, run_length: float, names: list[s
         return []
     scales = Scales.of_model(table)
     start, data = step_size.start_of(scales), step_size.data_of(scales, run_length)
-    lines = [_of_start(start, names), *_of_fraction(fraction_of(scales, start, run_length), names)]
+    fraction = fraction_of(scales, start, run_length)
+    lines = [_of_start(start, names), *_of_fraction(fraction, names)]
+    if (lift := (lifts_of(scales, start, data, fraction) * scales.is_head).amax()) > 1.2:
+        lines.append(f"The run has many targets, so the head steps {lift:.1f} times as far.")
     if count := int((scales.is_scale_free * (1 - start.layers) * ~start.is_lookup > 0.5).sum()):
         lines.append(f"A norm cancels the scale of {count} of the matrices, so they step further.")
     if scales.shortfall() > 0:

@@ -57,6 +57,8 @@ class KFACOptimizer(torch.optim.Optimizer):
     """
 
     _settings: OptimizerSettings
+    # What the coming step's loss was multiplied by. The hooks see it even after `unscale_`.
+    _backward_scale: Tensor | None = None
 
     def __init__(
         self,
@@ -143,7 +145,8 @@ class KFACOptimizer(torch.optim.Optimizer):
             schedule.note_rates(groups, number)
             # `GradScaler.step` sets these two for the length of the call.
             scaler = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-            skips = binding.step(groups, states, number, *scaler)
+            backward_scale, self._backward_scale = self._backward_scale, None
+            skips = binding.step(groups, states, number, scaler, backward_scale)
             for parameter in layout.group_of:
                 states[parameter]["steps_taken"] = number + 1
             binding.arm_hooks(states, number + 1)
@@ -273,9 +276,13 @@ class KFACOptimizer(torch.optim.Optimizer):
         """With this flag, `GradScaler.step` hands us `found_inf` and does not wait to read it.
 
         Lightning takes the same flag to mean that gradients cannot be unscaled and clipped first.
-        Ours can, so only the scaler is told.
+        Ours can, so only the scaler is told. After `unscale_` it does not hand over its scale, so
+        that is read here.
         """
-        return sys._getframe(1).f_globals.get("__name__") == "torch.amp.grad_scaler"
+        caller = sys._getframe(1)
+        if is_scaler := caller.f_globals.get("__name__") == "torch.amp.grad_scaler":
+            self._backward_scale = caller.f_locals["self"]._get_scale_async()
+        return is_scaler
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of an optimizer that was given a model is attached to a copy of that model."""

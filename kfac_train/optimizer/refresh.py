@@ -143,7 +143,12 @@ class Refresh:
         heads, totals, examples = sums.split([len(heads), len(output) + 1, len(examples)])
         *output, samples = totals * self._batches
         examples, sketches = repeats.gathered(examples)
-        is_head = (heads > world_size / 2).to(layout.dtype)
+        # A table that has once been a head is tied, so it must never take a lookup's longer step.
+        are_tables = to_device(
+            [layer.is_embedding for layer in firsts], layout.device, layout.dtype
+        )
+        is_tied = scales.Scales(*self._old_scales.unbind(1)).is_head * are_tables
+        is_head = (heads > world_size / 2).to(layout.dtype).maximum(is_tied)
         losses = self._samples.batches() if self._samples else world_size * self._batches
         examples = examples * self._batches
         return scales.Batch(Output(*output), samples, is_head, examples, sketches, losses)

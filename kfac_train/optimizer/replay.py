@@ -1,5 +1,6 @@
 """Replaying the plain step as a CUDA graph, which costs the host one launch."""
 
+import gc
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -19,6 +20,7 @@ def can_capture(device: torch.device) -> bool:
 
 def capture(function: Callable[[], Result], device: torch.device) -> Callable[[], Result]:
     """Record the function's operations without running them. Each call of the result runs them."""
+    gc.collect()  # Freeing a dropped optimizer's graph during the capture would spoil it.
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
     # Other threads, such as a data loader's that pins memory, may go on using CUDA meanwhile.
     capturing = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")

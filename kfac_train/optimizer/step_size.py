@@ -93,6 +93,8 @@ class Start(NamedTuple):
     output: Tensor
     # The factor by which the output may move less far than a new model's.
     caution: Tensor
+    # The least reference of vectors and embeddings. It is 0 until the model is known to be new.
+    entry_reference: Tensor
     # Which matrices are embeddings and no more.
     is_lookup: Tensor
 
@@ -196,7 +198,7 @@ class StepSize:
         lengths = (fractions * fraction.cuts).clamp_max(MAX_FRACTION) * start.references
         decays = fractions.clamp_max(MAX_FRACTION) * self._decays(scales, start, data)
         most = (data.epochs * scales.are_logits()).clamp(*FORGETTING) / run_length
-        least = ENTRY_REFERENCE * _plenty(data).clamp_max(1) * (1 - start.model)
+        least = start.entry_reference * _plenty(data).clamp_max(1)
         vectors = (
             VECTOR_RATE * shared.clamp_max(MAX_FRACTION) * least.fmax(start.references.median())
         )
@@ -218,7 +220,8 @@ class StepSize:
         references = scales.first_rms.maximum(usual) / (peaks * peak ** (CAUTION * own))
         # Halfway between equal steps for all matrices, and steps in proportion to their sizes.
         references = references.sqrt() * references.median().sqrt()
-        references = references.maximum(ENTRY_REFERENCE * is_lookup * (1 - own.maximum(model)))
+        least = ENTRY_REFERENCE * (1 - model) * (scales.spectral_size.amax() > 0)
+        references = references.maximum(least * is_lookup * (1 - own))
         if self._shapes.is_mostly_frozen:
             # Zeros do not show the scale that an adapter's output is multiplied by.
             movements = (references * scales.sensitivity.sqrt()).where(is_zero & ~is_head, 0)
@@ -227,7 +230,7 @@ class StepSize:
             lift = lift.clamp_min(1 / MAX_CUT).minimum(MAX_GAIN**output)
             references = references * lift.where(movements > 0, 1)
         caution = (FROZEN_CAUTION if self._shapes.is_mostly_frozen else OUTPUT_CAUTION) ** output
-        return Start(references, model, own * model, output, caution, is_lookup)
+        return Start(references, model, own * model, output, caution, least, is_lookup)
 
     def data_of(self, scales: Scales, run_length: float) -> Data:
         shapes = self._shapes

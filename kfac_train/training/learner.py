@@ -154,6 +154,8 @@ class Learner:
             if self.options.clip_grad_norm:
                 clip = tensor_parallel.clip_gradients if is_split else nn.utils.clip_grad_norm_
                 clip(self._parameters, self.options.clip_grad_norm)
+            if self.scaler.is_enabled() and isinstance(self.optimizer, KFACOptimizer):
+                self.optimizer._backward_scale = self.scaler._get_scale_async()
             if self.preconditioner is None:
                 applied = step_if_finite(self.optimizer, self.device)
             else:

@@ -17,6 +17,7 @@ from kfac_train import KFACOptimizer, lm
 from kfac_train.cifar import RECIPE
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
+RANKS_CHOICES = ["--kfac-strategy=comm-opt", "--kfac-strategy=mem-opt", "--optimizer=kfac"]
 
 
 @pytest.mark.parametrize("method", ["inverse", "eigen"])
@@ -72,9 +73,11 @@ def test_a_step_with_a_refresh_waits_for_the_card_once():
     assert sum("called a synchronizing" in str(w.message) for w in caught) == 1
 
 
+@pytest.mark.parametrize("optimizer", ["sgd", "kfac"])
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_the_recipe_learns(precision):
+def test_the_recipe_learns(precision, optimizer):
     flags = [*DIGITS, "--device", "cuda", "--max-steps", "60", "--precision", precision]
+    flags += ["--optimizer", optimizer]
     assert RECIPE.run(flags)["val_accuracy"] > 0.9
 
 
@@ -86,26 +89,27 @@ def test_a_language_model_learns(optimizer):
     assert lm.RECIPE.run(flags.split())["val_loss"] < 0.5
 
 
+@pytest.mark.parametrize("optimizer", ["sgd", "kfac"])
 @pytest.mark.parametrize(("first", "second"), [("cuda", "cpu"), ("cpu", "cuda")])
-def test_a_run_resumes_on_the_other_device(first, second):
-    flags = [*DIGITS, "--log-dir", "run"]
+def test_a_run_resumes_on_the_other_device(first, second, optimizer):
+    flags = [*DIGITS, "--optimizer", optimizer, "--log-dir", "run"]
     RECIPE.run([*flags, "--device", first, "--max-steps", "13"])
     summary = RECIPE.run([*flags, "--device", second, "--max-steps", "60"])
     assert summary["resumed_from_step"] == 13
     assert summary["val_accuracy"] > 0.9
 
 
-@pytest.mark.parametrize("strategy", ["comm-opt", "mem-opt"])
-def test_two_ranks_share_a_card_over_gloo(strategy):
-    flags = ["--device", "cuda:0", "--dist-backend", "gloo", "--kfac-strategy", strategy]
+@pytest.mark.parametrize("choice", RANKS_CHOICES)
+def test_two_ranks_share_a_card_over_gloo(choice):
+    flags = ["--device", "cuda:0", "--dist-backend", "gloo", choice]
     torchrun(2, "-m", "kfac_train.cifar", *DIGITS, *flags, "--max-steps", 60, "--log-dir", "run")
     assert json.loads(Path("run/summary.json").read_text())["val_accuracy"] > 0.9
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two cards")
-@pytest.mark.parametrize("strategy", ["comm-opt", "mem-opt"])
-def test_nccl(strategy):
-    flags = ["--device", "cuda", "--max-steps", 60, "--kfac-strategy", strategy, "--log-dir", "run"]
+@pytest.mark.parametrize("choice", RANKS_CHOICES)
+def test_nccl(choice):
+    flags = ["--device", "cuda", "--max-steps", 60, choice, "--log-dir", "run"]
     torchrun(2, "-m", "kfac_train.cifar", *DIGITS, *flags)
     assert json.loads(Path("run/summary.json").read_text())["val_accuracy"] > 0.9
 

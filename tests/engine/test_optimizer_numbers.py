@@ -200,6 +200,21 @@ def test_a_scaler_changes_no_step_and_never_waits(lr, unscale):
     assert_close(weights(model), weights(reference[0]))
 
 
+@pytest.mark.parametrize("unscale", [False, True])
+def test_a_scale_that_falls_is_not_taken_for_a_falling_error(unscale):
+    (model, optimizer), reference = build(lr=None), build(lr=None)
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**30)
+    for step in range(10):
+        scaled_step(model, optimizer, scaler, step, unscale, overflow=False)
+        scaler.update(2.0 ** (28 - 2 * step))
+    train(*reference, range(10))
+    found, expected = (
+        [own["scales"] for own in each.state.values() if "scales" in own]
+        for each in (optimizer, reference[1])
+    )
+    assert_close(found, expected)
+
+
 def test_a_scaler_may_take_many_steps_to_find_its_scale(rung):
     model, optimizer = build(update_freq=None)
     scaler, before = torch.amp.GradScaler("cpu", init_scale=2.0**32), loss_of(model, batch(0))

@@ -169,3 +169,22 @@ def test_a_head_steps_further_with_many_targets_while_the_output_has_room(
 ):
     _, hidden, head = peak_step_of(64, targets, head_movement).lengths.tolist()
     assert head / hidden == pytest.approx(min(lift, 0.5 / (0.06 * 3)))
+
+
+class TiedByHand(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.hidden = nn.Embedding(20, 8), nn.Linear(8, 8)
+
+    def forward(self, tokens, gives_logits):
+        features = self.hidden(self.table(tokens))
+        return F.linear(features, self.table.weight) if gives_logits else features
+
+
+def test_a_table_stays_a_head_through_a_batch_that_does_not_use_it_as_one():
+    optimizer = KFACOptimizer(model := TiedByHand())
+    for gives_logits in (True, False):
+        optimizer.zero_grad()
+        model(torch.randint(20, (32,)), gives_logits).square().mean().backward()
+        optimizer.step()
+    assert Scales(*optimizer.state[model.table.weight]["scales"]).is_head == 1
