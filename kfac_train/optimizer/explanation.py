@@ -43,7 +43,8 @@ def explain(step_size: StepSize, table: Tensor, run_length: float, names: list[s
     start, data = step_size.start_of(scales), step_size.data_of(scales, run_length)
     fraction = fraction_of(scales, start, run_length)
     lines = [_of_start(start, names), *_of_fraction(fraction, names)]
-    if (lift := (lifts_of(scales, start, data, fraction) * scales.is_head).amax()) > 1.2:
+    gain = gain_of(scales, start, data)
+    if (lift := (lifts_of(scales, start, data, fraction, gain) * scales.is_head).amax()) > 1.2:
         lines.append(f"The run has many targets, so the head steps {lift:.1f} times as far.")
     if count := int((scales.is_scale_free * (1 - start.layers) * ~start.is_lookup > 0.5).sum()):
         lines.append(f"A norm cancels the scale of {count} of the matrices, so they step further.")
@@ -53,7 +54,7 @@ def explain(step_size: StepSize, table: Tensor, run_length: float, names: list[s
         return [*lines, "Too few examples have come again to show that the data repeats."]
     lines.append(f"The data repeats, about {data.epochs:.0f} times in {run_length:,} steps.")
     fresh = data._replace(repeats=0 * data.repeats)
-    if (slowing := gain_of(scales, start, data) / gain_of(scales, start, fresh)) < 0.9:
+    if (slowing := gain / gain_of(scales, start, fresh)) < 0.9:
         lines.append(f"That shortens the step to {slowing:.2f} of its length.")
     if repeat_decays(scales, start, data).amax() > 0.1:
         lines.append("The model could learn it by heart, so the automatic decay is raised.")

@@ -148,12 +148,13 @@ def _plenty(data: Data, weight_of_repeats: Tensor | float = 1.0) -> Tensor:
     return (targets / USUAL_TARGETS).pow(0.25).clamp(MIN_GAIN, MAX_GAIN)
 
 
-def lifts_of(scales: Scales, start: Start, data: Data, fraction: Fraction) -> Tensor:
+def lifts_of(scales: Scales, start: Start, data: Data, fraction: Fraction, gain: Tensor) -> Tensor:
     """How many times the shared fraction each matrix takes. A trained one takes no more."""
     # The output's movement grows with the width, but that of an embedding's step does not.
     of_lookups = EMBEDDING_RATE * fraction.ceiling / fraction.shared
-    # The output is linear in a head, so the ceiling need not hold it back. Only noise does.
-    of_heads = fraction.heads_room.fmin(_plenty(data)).clamp_min(1)
+    # The output is linear in a head, so it may step as far as any matrix can in a usual run.
+    to_longest = MAX_GAIN * CEILING / (fraction.shared * gain)
+    of_heads = fraction.heads_room.fmin(_plenty(data)).fmin(to_longest).clamp_min(1)
     others = of_heads**scales.is_head * SCALE_FREE_RATE**scales.is_scale_free
     return of_lookups.where(start.is_lookup, others) ** (1 - start.layers)
 
@@ -194,7 +195,7 @@ class StepSize:
         is_measured = scales.spectral_size.amax() > 0
         gain = gain_of(scales, start, data).where(is_measured, 1 / MAX_CUT / MAX_GAIN)
         shared = fraction.shared * gain
-        fractions = shared * lifts_of(scales, start, data, fraction)
+        fractions = shared * lifts_of(scales, start, data, fraction, gain)
         lengths = (fractions * fraction.cuts).clamp_max(MAX_FRACTION) * start.references
         decays = fractions.clamp_max(MAX_FRACTION) * self._decays(scales, start, data)
         most = (data.epochs * scales.are_logits()).clamp(*FORGETTING) / run_length

@@ -141,8 +141,8 @@ def test_only_matrices_whose_scale_a_norm_cancels_step_further(how):
     assert ("cancels the scale of 2 of" in str(optimizer.report())) == (how != "eval")
 
 
-def peak_step_of(width, targets, head_movement=0.01):
-    """An embedding, a hidden matrix and a head, as torch starts a linear layer, for 300 steps."""
+def peak_step_of(width, targets, head_movement=0.01, steps=4800):
+    """An embedding, a hidden matrix and a head, as torch starts a linear layer."""
     sizes = torch.full((3,), 0.5 / width**0.5)
     scales = Scales(*torch.zeros(len(Scales._fields), 3))._replace(
         first_rms=sizes,
@@ -151,8 +151,8 @@ def peak_step_of(width, targets, head_movement=0.01):
         is_head=torch.tensor([0.0, 0, 1]),
         targets=torch.full((3,), float(targets)),
     )
-    shapes = Shapes([width] * 3, [True, False, False], 200, 200, False, width)
-    return StepSize(shapes, sizes.device, sizes.dtype).automatic(torch.stack(scales, 1), 300)
+    shapes = Shapes([width] * 3, [True, False, False], 3200, 3200, False, width)
+    return StepSize(shapes, sizes.device, sizes.dtype).automatic(torch.stack(scales, 1), steps)
 
 
 def test_the_steps_of_embeddings_and_vectors_do_not_shrink_as_the_model_widens():
@@ -168,7 +168,12 @@ def test_a_head_steps_further_with_many_targets_while_the_output_has_room(
     targets, head_movement, lift
 ):
     _, hidden, head = peak_step_of(64, targets, head_movement).lengths.tolist()
-    assert head / hidden == pytest.approx(min(lift, 0.5 / (0.06 * 3)))
+    assert head / hidden == pytest.approx(lift)
+
+
+def test_a_head_gets_no_lift_beyond_the_longest_step_of_a_usual_run():
+    _, hidden, head = peak_step_of(64, targets=81 * 16, steps=300).lengths.tolist()
+    assert (hidden, head) == pytest.approx((0.06 * 3 / 16, 0.06 * 4 / 16))
 
 
 class TiedByHand(nn.Module):
