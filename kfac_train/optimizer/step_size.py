@@ -186,8 +186,8 @@ class StepSize:
     def automatic(self, table: Tensor, run_length: float) -> PeakStep:
         """`table` has a row of `Scales` for each matrix."""
         if not len(table):  # Vectors alone step as they would beside the model's usual matrix.
-            fraction = min(CEILING * _shortness(run_length), MAX_FRACTION)
-            length = VECTOR_RATE * fraction * _usual_size(self._shapes.usual_fan_in)
+            ceiling = min(CEILING * _shortness(run_length), MAX_FRACTION)
+            length = VECTOR_RATE * ceiling * _usual_size(self._shapes.usual_fan_in)
             return PeakStep(self._widths, self._widths, table.new_full((), length))
         scales = Scales.of_model(table)
         start, data = self.start_of(scales), self.data_of(scales, run_length)
