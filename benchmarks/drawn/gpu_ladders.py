@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from benchmarks.suite.problem import Problem, on_device
 from benchmarks.suite.races import Races, Record
 from benchmarks.suite.tables import loss_table, ratio_table, show
+from benchmarks.suite.text import shuffled_windows
 from kfac_train.models.llama import Llama
 
 PACKAGES = "torch", "sympy", "networkx"
@@ -52,9 +53,7 @@ def windows() -> dict[str, Tensor]:
             parts = [
                 torch.tensor(own.ids, dtype=torch.long) for own in tokenizer.encode_batch(texts)
             ]
-            rows = torch.cat(parts).unfold(0, CONTEXT + 1, CONTEXT + 1)
-            order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
-            splits[name] = rows[order]
+            splits[name] = shuffled_windows(torch.cat(parts), CONTEXT + 1)
         CACHE.parent.mkdir(exist_ok=True)
         torch.save(splits, CACHE)
     return dict(torch.load(CACHE))
@@ -95,17 +94,16 @@ RUNGS: dict[str, Callable[[], Problem]] = {
 }
 
 
-def races_of(name: str, record: Record, device: torch.device) -> Races:
-    return Races(name, on_device(RUNGS[name](), device), record, 1, TRIALS)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--problems", nargs="+", default=list(RUNGS), choices=list(RUNGS))
     parser.add_argument("--no-timing", action="store_true")
     options, record, device = parser.parse_args(), Record("gpu-ladders"), torch.device("cuda")
     torch._dynamo.config.recompile_limit = 4 * len(RUNGS)
-    rungs = {name: races_of(name, record, device) for name in options.problems}
+    rungs = {
+        name: Races(name, on_device(RUNGS[name](), device), record, 1, TRIALS)
+        for name in options.problems
+    }
     ratios = ratio_table(rungs, ["adamw", "muon"], not options.no_timing)
     show([ratios, loss_table(rungs, ["ours", "adamw", "muon"])], device)
 

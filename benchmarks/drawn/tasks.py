@@ -14,7 +14,7 @@ from benchmarks.drawn import nets
 from benchmarks.drawn.dice import Dice
 from benchmarks.suite.images import cifar
 from benchmarks.suite.problem import Problem, split_examples, train
-from benchmarks.suite.text import SHAKESPEARE, WIKITEXT
+from benchmarks.suite.text import SHAKESPEARE, WIKITEXT, shuffled_windows
 from kfac_train.comparison.race_arms import BUILT_IN
 
 CACHE = Path("runs")
@@ -95,9 +95,8 @@ def reconstruction(dice: Dice, data: Path) -> Task:
 @functools.cache
 def _characters(path: Path) -> tuple[Tensor, Tensor]:
     tokens = (torch.tensor(list(path.read_bytes())) - 32).clamp(-1, SYMBOLS - 1) % SYMBOLS
-    windows = tokens.unfold(0, CONTEXT + 1, CONTEXT + 1)
-    order = torch.randperm(len(windows), generator=torch.Generator().manual_seed(0))
-    return windows[order, :-1], windows[order, 1:]
+    windows = shuffled_windows(tokens, CONTEXT + 1)
+    return windows[:, :-1].contiguous(), windows[:, 1:].contiguous()
 
 
 def text(dice: Dice, data: Path) -> Task:

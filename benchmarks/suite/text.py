@@ -20,7 +20,7 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 ARTICLES = 20
 
 
-def _windows(tokens: Tensor, length: int) -> Tensor:
+def shuffled_windows(tokens: Tensor, length: int) -> Tensor:
     """Disjoint stretches of the text, in a fixed random order."""
     windows = tokens[: len(tokens) // length * length].view(-1, length)
     return windows[torch.randperm(len(windows), generator=torch.Generator().manual_seed(0))]
@@ -30,7 +30,7 @@ def characters(
     path: Path, make_model: Callable[[int], nn.Module], context: int, batch: int, steps: int
 ) -> Problem:
     symbols, tokens = torch.tensor(list(path.read_bytes())).unique(return_inverse=True)
-    windows = _windows(tokens, context + 1)
+    windows = shuffled_windows(tokens, context + 1)
 
     def loss(model: nn.Module, windows: Tensor) -> Tensor:
         return -model(windows[:, :-1], windows[:, 1:])[0].mean()
@@ -94,7 +94,7 @@ def pretrained_language_model(data: Path, lora: bool = False) -> Problem:
     tokenizer = AutoTokenizer.from_pretrained(PYTHIA)
     base = AutoModelForCausalLM.from_pretrained(PYTHIA, dtype=torch.float32)
     new, original = (
-        _windows(torch.tensor(tokenizer.backend_tokenizer.encode(text).ids), 33)
+        shuffled_windows(torch.tensor(tokenizer.backend_tokenizer.encode(text).ids), 33)
         for text in ((data / path).read_text()[:400_000] for path in (SHAKESPEARE, WIKITEXT))
     )
 
@@ -133,7 +133,9 @@ def article_excerpts(data: Path, model: str) -> tuple[Tensor, Tensor]:
     tokenizer.no_padding()
     articles = re.split(r"\n = [^=].* = \n", (data / WIKITEXT).read_text())
     longest = sorted(articles, key=len)[-ARTICLES:]
-    parts = [_windows(torch.tensor(tokenizer.encode(text).ids), 12)[:300] for text in longest]
+    parts = [
+        shuffled_windows(torch.tensor(tokenizer.encode(text).ids), 12)[:300] for text in longest
+    ]
     labels = torch.cat([torch.full((len(part),), label) for label, part in enumerate(parts)])
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
     return torch.cat(parts)[order], labels[order]

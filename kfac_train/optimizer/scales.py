@@ -81,6 +81,9 @@ class Scales(NamedTuple):
         """From a row for each weight. A weight that has just joined has a row of zeros."""
         return cls(*table[:, :OWN_COUNT].unbind(1), *table[:, OWN_COUNT:].amax(0).unbind())
 
+    def is_measured(self) -> Tensor:
+        return self.spectral_size.amax() > 0
+
     def error_left(self) -> Tensor:
         return (self.error / self.first_error).where(self.first_error > 0, 1)
 

@@ -192,8 +192,7 @@ class StepSize:
         scales = Scales.of_model(table)
         start, data = self.start_of(scales), self.data_of(scales, run_length)
         fraction = fraction_of(scales, start, run_length)
-        is_measured = scales.spectral_size.amax() > 0
-        gain = gain_of(scales, start, data).where(is_measured, 1 / MAX_CUT / MAX_GAIN)
+        gain = gain_of(scales, start, data).where(scales.is_measured(), 1 / MAX_CUT / MAX_GAIN)
         shared = fraction.shared * gain
         fractions = shared * lifts_of(scales, start, data, fraction, gain)
         lengths = (fractions * fraction.cuts).clamp_max(MAX_FRACTION) * start.references
@@ -221,7 +220,7 @@ class StepSize:
         references = scales.first_rms.maximum(usual) / (peaks * peak ** (CAUTION * own))
         # Halfway between equal steps for all matrices, and steps in proportion to their sizes.
         references = references.sqrt() * references.median().sqrt()
-        least = ENTRY_REFERENCE * (1 - model) * (scales.spectral_size.amax() > 0)
+        least = ENTRY_REFERENCE * (1 - model) * scales.is_measured()
         references = references.maximum(least * is_lookup * (1 - own))
         if self._shapes.is_mostly_frozen:
             # Zeros do not show the scale that an adapter's output is multiplied by.
