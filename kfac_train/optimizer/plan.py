@@ -108,8 +108,10 @@ class Bucket:
         }
         # Of sharded factors, a plain step needs only these, so their owner keeps a copy.
         self.kept_bases: dict[int, Tensor] = {}
-        # A refresh leaves them. A low-rank root holds only its change within the state's basis.
-        self.roots: list[Root] = []
+        # A refresh leaves them, for each axis in the order of `Rule.powers`. A low-rank root holds
+        # only its change within the state's basis.
+        self.roots: list[list[Root]] = []
+        # An axis's powers lie one above the other.
         self.root_memory: dict[int, Tensor] = {}
 
     def view(self, flat: Tensor) -> Tensor:
@@ -173,7 +175,8 @@ class Share:
         self.neuron_lengths = torch.zeros_like(self.root_widths)
         for bucket in self.buckets:
             for axis in bucket.rule.whitened_axes:
-                shape = bucket.count, *bucket.rule.factor_on(axis).root_shape(axis)
+                rows, columns = bucket.rule.factor_on(axis).root_shape(axis)
+                shape = bucket.count, len(bucket.rule.powers(axis)) * rows, columns
                 bucket.root_memory[axis] = self.root_widths.new_empty(shape, dtype=product_dtype)
         # For each matrix of the low-rank rule, faint vectors to track its singular vectors from.
         shapes = [(min(rule.shape), rule.rank) for rule in rules if rule.rank]

@@ -58,8 +58,10 @@ def make_roots(round: Round, factors: Tensor) -> None:
         solved = iter(roots_of(matrices, dims, DAMPING, round.product_dtype))
     for bucket, axis, factor, state, left_out in sides:
         of_core = factors if isinstance(factor, DiagonalFactor) else next(solved)
-        root = factor.root(state, of_core, axis, left_out, twice=bucket.rule.kind == EMBEDDING)
-        bucket.roots.append(Root(factor, axis, bucket.root_memory[axis].copy_(root)))
+        parts = bucket.root_memory[axis].chunk(len(powers := bucket.rule.powers(axis)), 1)
+        for power, part in zip(powers, parts):
+            part.copy_(factor.root(state, of_core, axis, left_out, twice=power == 2))
+        bucket.roots.append([Root(factor, axis, part) for part in parts])
     round.keep_bases(factors)
 
 

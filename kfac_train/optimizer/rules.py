@@ -1,13 +1,15 @@
 """The rules that turn a matrix's momentum M into a direction U, up to a scale for each neuron.
 
-    full rank   U = L · polar(L · M · R) · R
-    low rank    U = L · clip(L · M · R) · R
+    full rank   U = L · polar(L² · M · R) · R
+    low rank    U = L · clip(L² · M · R²) · R
     embedding   U = M · L²
     Muon        U = polar(M), where curvature is switched off
 
 L = (G + 0.1)^(-1/4) and R = (A + 0.1)^(-1/4), where G and A are K-FAC's factors (Martens and
-Grosse, arXiv 1503.05671). An embedding has no polar step, with which it learns more slowly than
-under AdamW. Nor is the factor of its tokens applied, since the scale of each token would undo it.
+Grosse, arXiv 1503.05671). L² makes the gradient's noise equal in all directions of the outputs, so
+that large singular values stand for signal. R² does a part of the levelling that `clip` leaves out.
+An embedding has no polar step, with which it learns more slowly than under AdamW. Nor is the factor
+of its tokens applied, since the scale of each token would undo it.
 
 The functions work on B matrices, shaped (B, rows, columns), and may overwrite them.
 """
@@ -19,7 +21,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kfac_train.optimizer.factors import DenseFactor, Factor, orthonormalise
+from kfac_train.optimizer.factors import DenseFactor, DiagonalFactor, Factor, orthonormalise
 from kfac_train.optimizer.tensors import widest_dtype
 
 FULL, LOW, EMBEDDING, MUON = "full rank", "low rank", "embedding", "Muon"
@@ -64,6 +66,14 @@ class Rule:
             return ()
         return (3 - self.neuron_axis,) if self.kind == EMBEDDING else (1, 2)
 
+    def powers(self, axis: int) -> tuple[int, ...]:
+        """Those of this axis's root that are used. The first whitens M, and the last gives U."""
+        if self.kind == EMBEDDING:
+            return (2,)
+        if isinstance(self.factor_on(axis), DiagonalFactor):  # Rare tokens would drown the others.
+            return (1,)
+        return (2, 1) if self.kind == LOW or axis == self.neuron_axis else (1,)
+
     def factor_on(self, axis: int) -> Factor:
         return self.factors[axis - 1]
 
@@ -85,7 +95,7 @@ class Rule:
 
 
 class Root(NamedTuple):
-    """L or R. For a low-rank factor it is 1 + matrix · basisᵀ."""
+    """A power of L or R. For a low-rank factor it is 1 + matrix · basisᵀ."""
 
     factor: Factor
     axis: int

@@ -296,12 +296,15 @@ def _direction(
 
     `vectors` has the low-rank rule's singular vectors, which are brought up to date.
     """
-    rule, x, roots = bucket.rule, bucket.read(wholes[STEP]), list(bucket.roots)
-    for index, (factor, axis, change, _) in enumerate(roots):
-        if axis in bucket.bases:  # Keeping this product would nearly double the factor's memory.
+    rule, x, roots = bucket.rule, bucket.read(wholes[STEP]), []
+    for powers in bucket.roots:
+        factor, axis, *_ = powers[0]
+        if axis in bucket.bases:  # Keeping these products would multiply the factor's memory.
             basis = bucket.basis(wholes.get(FACTORS), axis).to(x.dtype)
-            roots[index] = rules.Root(factor, axis, basis.bmm(change), basis)
-    x = rules.whiten(x, roots)
+            parts = basis.bmm(bucket.root_memory[axis].mT).chunk(len(powers), 2)
+            powers = [rules.Root(factor, axis, part, basis) for part in parts]
+        x = rules.whiten(x, powers[:1])
+        roots.append(powers[-1])
     if rule.kind == rules.LOW:
         start = vectors[bucket.spans[SINGULAR_VECTORS]].view(bucket.count, -1, rule.rank)
         x, basis = rules.clip(x, start)

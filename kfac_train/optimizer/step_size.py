@@ -18,7 +18,7 @@ from kfac_train.optimizer.overfitting import Data
 from kfac_train.optimizer.scales import PERSISTENT, Scales
 
 # The benchmarks key their stored runs by it. Raise it when results change by more than rounding.
-RULE_VERSION = 4
+RULE_VERSION = 5
 # No matrix's length is above this share of its reference, whatever has been measured.
 MAX_FRACTION = 0.5
 # The movement of the output and the ceiling of the fraction, in a run of the usual length.
@@ -152,6 +152,8 @@ def lifts_of(scales: Scales, start: Start, data: Data, fraction: Fraction, gain:
     """How many times the shared fraction each matrix takes. A trained one takes no more."""
     # The output's movement grows with the width, but that of an embedding's step does not.
     of_lookups = EMBEDDING_RATE * fraction.ceiling / fraction.shared
+    # A row that few examples reach would learn them by heart, whatever the other layers do.
+    of_lookups = of_lookups / (1 + data.repeats) ** (1 / 3)
     # The output is linear in a head, so it may step as far as any matrix can in a usual run.
     to_longest = MAX_GAIN * CEILING / (fraction.shared * gain)
     of_heads = fraction.heads_room.fmin(_plenty(data)).fmin(to_longest).clamp_min(1)
@@ -244,5 +246,6 @@ class StepSize:
     def _decays(self, scales: Scales, start: Start, data: Data) -> Tensor:
         """Multiples of the fraction. With many targets a narrow matrix must be free to grow."""
         of_noise = (DECAY * USUAL_TARGETS / data.targets_per_weight).clamp_max(MAX_DECAY)
+        of_noise = of_noise * (1 - scales.is_head)  # A head would shrink the output with it.
         usual = of_noise.maximum(DECAY * self._widths) * (1 - start.model)
         return usual.maximum(repeat_decays(scales, start, data))

@@ -114,7 +114,8 @@ class Dense:
         ahead = BETA * self.momentum + (1 - BETA) * gradient
         left, right = self.outputs.root(), self.inputs.root()
         if self.neuron_axis:
-            update = left @ self.flatten(left @ ahead @ right) @ right
+            first_right = right @ right if isinstance(self.flatten, Clip) else right
+            update = left @ self.flatten(left @ left @ ahead @ first_right) @ right
         else:
             update = left @ left @ ahead
         update /= update.square().mean().sqrt()

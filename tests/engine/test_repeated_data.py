@@ -108,6 +108,23 @@ def test_labels_that_can_only_be_learned_by_heart_leave_the_model_unsure():
     assert "more certain than the data warrants" in report
 
 
+def test_an_embedding_slows_down_beside_the_other_layers_where_examples_come_again():
+    def embeddings_pace(examples):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(4, 8), nn.Flatten(), nn.Linear(96, 8), nn.Tanh())
+        model.append(nn.Linear(8, 1))
+        ids, targets = torch.randint(4, (examples, 12)), torch.randn(examples, 1)
+        optimizer = KFACOptimizer(model, total_steps=200, weight_decay=0)
+        for batch in torch.randint(examples, (30, 64)):
+            before = [model[layer].weight.clone() for layer in (0, 2)]
+            optimizer.zero_grad()
+            F.mse_loss(model(ids[batch]), targets[batch]).backward()
+            optimizer.step()
+        return (model[0].weight - before[0]).norm() / (model[2].weight - before[1]).norm()
+
+    assert embeddings_pace(100) < 0.5 * embeddings_pace(50_000)
+
+
 def test_as_few_labels_that_follow_a_rule_are_learned_with_confidence():
     ids = torch.randint(6, (1300, 2))
     assert trained_on_ids(ids[:, 0] % 2, ids)[0] < 0.05
