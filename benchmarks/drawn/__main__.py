@@ -18,7 +18,10 @@ from benchmarks.suite.races import Races, Record
 from benchmarks.suite.tables import show
 from kfac_train.comparison.report import table
 
-SEEDS = {"tuning": [*range(80), *range(1000, 1200)], "fresh": list(range(2000, 2200))}
+SEEDS = {
+    "tuning": [*range(80), *range(1000, 1200), *range(2000, 2200)],
+    "fresh": list(range(3000, 3200)),
+}
 # For each problem, the scored runs of each arm, and the trials of AdamW's search.
 RUNS, TRIALS = 2, 14
 # One arm is behind another if it trails by more than this share of the best arm's gain.

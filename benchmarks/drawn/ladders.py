@@ -43,7 +43,7 @@ def resnet(data: Path) -> Problem:
     return dataclasses.replace(problem, draw_batch=draw_batch)
 
 
-WIDTHS = {f"width-{n}": Entry(f"Width {n}", partial(llama, width=n)) for n in (48, 96, 192)}
+WIDTHS = {f"width-{n}": Entry(f"Width {n}", partial(llama, width=n)) for n in (48, 96, 192, 384)}
 RUNGS = WIDTHS | {
     "depth-8": Entry("Eight layers of width 32", partial(llama, width=32, layers=8)),
     "batch-4096": Entry("A large batch", partial(llama, rows=128)),
