@@ -93,9 +93,8 @@ def flops_of(layer: Layer, rule: Rule, samples: float) -> float:
 def numbers_of(layer: Layer, rule: Rule) -> int:
     """In the rule's state and roots, beside momentum."""
     numbers = rule.neurons + min(rule.shape) * rule.rank
-    for axis, factor in enumerate(rule.factors, 1):
-        roots = [factor.root_shape(axis)] * len(rule.powers(axis))
-        numbers += sum(map(math.prod, [*roots, *factor.shapes().values()]))
+    for factor in rule.factors:
+        numbers += sum(map(math.prod, [factor.root_shape(1), *factor.shapes().values()]))
     return layer.groups * numbers
 
 

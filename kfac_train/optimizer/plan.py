@@ -68,7 +68,7 @@ def flops_of_weight(matrix: MatrixWeight, samples: float = 0) -> float:
 def root_bytes(matrix: MatrixWeight) -> int:
     """Of the roots that the weight's owner keeps."""
     rules = [piece.rule for piece in matrix.pieces for _ in range(piece.count)]
-    numbers = sum(math.prod(r.factor_on(a).root_shape(a)) for r in rules for a in r.whitened_axes)
+    numbers = sum(math.prod(r.root_memory_shape(a)) for r in rules for a in r.whitened_axes)
     return numbers * _product_dtype(matrix).itemsize
 
 
@@ -108,10 +108,9 @@ class Bucket:
         }
         # Of sharded factors, a plain step needs only these, so their owner keeps a copy.
         self.kept_bases: dict[int, Tensor] = {}
-        # A refresh leaves them, for each axis in the order of `Rule.powers`. A low-rank root holds
-        # only its change within the state's basis.
+        # A refresh leaves them for each axis. The last gives U. The others whiten M in turn, or the
+        # last does if it is alone. A low-rank root holds only its change within the state's basis.
         self.roots: list[list[Root]] = []
-        # An axis's powers lie one above the other.
         self.root_memory: dict[int, Tensor] = {}
 
     def view(self, flat: Tensor) -> Tensor:
@@ -175,8 +174,7 @@ class Share:
         self.neuron_lengths = torch.zeros_like(self.root_widths)
         for bucket in self.buckets:
             for axis in bucket.rule.whitened_axes:
-                rows, columns = bucket.rule.factor_on(axis).root_shape(axis)
-                shape = bucket.count, len(bucket.rule.powers(axis)) * rows, columns
+                shape = bucket.count, *bucket.rule.root_memory_shape(axis)
                 bucket.root_memory[axis] = self.root_widths.new_empty(shape, dtype=product_dtype)
         # For each matrix of the low-rank rule, faint vectors to track its singular vectors from.
         shapes = [(min(rule.shape), rule.rank) for rule in rules if rule.rank]

@@ -58,9 +58,11 @@ def make_roots(round: Round, factors: Tensor) -> None:
         solved = iter(roots_of(matrices, dims, DAMPING, round.product_dtype))
     for bucket, axis, factor, state, left_out in sides:
         of_core = factors if isinstance(factor, DiagonalFactor) else next(solved)
-        parts = bucket.root_memory[axis].chunk(len(powers := bucket.rule.powers(axis)), 1)
+        parts = bucket.root_memory[axis].chunk(len(powers := bucket.rule.kept_powers(axis)), 1)
         for power, part in zip(powers, parts):
             part.copy_(factor.root(state, of_core, axis, left_out, twice=power == 2))
+        if bucket.rule.is_squared(axis) and 2 not in powers:
+            parts *= 3  # Twice for M, and once for U.
         bucket.roots.append([Root(factor, axis, part) for part in parts])
     round.keep_bases(factors)
 

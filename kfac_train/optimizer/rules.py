@@ -9,7 +9,7 @@ L = (G + 0.1)^(-1/4) and R = (A + 0.1)^(-1/4), where G and A are K-FAC's factors
 Grosse, arXiv 1503.05671). L² makes the gradient's noise equal in all directions of the outputs, so
 that large singular values stand for signal. R² does a part of the levelling that `clip` leaves out.
 An embedding has no polar step, with which it learns more slowly than under AdamW. Nor is the factor
-of its tokens applied, since the scale of each token would undo it.
+of its tokens applied, since the scale of each token would undo it. A diagonal root is not squared.
 
 The functions work on B matrices, shaped (B, rows, columns), and may overwrite them.
 """
@@ -33,6 +33,9 @@ A, B, C = 3.4445, -4.7750, 2.0315
 # From this aspect ratio up, the rounds are cheaper on the Gram matrix than on the matrix itself.
 # With more than three rounds on it, its rounding errors would grow without bound.
 GRAM_ASPECT, MAX_GRAM_ROUNDS = 1.5, 3
+# The square of a dense root up to this size is kept, which saves an operation in a step. A larger
+# root is applied twice, which saves memory. The ladder leaves both small costs out of its choices.
+MAX_KEPT_SQUARE = 96
 # In `clip`, the rest holds at least this share of the squared norm, which rounding cannot resolve.
 MIN_REST = 0.01
 # A multiple of the mean squared singular value. It keeps the basis whole for a low-rank matrix.
@@ -66,16 +69,26 @@ class Rule:
             return ()
         return (3 - self.neuron_axis,) if self.kind == EMBEDDING else (1, 2)
 
-    def powers(self, axis: int) -> tuple[int, ...]:
-        """Those of this axis's root that are used. The first whitens M, and the last gives U."""
+    def is_squared(self, axis: int) -> bool:
+        """Whether M is whitened by this axis's root twice. Rare tokens would drown the others."""
+        is_diagonal = isinstance(self.factor_on(axis), DiagonalFactor)
+        return not is_diagonal and (self.kind != FULL or axis == self.neuron_axis)
+
+    def kept_powers(self, axis: int) -> tuple[int, ...]:
+        """The powers of this axis's root that a refresh leaves for the steps."""
         if self.kind == EMBEDDING:
             return (2,)
-        if isinstance(self.factor_on(axis), DiagonalFactor):  # Rare tokens would drown the others.
-            return (1,)
-        return (2, 1) if self.kind == LOW or axis == self.neuron_axis else (1,)
+        factor = self.factor_on(axis)
+        is_large = isinstance(factor, DenseFactor) and factor.size > MAX_KEPT_SQUARE
+        return (2, 1) if self.is_squared(axis) and not is_large else (1,)
 
     def factor_on(self, axis: int) -> Factor:
         return self.factors[axis - 1]
+
+    def root_memory_shape(self, axis: int) -> tuple[int, int]:
+        """The kept powers lie one above the other."""
+        rows, columns = self.factor_on(axis).root_shape(axis)
+        return len(self.kept_powers(axis)) * rows, columns
 
     def whitening_flops(self) -> int:
         return self.shape[0] * self.shape[1] * sum(f.step_flops() for f in self.factors)

@@ -303,7 +303,7 @@ def _direction(
             basis = bucket.basis(wholes.get(FACTORS), axis).to(x.dtype)
             parts = basis.bmm(bucket.root_memory[axis].mT).chunk(len(powers), 2)
             powers = [rules.Root(factor, axis, part, basis) for part in parts]
-        x = rules.whiten(x, powers[:1])
+        x = rules.whiten(x, powers[:-1] or powers)
         roots.append(powers[-1])
     if rule.kind == rules.LOW:
         start = vectors[bucket.spans[SINGULAR_VECTORS]].view(bucket.count, -1, rule.rank)

@@ -71,6 +71,15 @@ def test_a_larger_batch_buys_a_higher_rung_however_it_is_accumulated():
     assert rules([512] * 4) == rules([2048])
 
 
+@pytest.mark.parametrize("width", [256, 768])
+def test_a_gpts_dense_factors_fit_in_the_memory_that_they_are_allowed(width):
+    shapes = [(width, width)] * 4 + [(width, 4 * width), (4 * width, width)]
+    model = torch.nn.Sequential(*(torch.nn.Linear(*shape, device="meta") for shape in shapes * 4))
+    optimizer = KFACOptimizer(model, full_rank=True)
+    train(model, optimizer, torch.zeros(8, width, device="meta"), 1)
+    assert f"inputs {width}, outputs {width}\n" in str(optimizer.report())
+
+
 def test_full_rank_puts_every_matrix_on_the_top_rung():
     assert set(rules([128], full_rank=True)) == {"full rank", "embedding", "AdamW"}
 

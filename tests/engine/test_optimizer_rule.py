@@ -155,7 +155,7 @@ def follow_linear(inputs, outputs, dense, transposed=False, **settings):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("shape", [(7, 5), (13, 4), (4, 13)])
+@pytest.mark.parametrize("shape", [(7, 5), (13, 4), (4, 13), (50, 100)])
 def test_linear(shape, transposed):
     follow_linear(*shape, Dense(), transposed)
 
