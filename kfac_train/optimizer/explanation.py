@@ -58,6 +58,6 @@ def explain(step_size: StepSize, table: Tensor, run_length: float, names: list[s
         lines.append(f"That shortens the step to {slowing:.2f} of its length.")
     if repeat_decays(scales, start, data).amax() > 0.1:
         lines.append("The model could learn it by heart, so the automatic decay is raised.")
-        if unearned_certainty(scales) > 1:
+        if unearned_certainty(scales, start.model) > 1:
             lines.append("That holds back an output that is more certain than the data warrants.")
     return lines

@@ -46,12 +46,13 @@ def slowing(scales: Scales, data: Data, how_trained: Tensor) -> Tensor:
     return of_error / (1 + data.repeats) ** how_trained
 
 
-def unearned_certainty(scales: Scales) -> Tensor:
-    """It is above 1 where the logits are wider than the evidence from the data allows."""
-    return scales.certainty() / (FREE_VARIANCE + EARNED_MULTIPLE * scales.earned_certainty)
+def unearned_certainty(scales: Scales, how_trained: Tensor) -> Tensor:
+    """It is above 1 where the logits are wider than the evidence allows, pretraining's included."""
+    free = FREE_VARIANCE * EARNED_MULTIPLE**how_trained
+    return scales.certainty() / (free + EARNED_MULTIPLE * scales.earned_certainty)  # type: ignore[no-any-return]
 
 
-def decay_multiple(scales: Scales, data: Data, spread: Tensor) -> Tensor:
+def decay_multiple(scales: Scales, data: Data, spread: Tensor, how_trained: Tensor) -> Tensor:
     """For a hidden matrix. It fades with the error, and where gradients agree beyond chance.
 
     The first term restrains a model that has fitted a part of its error, unless its weights must be
@@ -61,6 +62,6 @@ def decay_multiple(scales: Scales, data: Data, spread: Tensor) -> Tensor:
     error, agreement = scales.error_left(), scales.agreement(weakest(scales.persistence))
     of_noise = (error * (1 - error)).sqrt() / spread.square()
     of_noise = of_noise * scarcity(data) ** (1 - scales.are_logits())
-    of_certainty = unearned_certainty(scales).square().clamp_max(MAX_EXCESS)
+    of_certainty = unearned_certainty(scales, how_trained).square().clamp_max(MAX_EXCESS)
     strength = (REPEAT_DECAY * data.repeats.sqrt()).clamp_max(1) * error.sqrt()
     return strength * (1 - agreement / PERSISTENT).clamp(0, 1) * of_noise.fmax(of_certainty)

@@ -168,9 +168,16 @@ def gain_of(scales: Scales, start: Start, data: Data) -> Tensor:
     return _plenty(data, scales.are_logits()) * boost * slowing.clamp_min(1 / MAX_CUT)
 
 
+def _unslowed(scales: Scales, start: Start, data: Data) -> Tensor:
+    """Decay holds a new head back, so it need not slow down as the trained layers under it do."""
+    is_new_head = scales.is_head * (1 - start.layers)
+    return (1 + data.repeats).clamp_max(MAX_CUT) ** (start.model * is_new_head)
+
+
 def repeat_decays(scales: Scales, start: Start, data: Data) -> Tensor:
     """A trained head's certainty is its own, and a trained matrix is not decayed."""
-    multiple = overfitting.decay_multiple(scales, data, _spread(scales)) * (1 - start.output)
+    multiple = overfitting.decay_multiple(scales, data, _spread(scales), start.model)
+    multiple = multiple * (1 - start.output)
     return (
         multiple
         * overfitting.HEAD_DECAY ** (scales.is_head * scales.are_logits())
@@ -197,6 +204,7 @@ class StepSize:
         gain = gain_of(scales, start, data).where(scales.is_measured(), 1 / MAX_CUT / MAX_GAIN)
         shared = fraction.shared * gain
         fractions = shared * lifts_of(scales, start, data, fraction, gain)
+        fractions = fractions * _unslowed(scales, start, data)
         lengths = (fractions * fraction.cuts).clamp_max(MAX_FRACTION) * start.references
         decays = fractions.clamp_max(MAX_FRACTION) * self._decays(scales, start, data)
         most = (data.epochs * scales.are_logits()).clamp(*FORGETTING) / run_length

@@ -125,6 +125,20 @@ def test_an_embedding_slows_down_beside_the_other_layers_where_examples_come_aga
     assert embeddings_pace(100) < 0.5 * embeddings_pace(50_000)
 
 
+def test_a_new_head_on_a_frozen_body_still_learns_from_few_examples_that_come_often():
+    body = nn.Sequential(nn.Linear(8, 256), nn.Tanh(), nn.Linear(256, 32), nn.LayerNorm(32))
+    model = nn.Sequential(body.requires_grad_(False), nn.Linear(32, 4))
+    inputs = torch.randn(1064, 8)
+    labels = inputs[:, :4].argmax(1)
+    optimizer = KFACOptimizer(model, total_steps=100)
+    for batch in torch.randint(64, (100, 32)):
+        optimizer.zero_grad()
+        F.cross_entropy(model(inputs[batch]), labels[batch]).backward()
+        optimizer.step()
+    assert epochs_in(optimizer) > 30
+    assert F.cross_entropy(model(inputs[64:]), labels[64:]) < 0.7  # Chance is 1.39.
+
+
 def test_as_few_labels_that_follow_a_rule_are_learned_with_confidence():
     ids = torch.randint(6, (1300, 2))
     assert trained_on_ids(ids[:, 0] % 2, ids)[0] < 0.05
@@ -170,7 +184,7 @@ def measured(**values):
 def test_a_regression_is_restrained_as_a_classifier_is_only_after_many_repeats(repeats, share):
     data, spread = Data(*torch.tensor([1.0, 10.0, repeats])), torch.tensor(1.0)
     regression, classifier = (
-        decay_multiple(measured(error=0.5, persistence=[0.0], logit_share=own), data, spread)
+        decay_multiple(measured(error=0.5, persistence=[0.0], logit_share=own), data, spread, 0)
         for own in (0.0, 1.0)
     )
     assert (regression / classifier).item() == pytest.approx(share)
