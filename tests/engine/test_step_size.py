@@ -39,21 +39,24 @@ def test_the_automatic_step_moves_the_output_by_the_allowed_amount(count, kept):
     ("width", "batch", "multiple"),
     [(192, 1, 0.07), (192, 16, 0.0144), (192, 64, 0.01), (768, 256, 0.04)],
 )
-def test_decay_falls_with_the_targets_for_each_weight_unless_it_is_wide(width, batch, multiple):
+@pytest.mark.parametrize("is_head", [False, True])
+def test_decay_falls_with_the_targets_unless_it_is_wide_or_a_head(width, batch, multiple, is_head):
     layer = nn.Linear(width, 1, bias=False).double()
     nn.init.constant_(layer.weight, 1e-4)
-    optimizer = KFACOptimizer(layer, total_steps=50)
-    undecayed = KFACOptimizer(twin := copy.deepcopy(layer), total_steps=50, weight_decay=0)
+    last = nn.Identity() if is_head else nn.PReLU(init=1).double().requires_grad_(False)
+    multiple = 0.04 * width / 768 if is_head else multiple
+    optimizer = KFACOptimizer(net := nn.Sequential(layer, last), total_steps=50)
+    undecayed = KFACOptimizer(twin := copy.deepcopy(net), total_steps=50, weight_decay=0)
     for _ in range(2):
         inputs, signs = torch.randn(batch, width).double(), torch.randn(batch, 1).sign()
         before, rate = layer.weight[0, 0].item(), optimizer.rate_in_use()
-        twin.load_state_dict(layer.state_dict())
-        for model, own in ((layer, optimizer), (twin, undecayed)):
+        twin.load_state_dict(net.state_dict())
+        for model, own in ((net, optimizer), (twin, undecayed)):
             own.zero_grad()
             (model(inputs) * signs).mean().backward()
             own.step()
     fraction = 0.2 * rate / (0.5 / width**0.5)
-    shrunk = (twin.weight - layer.weight)[0, 0].item() / before
+    shrunk = (twin[0].weight - layer.weight)[0, 0].item() / before
     assert shrunk == pytest.approx(multiple * fraction, rel=1e-3)
 
 
