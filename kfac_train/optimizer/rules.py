@@ -70,7 +70,8 @@ class Rule:
         return (3 - self.neuron_axis,) if self.kind == EMBEDDING else (1, 2)
 
     def is_squared(self, axis: int) -> bool:
-        """Whether M is whitened by this axis's root twice. Rare tokens would drown the others."""
+        """Whether M is whitened by this axis's root twice."""
+        # With a vocabulary's diagonal root squared, rare tokens would drown the others.
         is_diagonal = isinstance(self.factor_on(axis), DiagonalFactor)
         return not is_diagonal and (self.kind != FULL or axis == self.neuron_axis)
 
