@@ -15,10 +15,10 @@ from kfac_train.curvature.observer import Observer
 from kfac_train.curvature.ranks import group_of
 from kfac_train.curvature.shards import is_sharded
 from kfac_train.optimizer.guard import BufferGuard
+from kfac_train.optimizer.hashes import hashes_of
 from kfac_train.optimizer.modules import as_one_module, find_models
 from kfac_train.optimizer.outputs import OutputMeter
 from kfac_train.optimizer.ranks import refuse_other_parallelism
-from kfac_train.optimizer.repeats import hashes_of
 
 Groups = Sequence[dict[str, Any]]
 
@@ -124,9 +124,15 @@ class Attachment:
         self.is_measuring, self.measured_layers = bool(layers), set(layers)
         self.observer.capture.want(layers if with_hooks else (), are_all=True)
         self._step = step
-        self.forget_batch()
+        self._restart()
 
-    def forget_batch(self) -> None:
+    def forget_gradients(self) -> None:
+        """A forward pass may have run already, so its examples are kept for the backward pass."""
+        inputs = self.observer.recorder.inputs
+        self._restart()
+        self.observer.recorder.inputs = inputs
+
+    def _restart(self) -> None:
         has_job = dist.is_available() and dist.is_initialized()
         self.observer.recorder.restart(self._step, dist.get_rank() if has_job else 0)
         self.outputs.restart()

@@ -247,7 +247,7 @@ class Binding:
     def _start_refresh(self, plan: Plan, groups: Groups, states: States, number: int) -> Refresh:
         betas, whole = [float(group["betas"][0]) for group in groups], self.sizes.whole_model
         table, batches = table_of(self.layout, states), whole.ranks.world_size if whole else 1
-        left_out = self.sizes.whitening_left_out(table, number)
+        left_out = self.sizes.left_out(table, number)
         return Refresh(plan, self.attachment, self.ranks, betas, number, table, left_out, batches)
 
     def _run(

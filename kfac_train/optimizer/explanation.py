@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from kfac_train.optimizer.overfitting import HARMLESS_EPOCHS, unearned_certainty
+from kfac_train.optimizer.overfitting import HARMLESS_EPOCHS, cooling
 from kfac_train.optimizer.scales import Scales
 from kfac_train.optimizer.step_size import (
     Fraction,
@@ -11,6 +11,7 @@ from kfac_train.optimizer.step_size import (
     fraction_of,
     gain_of,
     lifts_of,
+    overconfidence_of,
     repeat_decays,
 )
 
@@ -50,14 +51,19 @@ def explain(step_size: StepSize, table: Tensor, run_length: float, names: list[s
         lines.append(f"A norm cancels the scale of {count} of the matrices, so they step further.")
     if scales.shortfall() > 0:
         lines.append("Successive gradients agree, so the step is lengthened.")
-    if data.epochs <= HARMLESS_EPOCHS:
+    is_decayed = repeat_decays(scales, start, data).amax() > 0.1
+    if data.epochs <= HARMLESS_EPOCHS and not is_decayed:
         return [*lines, "Too few examples have come again to show that the data repeats."]
     lines.append(f"The data repeats, about {data.epochs:.0f} times in {run_length:,} steps.")
     fresh = data._replace(repeats=0 * data.repeats)
     if (slowing := gain / gain_of(scales, start, fresh)) < 0.9:
         lines.append(f"That shortens the step to {slowing:.2f} of its length.")
-    if repeat_decays(scales, start, data).amax() > 0.1:
+    if step_size.left_out(table, run_length).levelling > 0.5:
+        lines.append("Examples are scarce, so the step keeps mostly to the gradient's direction.")
+    if is_decayed:
         lines.append("The model could learn it by heart, so the automatic decay is raised.")
-        if unearned_certainty(scales, start.model) > 1:
+        if overconfidence_of(scales, start) > 1:
             lines.append("That holds back an output that is more certain than the data warrants.")
+    if (start.output * scales.is_head * cooling(scales, data)).amax() > 0.1:
+        lines.append("The pretrained head decays unless it is tied, so that logits stay narrow.")
     return lines

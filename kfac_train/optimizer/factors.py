@@ -48,6 +48,10 @@ def _identity_like(matrices: Tensor) -> Tensor:
     return torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
 
 
+def _damped_roots(eigenvalues: Tensor) -> Tensor:
+    return eigenvalues * (eigenvalues + DAMPING).rsqrt()
+
+
 def _averaged(old: Tensor, fresh: Tensor, is_known: Tensor, decay: float) -> Tensor:
     return fresh.lerp(old, is_known.to(old.dtype) * decay)
 
@@ -93,6 +97,16 @@ class Factor(ABC):
     @abstractmethod
     def multiply(self, state: Tensors, x: Tensor, axis: int) -> Tensor:
         """x times the factor."""
+
+    def root_trace(self, state: Tensors, of_core: Tensor | None) -> Tensor:
+        """tr(F · (F + DAMPING)^-½), which is about that of F's square root.
+
+        Without `of_core`, F is taken to be diagonal, as a head's G nearly is.
+        """
+        core = state["factor"]
+        if of_core is None:
+            return _damped_roots(core.diagonal(dim1=1, dim2=2)).sum(1)
+        return (of_core.bmm(of_core) * core).sum((1, 2))
 
     def probe(self, state: Tensors) -> Tensor | None:
         """The vectors that the hooks multiply the next batch's covariance with, if any."""
@@ -207,6 +221,10 @@ class LowRankFactor(Factor):
         change = change if left_out is None else change.mul_(1 - left_out)
         return change.baddbmm(change, change, beta=2) if twice else change
 
+    def root_trace(self, state: Tensors, of_core: Tensor | None) -> Tensor:
+        of_rest = _damped_roots(self._rest(state["factor"])).view(-1)
+        return super().root_trace(state, of_core).add_(of_rest, alpha=self.size - self.rank)
+
     def multiply(self, state: Tensors, x: Tensor, axis: int) -> Tensor:
         core, rest = state["factor"], self._rest(state["factor"])
         basis = state["basis"].to(x.dtype)
@@ -249,6 +267,9 @@ class DiagonalFactor(Factor):
     ) -> Tensor:
         root = (state["factor"] + DAMPING).pow(-0.5 if twice else -0.25)
         return root.mT if axis == 1 else root
+
+    def root_trace(self, state: Tensors, of_core: Tensor | None) -> Tensor:
+        return _damped_roots(state["factor"]).sum((1, 2))
 
     def multiply(self, state: Tensors, x: Tensor, axis: int) -> Tensor:
         factor = state["factor"].to(x.dtype)

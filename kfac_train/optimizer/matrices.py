@@ -17,15 +17,17 @@ from kfac_train.optimizer.tensors import Tensors, dense_like
 # The entries of the state that each piece of a weight has.
 NEURONS, SINGULAR_VECTORS, FACTORS = "neurons", "singular_vectors", "factors"
 PIECE_ENTRIES = NEURONS, SINGULAR_VECTORS, FACTORS
+# The numbers in a slot before its factors.
+SLOT_HEADER = 3
 
 
 @dataclass(frozen=True)
 class FactorSlot:
     """How one matrix's factors lie in its stretch of the state, which has `rows` × `columns`.
 
-    The first two numbers say how much of the whitening is left out, from 0 to 1, for the layer's
-    outputs and for its inputs. The rows follow from the matrix's shape alone, so that ranks can
-    shard the state of any rung alike.
+    The first numbers say how much is left out, from 0 to 1, of the whitening of the layer's
+    outputs and inputs, and of the levelling. The rows follow from the matrix's shape alone, so
+    that ranks can shard the state of any rung alike.
     """
 
     rows: int
@@ -35,7 +37,7 @@ class FactorSlot:
 
     @classmethod
     def of(cls, rule: Rule) -> "FactorSlot":
-        end, places = 2, []
+        end, places = SLOT_HEADER, []
         for factor in rule.factors:
             own = []
             for name, shape in factor.shapes().items():

@@ -22,6 +22,7 @@ from kfac_train.optimizer.matrices import (
     FACTORS,
     NEURONS,
     SINGULAR_VECTORS,
+    SLOT_HEADER,
     FactorSlot,
     MatrixWeight,
     Piece,
@@ -106,8 +107,8 @@ def to_rung(old: MatrixWeight, new: MatrixWeight, state: Mapping[str, Any]) -> d
             continue
         entries = _blank(after, saved[NEURONS]) | {NEURONS: saved[NEURONS]}
         if FACTORS in saved and FACTORS in entries:
-            left_out = saved[FACTORS].view(after.count, -1)[:, :2]
-            entries[FACTORS].view(after.count, -1)[:, :2] = left_out
+            left_out = saved[FACTORS].view(after.count, -1)[:, :SLOT_HEADER]
+            entries[FACTORS].view(after.count, -1)[:, :SLOT_HEADER] = left_out
             for axis in (1, 2):
                 own = _factor_views(before, saved, axis)
                 multiply = partial(before.rule.factor_on(axis).multiply, own, axis=1)

@@ -159,7 +159,7 @@ class KFACOptimizer(torch.optim.Optimizer):
         if self._binding is None:
             self._prepare_step()
         elif self._binding.attachment.is_measuring:
-            self._binding.attachment.forget_batch()
+            self._binding.attachment.forget_gradients()
         super().zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

@@ -31,6 +31,9 @@ class Output(NamedTuple):
     magnitude: Tensor
     # Σ g², with each batch's weighted by the variance of its logits, which a regression lacks.
     weighted_certainty: Tensor
+    # Σ |g| of the batches whose margin is known, and the same with each weighted by its margin.
+    judged_magnitude: Tensor
+    weighted_margin: Tensor
 
 
 class OutputMeter:

@@ -8,17 +8,22 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from kfac_train.optimizer.scales import PERSISTENT, Scales, weakest
+from kfac_train.optimizer.scales import PERSISTENT, Scales
 
 # Repeats count from this many epochs on, where a weight has fewer distinct targets than the second.
 HARMLESS_EPOCHS, SCARCE_TARGETS = 2.0, 0.5
 # The decay's multiple of a matrix's fraction is this times the root of the repeats, and at most 1.
 # A head of logits takes the second number times as much, since behind a norm only it limits them.
-REPEAT_DECAY, HEAD_DECAY = 0.4, 3.0
-# The logits' variance may be the first of these, plus the second times what it has earned.
-FREE_VARIANCE, EARNED_MULTIPLE = 0.6, 3.0
-# A wider output raises the decay by at most this factor.
-MAX_EXCESS = 4.0
+REPEAT_DECAY, HEAD_DECAY = 0.4, 2.0
+# Layers can stand in for each other, which K-FAC's sum over them ignores. So a matrix counts with
+# the first share of its capacity. Nothing stands in for a table's row, which takes the second.
+MATRIX_SHARE, TABLE_SHARE = 0.35, 2.0
+# Where a batch seems to hold more of the data than this, the task more likely has few inputs.
+MAX_DATA_SHARE = 0.5
+# Overconfidence changes the decay by at most the square of this factor, in either direction.
+MAX_OVERCONFIDENCE = 3.0
+# A regression's restraint follows the share of its error that is left, up to this.
+MAX_RESTRAINT = 0.35
 
 
 class Data(NamedTuple):
@@ -30,14 +35,51 @@ class Data(NamedTuple):
     repeats: Tensor
 
 
+class LeftOut(NamedTuple):
+    """How much of each part of the direction's rule is left out, from 0 to 1."""
+
+    whitening: Tensor
+    levelling: Tensor
+
+
 def repeats_of(epochs: Tensor, targets_per_weight: Tensor) -> Tensor:
     plenty = (targets_per_weight / epochs / SCARCE_TARGETS).square()
     return (epochs / HARMLESS_EPOCHS - 1).clamp_min(0) / (1 + plenty)
 
 
-def scarcity(data: Data) -> Tensor:
-    """From 0 to 1. That much of the whitening is left out, as weak directions are mostly noise."""
-    return data.repeats / (HARMLESS_EPOCHS + data.repeats)
+def overconfidence(scales: Scales, is_lookup: Tensor) -> Tensor:
+    """The margin that a new model could have learned by heart, over the one that it has.
+
+    Above 1, its logits are too wide for new data. This is the ratio that MacKay's evidence (1992)
+    brings to 1: the weights that the data determines, over those that the decay pays for. It is 1
+    where nothing is known.
+    """
+    capacity = (scales.capacity * (MATRIX_SHARE + (TABLE_SHARE - MATRIX_SHARE) * is_lookup)).sum()
+    share = scales.data_share.clamp_max(MAX_DATA_SHARE)
+    ratio = capacity * share / (scales.targets * scales.margin**1.5)
+    return ratio.where((ratio > 0) & ratio.isfinite(), 1) ** scales.is_likelihood()
+
+
+def scarcity(repeats: Tensor) -> Tensor:
+    """From 0 to 1."""
+    return repeats / (HARMLESS_EPOCHS + repeats)
+
+
+def left_out(scales: Scales, data: Data, overconfidence: Tensor) -> LeftOut:
+    """Both parts lift weak directions, which in scarce data are mostly noise.
+
+    Without them, decay leaves a matrix of low rank. They come back for a model that is too unsure.
+    Only a likelihood tells when that is, so any other loss keeps its levelling. That also goes
+    later than the whitening, as a model with a few thousand examples still gains by it.
+    """
+    whitening = scarcity(data.repeats) * overconfidence.clamp_max(1)
+    return LeftOut(whitening, whitening.square() * scales.is_likelihood())
+
+
+def cooling(scales: Scales, data: Data) -> Tensor:
+    """The e-folds that a trained head loses in a run at the peak, as it fits what repeats."""
+    fitted = (1 - scales.error_left()).sqrt()
+    return scarcity(data.repeats) * (HEAD_DECAY * fitted).clamp_max(1) * scales.is_likelihood()
 
 
 def slowing(scales: Scales, data: Data, how_trained: Tensor) -> Tensor:
@@ -46,22 +88,21 @@ def slowing(scales: Scales, data: Data, how_trained: Tensor) -> Tensor:
     return of_error / (1 + data.repeats) ** how_trained
 
 
-def unearned_certainty(scales: Scales, how_trained: Tensor) -> Tensor:
-    """It is above 1 where the logits are wider than the evidence allows, pretraining's included."""
-    free = FREE_VARIANCE * EARNED_MULTIPLE**how_trained
-    return scales.certainty() / (free + EARNED_MULTIPLE * scales.earned_certainty)  # type: ignore[no-any-return]
+def decay_multiple(scales: Scales, data: Data, spread: Tensor, overconfidence: Tensor) -> Tensor:
+    """For a hidden matrix.
 
-
-def decay_multiple(scales: Scales, data: Data, spread: Tensor, how_trained: Tensor) -> Tensor:
-    """For a hidden matrix. It fades with the error, and where gradients agree beyond chance.
-
-    The first term restrains a model that has fitted a part of its error, unless its weights must be
-    large. A regression loses little by fitting noise, so for it the data must also be scarce. The
-    second term holds logits near the variance that they have earned.
+    A classifier's grows with the share of its error that it has fitted, and with overconfidence. A
+    regression loses little by fitting noise, so its data must be scarce. Its decay fades with the
+    error, where the weights must be large, and where gradients agree.
     """
-    error, agreement = scales.error_left(), scales.agreement(weakest(scales.persistence))
-    of_noise = (error * (1 - error)).sqrt() / spread.square()
-    of_noise = of_noise * scarcity(data) ** (1 - scales.are_logits())
-    of_certainty = unearned_certainty(scales, how_trained).square().clamp_max(MAX_EXCESS)
-    strength = (REPEAT_DECAY * data.repeats.sqrt()).clamp_max(1) * error.sqrt()
-    return strength * (1 - agreement / PERSISTENT).clamp(0, 1) * of_noise.fmax(of_certainty)
+    error = scales.error_left()
+    bounded = overconfidence.clamp(1 / MAX_OVERCONFIDENCE, MAX_OVERCONFIDENCE)
+    of_logits = (1 - error) * bounded.square()
+    # Later layers take what earlier ones have memorised for a signal, so the lower quartile counts.
+    agreement = scales.persistence.sort().values[(len(scales.persistence) - 1) // 4]
+    of_values = error.clamp_max(MAX_RESTRAINT) * scarcity(data.repeats) / spread.square()
+    of_values = of_values * (1 - agreement / PERSISTENT).clamp(0, 1)
+    # Overconfidence shows that even the first repeats are not harmless.
+    early = ((data.epochs - 1) / HARMLESS_EPOCHS).clamp_max(1) * (overconfidence - 1).clamp(0, 1)
+    strength = (REPEAT_DECAY * data.repeats.maximum(early).sqrt()).clamp_max(1)
+    return strength * of_values.lerp(of_logits, scales.is_likelihood())

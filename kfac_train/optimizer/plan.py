@@ -23,12 +23,13 @@ from kfac_train.optimizer.ladder import flops_of
 from kfac_train.optimizer.layout import Layout
 from kfac_train.optimizer.matrices import (
     FACTORS,
+    NEURONS,
     PIECE_ENTRIES,
     FactorSlot,
     MatrixWeight,
     Piece,
 )
-from kfac_train.optimizer.rules import Root
+from kfac_train.optimizer.rules import NEURON_FLOOR, Root
 from kfac_train.optimizer.shard_distributor import ShardDistributor
 from kfac_train.optimizer.tensors import (
     Packing,
@@ -112,6 +113,8 @@ class Bucket:
         # last does if it is alone. A low-rank root holds only its change within the state's basis.
         self.roots: list[list[Root]] = []
         self.root_memory: dict[int, Tensor] = {}
+        # `Rule.softening` for each matrix, which a refresh leaves too.
+        self.softening: Tensor
 
     def view(self, flat: Tensor) -> Tensor:
         """Of anything that lies as the share's weights do."""
@@ -168,11 +171,16 @@ class Share:
         rules = [piece.rule for _, piece in self.pieces for _ in range(piece.count)]
         self.neurons = Segments([rule.neurons for rule in rules], self.device)
         self.matrix_of_neuron = self.neurons.index()
+        # How far each neuron's moment is drawn toward their mean, which is 1.
+        self.one = torch.ones_like(self.zero)
+        self.evening = self.zero.new_full((self.sizes[NEURONS],), NEURON_FLOOR**2)
         widths = [math.sqrt(math.prod(rule.shape) / rule.neurons) for rule in rules]
         self.root_widths = to_device(widths, self.device, dtype)
         # Each matrix's step length, as the norm of one neuron's step. `Sizes` writes it.
         self.neuron_lengths = torch.zeros_like(self.root_widths)
         for bucket in self.buckets:
+            none = self.root_widths.new_zeros(bucket.count, 1, 1, dtype=product_dtype)
+            bucket.softening = bucket.rule.softening(none, none)
             for axis in bucket.rule.whitened_axes:
                 shape = bucket.count, *bucket.rule.root_memory_shape(axis)
                 bucket.root_memory[axis] = self.root_widths.new_empty(shape, dtype=product_dtype)

@@ -15,8 +15,9 @@ from kfac_train.curvature.stacks import stacked_sums
 from kfac_train.optimizer import repeats, scales
 from kfac_train.optimizer.attachment import Attachment
 from kfac_train.optimizer.factors import DAMPING, DiagonalFactor
-from kfac_train.optimizer.matrices import FACTORS
+from kfac_train.optimizer.matrices import FACTORS, NEURONS, SLOT_HEADER
 from kfac_train.optimizer.outputs import Output
+from kfac_train.optimizer.overfitting import LeftOut
 from kfac_train.optimizer.plan import Bucket, Plan, Round, Share
 from kfac_train.optimizer.roots import roots_of
 from kfac_train.optimizer.rules import EMBEDDING, Root
@@ -41,11 +42,20 @@ def _left_out(bucket: Bucket, axis: int, factors: Tensor) -> Tensor | None:
     return bucket.slots(factors)[:, int(axis != bucket.piece.axes[1]), None, None]
 
 
-def make_roots(round: Round, factors: Tensor) -> None:
-    """From the factors of this rank's share. Roots keep their memory, as a CUDA graph needs."""
-    sides = []
+def make_roots(round: Round, factors: Tensor) -> dict[tuple[Bucket, int], Tensor]:
+    """From the factors of this rank's share. Roots keep their memory, as a CUDA graph needs.
+
+    It returns the damped inverse fourth root of each core that it has solved, by bucket and axis.
+    """
+    sides, of_cores = [], {}
     for bucket in round.own.buckets:
         bucket.roots = []
+        if bucket.rule.factors:
+            header = bucket.slots(factors)[:, 1:SLOT_HEADER, None, None]
+            bucket.softening.copy_(bucket.rule.softening(*header.unbind(1)))
+        if bucket.rule.kind == EMBEDDING:
+            evening = round.own.evening[bucket.spans[NEURONS]]
+            evening.view(bucket.count, 1, -1).copy_(bucket.softening)
         for axis in bucket.rule.whitened_axes:
             left_out = _left_out(bucket, axis, factors)
             # A CPU can see that a root would be the identity, and leaves it out.
@@ -58,6 +68,7 @@ def make_roots(round: Round, factors: Tensor) -> None:
         solved = iter(roots_of(matrices, dims, DAMPING, round.product_dtype))
     for bucket, axis, factor, state, left_out in sides:
         of_core = factors if isinstance(factor, DiagonalFactor) else next(solved)
+        of_cores[bucket, axis] = of_core
         parts = bucket.root_memory[axis].chunk(len(powers := bucket.rule.kept_powers(axis)), 1)
         for power, part in zip(powers, parts):
             part.copy_(factor.root(state, of_core, axis, left_out, twice=power == 2))
@@ -65,6 +76,7 @@ def make_roots(round: Round, factors: Tensor) -> None:
             parts *= 3  # Twice for M, and once for U.
         bucket.roots.append([Root(factor, axis, part) for part in parts])
     round.keep_bases(factors)
+    return of_cores
 
 
 def hand_out_probes(plan: Plan, flats: Sequence[Tensors], attachment: Attachment) -> None:
@@ -97,13 +109,10 @@ class Refresh:
         betas: Sequence[float],
         number: int,
         old_scales: Tensor,
-        left_out: Tensor,
+        left_out: LeftOut,
         batches: int = 1,
     ) -> None:
-        """The step's gradient may be of several `batches`, of which this optimizer saw only one.
-
-        `left_out` is how much of the whitening to leave out, from 0 to 1.
-        """
+        """The step's gradient may be of several `batches`, of which this optimizer saw only one."""
         self._left_out = left_out
         self._plan, self._attachment, self._betas, self._number = plan, attachment, betas, number
         self._timer, self._old_scales, self._batches = (
@@ -115,8 +124,8 @@ class Refresh:
         self._samples = plan.shards and JobSamples(plan.shards, plan.layout, recorder)
         self._batch = self._sum_statistics(ranks)
         self._needs_sizes = scales.may_lack_sizes(old_scales)
-        # For each bucket of the present round, the fields of `Measured` for each matrix.
-        self._found: dict[Bucket, list[Tensor]] = {}
+        # For each bucket of the present round, with a value for each matrix.
+        self._found: dict[Bucket, scales.Measured] = {}
         self._measured = old_scales.new_zeros(len(old_scales), len(scales.Measured._fields))
         self._rounds: list[Round] = []
 
@@ -158,7 +167,7 @@ class Refresh:
         return scales.Batch(Output(*output), samples, is_head, examples, sketches, losses)
 
     def before(self, round: Round, state: Tensors, own: Tensors) -> Sequence[str]:
-        share, weights = round.own, None
+        share = round.own
         self._rounds.append(round)
         if self._samples and FACTORS in state:
             own[FACTORS] = round.whole_factors(state[FACTORS])
@@ -166,10 +175,8 @@ class Refresh:
             _set_probes(share, own[FACTORS], self._statistics)
             with self._timer.phase("factors"):
                 self._samples.sums_for(round, self._statistics)
-        tests_scale = self._number <= scales.SCALE_TEST_STEP
-        if self._needs_sizes or tests_scale:
-            flat = round.packing.flatten([plain(weight.data) for weight in round.weights])
-            weights = round.distributor.to_owner(round, {WEIGHTS: flat.to(round.product_dtype)})
+        flat = round.packing.flatten([plain(weight.data) for weight in round.weights])
+        weights = round.distributor.to_owner(round, {WEIGHTS: flat.to(round.product_dtype)})
         are_heads = self._batch.is_head[share.positions].to(share.device, round.dtype)
         counts = [bucket.count for bucket in share.buckets]
         for bucket, is_head in zip(share.buckets, are_heads.split(counts)):
@@ -180,18 +187,32 @@ class Refresh:
                     traces = self._update_factors(bucket, own[FACTORS], gradient, is_head)
             beta, momentum = self._betas[round.group], bucket.read(own[STEP])
             persistence = scales.persistence_of(momentum, gradient, beta, self._number)
-            is_scale_free, sizes = blank, (blank, blank)
-            if weights and tests_scale:
-                pair = bucket.read(weights[WEIGHTS]), gradient
-                is_scale_free = scales.are_scale_free(*pair, bucket.rule.neuron_axis).to(blank)
-            if weights and self._needs_sizes:
-                sizes = scales.sizes_of(bucket.read(weights[WEIGHTS]))
-            self._found[bucket] = [traces, persistence, is_scale_free, *sizes]
+            matrices = bucket.read(weights[WEIGHTS])
+            squares, is_scale_free, sizes = scales.mean_squares(matrices), blank, blank
+            if self._number <= scales.SCALE_TEST_STEP:
+                is_scale_free = scales.are_scale_free(matrices, gradient, bucket.rule.neuron_axis)
+            if self._needs_sizes:
+                sizes = scales.spectral_sizes(matrices, squares)
+            of_hooks = traces.sqrt() * self._batches**0.5
+            norms = (scales.mean_squares(gradient) * gradient[0].numel()).sqrt()
+            self._found[bucket] = scales.Measured(
+                traces, of_hooks, norms, persistence, is_scale_free.to(blank), squares, sizes
+            )
         if FACTORS not in state:
             return ()
         with self._timer.phase("decomposition"):
-            make_roots(round, own[FACTORS])
+            self._scale_by_root_traces(share, own[FACTORS], make_roots(round, own[FACTORS]))
         return (FACTORS,)
+
+    def _scale_by_root_traces(
+        self, share: Share, factors: Tensor, of_cores: Mapping[tuple[Bucket, int], Tensor]
+    ) -> None:
+        for bucket in share.buckets:
+            found = self._found[bucket]
+            for axis, factor in enumerate(bucket.rule.factors, 1):
+                state = bucket.slot.views(bucket.slots(factors), axis)
+                trace = factor.root_trace(state, of_cores.get((bucket, axis)))
+                torch._foreach_mul_([found.root_trace, found.gradients_root_trace], [trace, trace])
 
     def _update_factors(
         self, bucket: Bucket, factors: Tensor, gradient: Tensor, is_head: Tensor
@@ -210,8 +231,8 @@ class Refresh:
         new = slots.clone()
         # A head's G is the covariance of the model's errors. Whitening by it would turn the step
         # away from the largest errors.
-        left_out = self._left_out.to(new)
-        new[:, 0], new[:, 1] = is_head.maximum(left_out), left_out
+        whitening, levelling = (own.to(new) for own in self._left_out)
+        new[:, 0], new[:, 1], new[:, 2] = is_head.maximum(whitening), whitening, levelling
         for index, axis in enumerate(bucket.piece.axes):
             batch, probe = sums[index], None
             if statistics[0].probes[index] is not None:
@@ -246,16 +267,16 @@ class Refresh:
         products = times_factor(x * units, rule.neuron_axis).mul_(units)
         products = products.mul_(times_factor(x, 3 - rule.neuron_axis))
         alignment = products.sum(2).to(slots.dtype).sum(1).clamp_min(0)
-        self._found[bucket][0] *= alignment * (self._batches / x[0].numel())
+        self._found[bucket].movement.mul_(alignment * (self._batches / x[0].numel()))
 
     def after(self, round: Round, flats: Tensors, own: Tensors) -> None:
         share = round.own
         if share.buckets:
             found = torch.cat([torch.stack(self._found.pop(own), 1) for own in share.buckets])
             means = share.by_weight.means(found[share.in_order_of_weights])
-            means[:, 0] *= share.by_weight.sizes
+            means[:, : scales.SUMMED] *= share.by_weight.sizes[:, None]
             if self._samples:
-                means[:, 1:] *= share.parts_of_weights[:, None]
+                means[:, scales.SUMMED :] *= share.parts_of_weights[:, None]
             self._measured[share.weight_positions] = means.to(self._measured)
 
     def store_scales(

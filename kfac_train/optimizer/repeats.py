@@ -12,41 +12,6 @@ from torch import Tensor
 
 # The first parameter's state keeps the sketch.
 SKETCH, SKETCH_SIZE = "examples_seen", 128
-# A larger image or signal is hashed at about this many evenly spaced values.
-HASHED_VALUES = 1024
-
-
-def _scrambled(x: Tensor) -> Tensor:
-    """SplitMix64's mixing, but for signed shifts. The products wrap around on purpose."""
-    x = (x ^ (x >> 30)) * -4658895280553007687
-    x = (x ^ (x >> 27)) * -7723592293110705685
-    return x ^ (x >> 31)
-
-
-def _mixed(inputs: Tensor) -> Tensor:
-    rows = inputs.detach().reshape(len(inputs), -1)
-    if rows.is_floating_point() or rows.is_complex():
-        rows = rows[:, :: (rows.shape[1] // HASHED_VALUES) | 1].real.float().contiguous()
-        rows = rows.view(torch.int32)
-    rows = rows.long()
-    # Only changes count, so a text has one hash however far it is padded on the right.
-    changes = rows.diff(dim=1, prepend=rows.new_full((len(rows), 1), -1))
-    weights = _scrambled(torch.arange(1, rows.shape[1] + 1, device=rows.device)) | 1
-    return _scrambled((changes * weights).sum(1))
-
-
-def hashes_of(inputs: Sequence[Tensor]) -> Tensor:
-    """A number above 0 and up to 1 for each example, from the tensors that a model was given.
-
-    Examples lie along the first axis of the largest. All tensors of that length count, since labels
-    or a mask alone would repeat on any data.
-    """
-    largest = max(inputs, key=Tensor.numel)
-    total = torch.zeros(len(largest), dtype=torch.long, device=largest.device)
-    for own in inputs:
-        if len(own) == len(largest) and own.device == largest.device:
-            total = total * 3 + _mixed(own)
-    return ((total & (2**62 - 1)) + 1).float() * 2.0**-62
 
 
 def merged(*parts: Tensor) -> Tensor:
@@ -79,12 +44,13 @@ def for_sum(hashes: Sequence[Tensor], rank: int, ranks: int, like: Tensor) -> Te
 
 
 def gathered(sums: Tensor) -> tuple[Tensor, Tensor]:
-    """The count of all ranks' examples, and their sketches, from the sum of `for_sum`.
+    """The count of all ranks' examples, and their sketch, from the sum of `for_sum`.
 
-    Ranks that were given the same batch, as under tensor parallelism, count once.
+    Ranks that were given the same batch, as under tensor parallelism, count once. Nor has an
+    example come again if it is twice in one step, as two views of it may be.
     """
     rows = sums.view(-1, 1 + SKETCH_SIZE)
     if len(rows) > 1:
         keys = rows[:, 1:].sum(1)
         rows = rows.masked_fill((keys[:, None] == keys).tril(-1).any(1, keepdim=True), 0)
-    return rows[:, 0].sum(), rows[:, 1:].float()
+    return rows[:, 0].sum(), merged(rows[:, 1:].float()).abs()

@@ -40,6 +40,10 @@ MAX_KEPT_SQUARE = 96
 MIN_REST = 0.01
 # A multiple of the mean squared singular value. It keeps the basis whole for a low-rank matrix.
 SHIFT = 0.05
+# With its Gram matrix divided by this much more, three rounds of `polar` only scale a matrix.
+MAX_SLACK = 1e4
+# A neuron this far below the matrix's usual size is not raised any further.
+NEURON_FLOOR = 1e-3
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,15 @@ class Rule:
         factor = self.factor_on(axis)
         is_large = isinstance(factor, DenseFactor) and factor.size > MAX_KEPT_SQUARE
         return (2, 1) if self.is_squared(axis) and not is_large else (1,)
+
+    def softening(self, whitening: Tensor, levelling: Tensor) -> Tensor:
+        """What the step needs in order to leave out these shares of the rule.
+
+        That is how far a token's scale is drawn to the mean, `clip`'s power, or `polar`'s slack.
+        """
+        if self.kind == EMBEDDING:
+            return whitening.clamp_min(NEURON_FLOOR**2)
+        return (1 - levelling) / 2 if self.kind == LOW else MAX_SLACK**levelling
 
     def factor_on(self, axis: int) -> Factor:
         return self.factors[axis - 1]
@@ -130,10 +143,11 @@ def whiten(x: Tensor, roots: Sequence[Root]) -> Tensor:
     return x
 
 
-def polar(x: Tensor, rounds: int, roots: Sequence[Root] = ()) -> Tensor:
+def polar(x: Tensor, rounds: int, slack: Tensor, roots: Sequence[Root] = ()) -> Tensor:
     """A multiple of the polar decomposition's orthogonal factor, roughly, by Newton-Schulz.
 
-    The result is whitened by `roots`.
+    The rounds start from singular values of at most 1 / √slack, so with a slack above 1 they level
+    only the larger ones. The result is whitened by `roots`.
     """
     _, rows, columns = x.shape
     if min(rows, columns) == 1:  # It has one singular value.
@@ -141,7 +155,8 @@ def polar(x: Tensor, rounds: int, roots: Sequence[Root] = ()) -> Tensor:
     is_wide = rows <= columns
     gram = x.bmm(x.mT) if is_wide else x.mT.bmm(x)
     # The Gram matrix's norm bounds the top singular value more tightly than the matrix's own does.
-    bound = torch.linalg.vector_norm(gram, dim=(1, 2), keepdim=True).add_(1e-18)
+    bound = torch.linalg.vector_norm(gram, dim=(1, 2), keepdim=True)
+    bound = slack.baddbmm(bound, slack, beta=1e-18)
     gram = gram.div_(bound)
     change = gram.baddbmm(gram, gram, beta=B, alpha=C)
     if max(rows, columns) >= GRAM_ASPECT * min(rows, columns) and rounds <= MAX_GRAM_ROUNDS:
@@ -168,12 +183,12 @@ def polar(x: Tensor, rounds: int, roots: Sequence[Root] = ()) -> Tensor:
     return whiten(x, roots)
 
 
-def clip(x: Tensor, start: Tensor) -> tuple[Tensor, Tensor]:
+def clip(x: Tensor, start: Tensor, power: Tensor) -> tuple[Tensor, Tensor]:
     """Lower the k largest singular values to the size of the rest, where `polar` levels them all.
 
     Their directions are tracked by one round of subspace iteration from `start`, which is
     (B, the shorter side, k). The new ones are returned too. x is never transposed, which can make
-    a thin product on a CPU thirty times slower.
+    a thin product on a CPU thirty times slower. With a power under a half, they are lowered less.
     """
     is_wide, (_, short, rank), wide = x.shape[1] <= x.shape[2], start.shape, widest_dtype(x.device)
     total = torch.linalg.vector_norm(x, dim=2, keepdim=True).to(wide)
@@ -185,5 +200,7 @@ def clip(x: Tensor, start: Tensor) -> tuple[Tensor, Tensor]:
     top = basis.mT.bmm(x) if is_wide else x.bmm(basis).mT  # (B, k, the longer side)
     shares = top.square().sum(2, keepdim=True).div(total)
     rest = torch.rsub(shares.sum(1, keepdim=True), 1).clamp_min_(MIN_REST)
-    top = top.mul_(rest.div_(short - rank).div(shares).sqrt_().clamp_max_(1).sub_(1).to(x.dtype))
+    top = top.mul_(
+        rest.div_(short - rank).div(shares).pow_(power).clamp_max_(1).sub_(1).to(x.dtype)
+    )
     return x.baddbmm_(*((basis, top) if is_wide else (top.mT, basis.mT))), basis

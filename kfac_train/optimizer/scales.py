@@ -42,6 +42,8 @@ CHANCE_MARGIN = 1.5
 SCALE_TEST_STEP, RADIAL_SHARE = 20, 1e-3
 # With fewer neurons than this, a matrix could pass that test by chance.
 MIN_TESTED_NEURONS = 4
+# A batch cannot tell a smaller margin from none.
+MIN_MARGIN = 0.02
 
 
 class Scales(NamedTuple):
@@ -59,6 +61,9 @@ class Scales(NamedTuple):
     is_head: Tensor
     # 1 if the loss does not depend on the norm of any neuron's weights, as before a BatchNorm.
     is_scale_free: Tensor
+    # The weight's root mean square times tr(F^½), with F the Fisher matrix over Σ g² at the output.
+    # It measures how much of the data the weight could learn by heart.
+    capacity: Tensor
     # The rest are the same for all weights, and `of_model` makes each a single number.
     output_variance: Tensor
     # How many of the output's values the loss reaches in a step.
@@ -72,9 +77,9 @@ class Scales(NamedTuple):
     data_share: Tensor
     # The running share of the output's variance that has behaved as that of logits does.
     logit_share: Tensor
-    # It follows the certainty until the first epoch is over and gradients agree only by chance.
-    earned_certainty: Tensor
-    has_stopped_earning: Tensor
+    # The running share of the gradient that has behaved as a likelihood's, and the margin there.
+    likelihood_share: Tensor
+    margin: Tensor
 
     @classmethod
     def of_model(cls, table: Tensor) -> "Scales":
@@ -91,12 +96,13 @@ class Scales(NamedTuple):
         """From 0 to 1. A regression on few inputs may pass for logits in a batch or two."""
         return (4 * self.logit_share - 2).clamp(0, 1)
 
+    def is_likelihood(self) -> Tensor:
+        """From 0 to 1. A preference or a reward may pass for one in a batch or two."""
+        return self.are_logits() * (4 * self.likelihood_share - 2).clamp(0, 1)
+
     def fitted_error(self) -> Tensor:
         """An offset of the targets may be most of a regression's first error, so it needs more."""
         return FITTED ** (2 - self.are_logits())  # type: ignore[no-any-return]
-
-    def certainty(self) -> Tensor:
-        return self.output_variance * self.are_logits()
 
     def chance(self) -> Tensor:
         """The persistence that pure noise would give, because batches share examples."""
@@ -147,15 +153,21 @@ class Batch(NamedTuple):
 
 
 class Measured(NamedTuple):
-    """What a refresh has measured of each weight. The first is a sum over its matrices."""
+    """What a refresh has measured of each weight. The first SUMMED are sums over its matrices."""
 
     # tr(Uᵀ G U A), for its direction U.
     movement: Tensor
+    # tr(A^½) · tr(G^½), scaled by the hooks' sums, if any, and then by the weight's own gradient.
+    root_trace: Tensor
+    gradients_root_trace: Tensor
     persistence: Tensor
     is_scale_free: Tensor
-    # These two are zero where `may_lack_sizes` has said that they are not needed.
     mean_square: Tensor
+    # It is zero where `may_lack_sizes` has said that it is not needed.
     spectral_size: Tensor
+
+
+SUMMED = Measured._fields.index("persistence")
 
 
 def may_lack_sizes(scales: Tensor) -> bool:
@@ -180,15 +192,18 @@ def _has_low_rank(matrices: Tensor) -> Tensor:
     return ~(NEGLIGIBLE * inverse.square().sum(2).mean(1) < 1 / 3)
 
 
-def sizes_of(matrices: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean square of each matrix, and its spectral size, by power iteration.
+def mean_squares(matrices: Tensor) -> Tensor:
+    norms = torch.linalg.vector_norm(matrices, dim=2).to(working_dtype(matrices.dtype))
+    return norms.square().mean(1) / matrices.shape[2]  # type: ignore[no-any-return]
+
+
+def spectral_sizes(matrices: Tensor, squares: Tensor) -> Tensor:
+    """They are found by power iteration. `squares` has the matrices' mean squares.
 
     The spectral size shows training, which adds a few large singular values to a full spectrum.
     An offset of all entries and a low rank have other causes, so neither counts.
     """
     count, rows, columns = matrices.shape
-    norms = torch.linalg.vector_norm(matrices, dim=2).to(working_dtype(matrices.dtype))
-    squares = norms.square().mean(1) / columns
     sizes = squares.sqrt().clamp_min(1e-30)
     has_low_rank = _has_low_rank(matrices := matrices / sizes.view(-1, 1, 1).to(matrices.dtype))
     matrices -= matrices.mean((1, 2), keepdim=True)
@@ -199,7 +214,7 @@ def sizes_of(matrices: Tensor) -> tuple[Tensor, Tensor]:
         norms = torch.linalg.vector_norm(vectors, dim=2, keepdim=True).clamp_min(1e-30)
         vectors = vectors / norms
     peaks = norms.amax((1, 2)).to(squares.dtype).sqrt() / (math.sqrt(rows) + math.sqrt(columns))
-    return squares, sizes * peaks.masked_fill(has_low_rank, 1)
+    return sizes * peaks.masked_fill(has_low_rank, 1)
 
 
 def are_scale_free(weights: Tensor, gradient: Tensor, neuron_axis: int) -> Tensor:
@@ -224,11 +239,6 @@ def persistence_of(look_ahead: Tensor, gradient: Tensor, beta: float, step: int)
     return products.to(working_dtype(products.dtype)).sum(1)
 
 
-def weakest(persistence: Tensor) -> Tensor:
-    """The lower quartile, as later layers take what earlier ones memorised for a signal."""
-    return persistence.sort().values[(len(persistence) - 1) // 4]
-
-
 def _latest(past: Tensor, fresh: Tensor) -> Tensor:
     return fresh.where((fresh > 0) & (fresh < math.inf), past)
 
@@ -236,6 +246,19 @@ def _latest(past: Tensor, fresh: Tensor) -> Tensor:
 def _averaged(past: Tensor, fresh: Tensor) -> Tensor:
     fresh = _latest(past, fresh)
     return fresh.lerp(past, MEMORY).where(past > 0, fresh)
+
+
+def _followed(past: Tensor, fresh: Tensor) -> Tensor:
+    """A slower average, of a share that may be zero."""
+    return fresh.lerp(past, MEMORY**0.5).where(fresh.isfinite(), past)
+
+
+def _capacities(measured: Measured, energy: Tensor) -> Tensor:
+    """A weight that no hook sees has only its gradient, which may have been clipped or unscaled."""
+    is_seen = measured.root_trace > 0
+    unit = measured.root_trace.nansum() / measured.gradients_root_trace.where(is_seen, 0).nansum()
+    root_traces = measured.root_trace.where(is_seen, unit * measured.gradients_root_trace)
+    return root_traces * measured.mean_square.sqrt() / energy.sqrt()
 
 
 def _with_weights(before: Scales, measured: Measured, batch: Batch) -> Scales:
@@ -252,12 +275,13 @@ def _with_weights(before: Scales, measured: Measured, batch: Batch) -> Scales:
         persistence=persistence.lerp(before.persistence, MEMORY),
         is_head=batch.is_head,
         is_scale_free=measured.is_scale_free.maximum(before.is_scale_free),
+        capacity=_averaged(before.capacity, _capacities(measured, batch.output.energy)),
     )
 
 
 def _with_output(before: Scales, batch: Batch, loss_scale: Tensor | float, step: int) -> Scales:
-    energy, weighted_variance, magnitude, weighted_certainty = batch.output
-    share = (weighted_certainty / weighted_variance).lerp(before.logit_share, MEMORY**0.5)
+    energy, weighted_variance, magnitude, weighted_certainty, judged, weighted_margin = batch.output
+    margin = (weighted_margin / judged).lerp(before.margin, MEMORY).clamp_min(MIN_MARGIN)
     fresh, first = magnitude / (loss_scale * batch.ranks), before.first_error
     first = _latest(first, fresh.minimum(first).where(first > 0, fresh)).where(
         (first == 0) | (step <= FIRST_ERROR_STEP), first
@@ -266,7 +290,9 @@ def _with_output(before: Scales, batch: Batch, loss_scale: Tensor | float, step:
     targets = (magnitude / energy.sqrt()).square().where(first > 0, batch.samples)
     new = before._replace(
         output_variance=_latest(before.output_variance, weighted_variance / energy),
-        logit_share=share.where(share.isfinite(), before.logit_share),
+        logit_share=_followed(before.logit_share, weighted_certainty / weighted_variance),
+        likelihood_share=_followed(before.likelihood_share, judged / magnitude),
+        margin=_latest(before.margin, margin),
         targets=_averaged(before.targets, targets),
         first_error=first,
         error=fresh.fmin(first).lerp(before.error, MEMORY).where(before.first_error > 0, first),
@@ -277,20 +303,6 @@ def _with_output(before: Scales, batch: Batch, loss_scale: Tensor | float, step:
     variance = new.output_variance.clamp_min(1).where(new.output_variance > 0, 0)
     needed = variance.where(may_grow, variance.minimum(before.needed_variance))
     return new._replace(needed_variance=needed)
-
-
-def _with_earnings(scales: Scales, persistence: Tensor, step: int) -> Scales:
-    """The first failure is final, as a model that grows certain has gradients that agree again."""
-    if step < FIRST_STEPS:
-        return scales
-    goes_on = (weakest(persistence) > scales.chance()) | (scales.data_share * step < 1)
-    certainty, has_stopped = scales.certainty(), scales.has_stopped_earning > 0
-    # It stopped at some time since the last refresh.
-    earned = certainty.where(goes_on, certainty.sqrt() * scales.earned_certainty.sqrt())
-    return scales._replace(
-        earned_certainty=scales.earned_certainty.where(has_stopped, earned),
-        has_stopped_earning=(has_stopped | ~goes_on).to(certainty),
-    )
 
 
 def updated(
@@ -311,18 +323,11 @@ def updated(
     own = torch.stack(_with_weights(before, measured, batch)[:OWN_COUNT], 1)
     own = own.where(own.isfinite().all(1, keepdim=True) & ~is_absent[:, None], old[:, :OWN_COUNT])
     new = _with_output(Scales(*own.unbind(1), *before[OWN_COUNT:]), batch, loss_scale, step)
-    new = _with_earnings(new, measured.persistence, step)
     new = new._replace(data_share=(batch.examples * example_share).to(old))
     return torch.cat([own, torch.stack(new[OWN_COUNT:]).expand(len(old), -1)], 1)
 
 
 def from_version_3(saved: Tensor) -> Tensor:
-    """The output's variance then counts as needed, and as earned."""
+    """The output's variance then counts as needed."""
     scales = Scales(*saved.new_zeros(SCALE_COUNT))._replace(**dict(zip(VERSION_3, saved)))  # type: ignore[arg-type]
-    variance = scales.output_variance
-    scales = scales._replace(
-        needed_variance=variance.clamp_min(1),
-        earned_certainty=variance,
-        has_stopped_earning=torch.ones_like(variance),
-    )
-    return torch.stack(list(scales))
+    return torch.stack(list(scales._replace(needed_variance=scales.output_variance.clamp_min(1))))

@@ -17,6 +17,7 @@ from kfac_train.optimizer import schedule
 from kfac_train.optimizer.attachment import Groups, OptimizerSettings
 from kfac_train.optimizer.explanation import explain
 from kfac_train.optimizer.layout import Layout
+from kfac_train.optimizer.overfitting import LeftOut
 from kfac_train.optimizer.plan import Plan
 from kfac_train.optimizer.scales import SCALE_COUNT, SCALES
 from kfac_train.optimizer.state import States
@@ -188,11 +189,11 @@ class Sizes:
                 own = lengths[share.positions].to(share.device)
                 torch.mul(own, share.root_widths, out=share.neuron_lengths)
 
-    def whitening_left_out(self, table: Tensor, number: int) -> Tensor:
+    def left_out(self, table: Tensor, number: int) -> LeftOut:
         layout, run_length = self._layout, schedule.run_length(number, self.settings.total_steps)
         if self.whole_model:
             layout, table = self.whole_model.layout, self.whole_model.table
-        return layout.step_size.whitening_left_out(table, run_length)
+        return layout.step_size.left_out(table, run_length)
 
     def explanation(self, states: States, number: int, names: Mapping[Tensor, str]) -> list[str]:
         layout, table = self._layout, table_of(self._layout, states)

@@ -24,8 +24,6 @@ GRADIENT, STEP = "gradient", "step of the weights"
 MAX_DIRECTION = 2.0
 # With an automatic rate, no entry of a vector moves by more than this many times its length.
 MAX_VECTOR_DIRECTION = 4.0
-# A neuron this far below the matrix's usual size is not raised any further.
-NEURON_FLOOR = 1e-3
 # A round's momentum is scaled to this norm. The rules take its fourth power, which float32 then
 # holds for matrices from the whole of it down to 1e-15 of it.
 WORKING_NORM = 1e6
@@ -307,11 +305,11 @@ def _direction(
         roots.append(powers[-1])
     if rule.kind == rules.LOW:
         start = vectors[bucket.spans[SINGULAR_VECTORS]].view(bucket.count, -1, rule.rank)
-        x, basis = rules.clip(x, start)
+        x, basis = rules.clip(x, start, bucket.softening)
         start.copy_(basis)
         x = rules.whiten(x, roots)
     elif rule.kind != rules.EMBEDDING:
-        x = rules.polar(x, rules.POLAR_ROUNDS[rule.kind], roots)
+        x = rules.polar(x, rules.POLAR_ROUNDS[rule.kind], bucket.softening, roots)
     x = x if live_across is None else x.mul_(live_across)
     if rule.neuron_axis == 1:
         return x, torch.linalg.vector_norm(x, dim=2).view(-1)
@@ -337,7 +335,7 @@ def _neuron_scales(
     squares = squares.div_(mean.add_(SMALLEST_NORM**2).index_select(0, index))
     # Each step adds moments with a mean of 1, so their mean is Adam's bias correction.
     correction = means(moments.lerp_(squares, weights), start=SMALLEST_NORM**2)
-    usual = moments.div(correction.index_select(0, index)).add_(NEURON_FLOOR**2)
+    usual = moments.div(correction.index_select(0, index)).lerp_(share.one, share.evening)
     excess = means(share.zero.addcdiv(squares, usual, value=MAX_DIRECTION**-2)).clamp_min_(1)
     return usual.mul_(mean.mul_(excess).index_select(0, index)).rsqrt_().mul_(is_live)
 

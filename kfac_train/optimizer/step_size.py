@@ -14,11 +14,11 @@ from torch import Tensor
 
 from kfac_train.curvature.batching import to_device
 from kfac_train.optimizer import overfitting
-from kfac_train.optimizer.overfitting import Data
+from kfac_train.optimizer.overfitting import Data, LeftOut
 from kfac_train.optimizer.scales import PERSISTENT, Scales
 
 # The benchmarks key their stored runs by it. Raise it when results change by more than rounding.
-RULE_VERSION = 5
+RULE_VERSION = 6
 # No matrix's length is above this share of its reference, whatever has been measured.
 MAX_FRACTION = 0.5
 # The movement of the output and the ceiling of the fraction, in a run of the usual length.
@@ -174,15 +174,17 @@ def _unslowed(scales: Scales, start: Start, data: Data) -> Tensor:
     return (1 + data.repeats).clamp_max(MAX_CUT) ** (start.model * is_new_head)
 
 
+def overconfidence_of(scales: Scales, start: Start) -> Tensor:
+    """The size of a trained matrix says nothing about what it has learned from this data."""
+    return overfitting.overconfidence(scales, start.is_lookup) ** (1 - start.model)
+
+
 def repeat_decays(scales: Scales, start: Start, data: Data) -> Tensor:
-    """A trained head's certainty is its own, and a trained matrix is not decayed."""
-    multiple = overfitting.decay_multiple(scales, data, _spread(scales), start.model)
-    multiple = multiple * (1 - start.output)
-    return (
-        multiple
-        * overfitting.HEAD_DECAY ** (scales.is_head * scales.are_logits())
-        * (1 - start.layers)
-    )
+    """Decay would wear away a trained matrix, and the layers that feed a trained head."""
+    overconfidence = overconfidence_of(scales, start)
+    multiple = overfitting.decay_multiple(scales, data, _spread(scales), overconfidence)
+    multiple = multiple * overfitting.HEAD_DECAY ** (scales.is_head * scales.is_likelihood())
+    return multiple * (1 - start.output) * (1 - start.layers)
 
 
 class StepSize:
@@ -206,16 +208,27 @@ class StepSize:
         fractions = shared * lifts_of(scales, start, data, fraction, gain)
         fractions = fractions * _unslowed(scales, start, data)
         lengths = (fractions * fraction.cuts).clamp_max(MAX_FRACTION) * start.references
-        decays = fractions.clamp_max(MAX_FRACTION) * self._decays(scales, start, data)
+        fractions = fractions.clamp_max(MAX_FRACTION)
         most = (data.epochs * scales.are_logits()).clamp(*FORGETTING) / run_length
+        most = most.clamp_max(1 / MAX_CUT)
+        of_repeats = fractions * repeat_decays(scales, start, data)
+        # Step over decay sets the weights' size, so the step gives way where decay is at its limit.
+        lengths = lengths / (of_repeats * scales.is_likelihood() / most).clamp(1, MAX_GAIN)
+        decays = of_repeats.maximum(fractions * self._usual_decays(scales, start, data))
+        # A head that is tied would shrink the model's inputs with its logits.
+        is_trained_head = scales.is_head * start.output * ~self._are_embeddings
+        decays = decays + is_trained_head * overfitting.cooling(scales, data) / run_length
         least = start.entry_reference * _plenty(data).clamp_max(1)
         vectors = (
             VECTOR_RATE * shared.clamp_max(MAX_FRACTION) * least.fmax(start.references.median())
         )
-        return PeakStep(lengths, decays.minimum(most.clamp_max(1 / MAX_CUT)), vectors)
+        return PeakStep(lengths, decays.minimum(most), vectors)
 
-    def whitening_left_out(self, table: Tensor, run_length: float) -> Tensor:
-        return overfitting.scarcity(self.data_of(Scales.of_model(table), run_length))
+    def left_out(self, table: Tensor, run_length: float) -> LeftOut:
+        scales = Scales.of_model(table)
+        is_lookup = self._are_embeddings & (scales.is_head == 0)
+        data = self.data_of(scales, run_length)
+        return overfitting.left_out(scales, data, overfitting.overconfidence(scales, is_lookup))
 
     def start_of(self, scales: Scales) -> Start:
         is_head, usual = scales.is_head > 0, self._usual_sizes
@@ -251,9 +264,8 @@ class StepSize:
         shared = shapes.shared_count / shapes.weight_count
         return Data(per_weight, epochs, overfitting.repeats_of(epochs, per_weight * shared))
 
-    def _decays(self, scales: Scales, start: Start, data: Data) -> Tensor:
+    def _usual_decays(self, scales: Scales, start: Start, data: Data) -> Tensor:
         """Multiples of the fraction. With many targets a narrow matrix must be free to grow."""
         of_noise = (DECAY * USUAL_TARGETS / data.targets_per_weight).clamp_max(MAX_DECAY)
         of_noise = of_noise * (1 - scales.is_head)  # A head would shrink the output with it.
-        usual = of_noise.maximum(DECAY * self._widths) * (1 - start.model)
-        return usual.maximum(repeat_decays(scales, start, data))
+        return of_noise.maximum(DECAY * self._widths) * (1 - start.model)

@@ -204,9 +204,10 @@ def test_embedding():
 def test_the_polar_step_is_bounded_and_near_in_bfloat16(rounds, shape, rank):
     matrix = torch.randn(shape[0], rank).double() @ torch.randn(rank, shape[1]).double()
     matrix /= matrix.norm()
-    found, expected = newton_schulz(matrix[None].clone(), rounds)[0], polar(matrix, rounds)
+    one = matrix.new_ones(1, 1, 1)
+    found, expected = newton_schulz(matrix[None].clone(), rounds, one)[0], polar(matrix, rounds)
     assert_close(found * (scale := expected.norm() / found.norm()), expected)
-    rounded = newton_schulz(matrix[None].bfloat16(), rounds)[0].double() * scale
+    rounded = newton_schulz(matrix[None].bfloat16(), rounds, one.bfloat16())[0].double() * scale
     assert torch.linalg.matrix_norm(rounded, 2) < 1.4
     if rounds == 3:
         assert torch.linalg.matrix_norm(rounded - polar(matrix), 2) < 0.3

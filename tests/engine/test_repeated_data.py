@@ -9,7 +9,8 @@ from torch.nn import functional as F
 
 from kfac_train import KFACOptimizer
 from kfac_train.optimizer.overfitting import Data, decay_multiple
-from kfac_train.optimizer.repeats import SKETCH_SIZE, hashes_of, merged, share_of_data
+from kfac_train.optimizer.hashes import hashes_of
+from kfac_train.optimizer.repeats import SKETCH_SIZE, merged, share_of_data
 from kfac_train.optimizer.scales import CHANCE_MARGIN, SCALE_COUNT, Scales, from_version_3
 
 

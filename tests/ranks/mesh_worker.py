@@ -80,7 +80,7 @@ def outcome(parts, layout, steps):
     found, states = train(parts, layout, steps), list(parts[1].state.values())
     table = torch.stack([own[SCALES] for own in states if SCALES in own])
     # Each rank estimates the output's variance, and what follows from it, from its own part.
-    sampled = "output_variance", "needed_variance", "logit_share", "earned_certainty"
+    sampled = "output_variance", "needed_variance", "logit_share", "margin"
     scales = {k: v for k, v in Scales(*table.unbind(1))._asdict().items() if k not in sampled}
     [sketch] = [own[SKETCH] for own in states if SKETCH in own]
     assert sketch.any()

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from kfac_train.curvature.capture.direct_gradients import DirectGradients, norms
+from kfac_train.curvature.capture.logits import likeness_to_logits, margin_of
 from kfac_train.curvature.capture.taps import (
     Listener,
     can_tap,
@@ -24,10 +25,8 @@ from kfac_train.curvature.capture.taps import (
 from kfac_train.curvature.capture.unseen_head import logits_of, possible_heads
 from kfac_train.curvature.shards import is_sharded, local
 
-SAMPLED_VALUES, SAMPLED_VECTORS = 1 << 14, 64
-# Logits explain at least the first share of the variance of their gradient's logarithm, or else
-# their gradients sum to less than the second share of their sizes.
-CLOSE_FIT, IMBALANCE = 0.6, 0.1
+# A sample has about this many values, in a number of vectors between the other two.
+SAMPLED_VALUES, MIN_VECTORS, MAX_VECTORS = 1 << 14, 16, 64
 
 
 class Reading(NamedTuple):
@@ -36,12 +35,19 @@ class Reading(NamedTuple):
     # The `id` of the call's module, or of the weight that it uses.
     source: int
     is_last: bool
-    # Σ g², that times the output's variance, Σ |g|, Σ g² times the variance of what are logits, and
-    # Σ g² times its share of the whole gradient.
+    # The fields of the optimizer's `Output`, and then Σ g² times its share of the whole gradient.
     sums: Tensor
     backward_pass: int
     # It is false for a pass that computes only some gradients, such as `autograd.grad`.
     is_whole_pass: bool
+
+
+class _Summary(NamedTuple):
+    """Of a sample of the output. `logits.py` defines the last two."""
+
+    variance: Tensor
+    likeness: Tensor | float
+    margin: Tensor
 
 
 def is_layer(module: nn.Module) -> bool:
@@ -56,8 +62,11 @@ def _sample(output: Tensor) -> Tensor:
     """A few whole vectors of the output, as (vectors, values). A single value gives one vector."""
     width = output.shape[-1]
     flat = output.detach().reshape((-1, width) if width > 1 else (1, -1))
-    stride = max(1, flat.numel() // SAMPLED_VALUES) | 1
-    return torch.slice_copy(flat, 0, 0, stride * SAMPLED_VECTORS, stride)
+    stride = (
+        max(1, flat.shape[0] * min(flat.shape[1], SAMPLED_VALUES // MIN_VECTORS) // SAMPLED_VALUES)
+        | 1
+    )
+    return torch.slice_copy(flat, 0, 0, stride * MAX_VECTORS, stride)
 
 
 class _Call:
@@ -225,12 +234,13 @@ class OutputTaps:
     ) -> None:
         norm, magnitude = norms(grad, (2, 1))
         energy, readings = norm.square(), []
-        sums = _sums(energy, magnitude, *_variances(sample, grad))
+        sums = _sums(energy, magnitude, _summary(sample, grad))
         is_open: Any = True
         for head in heads if whole is not None else ():
             if logits := logits_of(head, whole, grad):  # type: ignore[arg-type]
                 fits = logits.fits & is_open
-                own = _sums(logits.energy, logits.magnitude, logits.variance, logits.variance)
+                summary = _Summary(logits.variance, 1.0, logits.margin)
+                own = _sums(logits.energy, logits.magnitude, summary)
                 readings.append((id(head), False, own.where(fits, 0)))
                 sums, is_open = sums.where(~fits, 0), ~fits & is_open
         is_whole = torch.autograd._is_checkpoint_valid()
@@ -250,7 +260,7 @@ class OutputTaps:
         for part in parts:
             norm, magnitude, whole_norm = part.detach().unbind()
             energy, share = norm.square(), (norm / whole_norm).square().nan_to_num(0).clamp_max(1)
-            sums = _sums(energy, magnitude, *_variances(sample, grad), share)
+            sums = _sums(energy, magnitude, _summary(sample, grad), share)
             for listener in self.listeners:
                 listener(Reading(source, False, sums, backward_pass, is_whole))
 
@@ -260,31 +270,15 @@ def _is_measurable(output: Tensor) -> bool:
     return has_values and output.requires_grad and output.is_floating_point()
 
 
-def _sums(
-    energy: Tensor, magnitude: Tensor, variance: Tensor, of_logits: Tensor, share: Any = 1
-) -> Tensor:
-    return torch.stack([energy, energy * variance, magnitude, energy * of_logits, energy * share])
+def _sums(energy: Tensor, magnitude: Tensor, summary: _Summary, share: Any = 1) -> Tensor:
+    variance, of_logits = energy * summary.variance, energy * summary.variance * summary.likeness
+    judged = magnitude * summary.margin.isfinite()
+    lead = judged * summary.margin.nan_to_num(0, 0, 0)
+    return torch.stack([energy, variance, magnitude, of_logits, judged, lead, energy * share])
 
 
-def _variances(sample: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
-    """The output's variance, and the same if it is one of logits, but otherwise about zero."""
+def _summary(sample: Tensor, grad: Tensor) -> _Summary:
     values = sample.to(torch.promote_types(sample.dtype, torch.float32))
-    values = values - values.mean(1, keepdim=True)
-    variance = values.square().mean()
-    grad = grad if grad.shape == sample.shape else _sample(grad)
-    return variance, variance * _likeness_to_logits(values, grad.to(values.dtype))
-
-
-def _likeness_to_logits(values: Tensor, grad: Tensor) -> Tensor:
-    """From 0 to 1. Under a cross-entropy, a wrong class's gradient is its probability.
-
-    So the gradient's logarithm rises with the logit, at a slope of a half or more. A regression's
-    error may rise with its output too, but loosely, and does not sum to zero as a softmax's does.
-    """
-    is_wrong, logs = grad > 0, grad.where(grad > 0, 1).log()
-    x, y = ((v - (v * is_wrong).sum() / is_wrong.sum()) * is_wrong for v in (values, logs))
-    slope = (x * y).sum() / x.square().sum()
-    is_close = slope * (x * y).sum() > CLOSE_FIT * y.square().sum()
-    is_balanced = grad.sum(1).abs().sum() < IMBALANCE * grad.abs().sum()
-    is_softmax = is_balanced & (len(grad) > 1)
-    return (2 * slope).nan_to_num(0).clamp(0, 1).square() * (is_close | is_softmax)
+    grad = (grad if grad.shape == sample.shape else _sample(grad)).to(values.dtype)
+    variance = (values - values.mean(1, keepdim=True)).square().mean()
+    return _Summary(variance, likeness_to_logits(values, grad), margin_of(values, grad))

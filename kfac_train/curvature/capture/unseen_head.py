@@ -11,6 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from kfac_train.curvature.capture.logits import margin_of
+
 SAMPLES = 32
 # A larger table is no vocabulary, and its logits would take too much memory.
 MAX_VOCABULARY = 1 << 20
@@ -24,6 +26,7 @@ class Logits(NamedTuple):
     energy: Tensor  # Σ g²
     variance: Tensor
     magnitude: Tensor  # Σ |g|
+    margin: Tensor
 
 
 def possible_heads(model: nn.Module) -> list[nn.Module]:
@@ -78,13 +81,14 @@ def logits_of(head: nn.Module, hidden: Tensor, gradient: Tensor) -> Logits | Non
     errors = chances.scatter_add(1, targets, -torch.ones_like(sizes))
     back = times(errors, weight)
     lengths = torch.linalg.vector_norm(back, dim=1, keepdim=True).clamp_min(1e-30)
-    fit = (directions * back / lengths).sum(1).square().mean()
+    cosines = (directions * back / lengths).sum(1, keepdim=True)
     # Some target would explain about this share of any direction.
     by_chance = 1 - math.exp(-2 * math.log(2 * vocabulary) / width)
     errors, share = errors / lengths, ends[-1] / SAMPLES
     return Logits(
-        fit > math.sqrt(by_chance),
+        cosines.square().mean() > math.sqrt(by_chance),
         (errors.square() * sizes).sum() * share,
         logits.var(1, correction=0).mean(),
         errors.abs().sum() * share,
+        margin_of(logits, errors * cosines.sign()),
     )

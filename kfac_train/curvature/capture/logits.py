@@ -1,0 +1,56 @@
+"""What a few vectors of a model's output, and the gradient at them, say about it as logits."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+# Logits explain at least the first share of the variance of their gradient's logarithm, or else
+# their gradients sum to less than the second share of their sizes.
+CLOSE_FIT, IMBALANCE = 0.6, 0.1
+# A logit this far below its vector's highest is as good as masked.
+LOGIT_RANGE = 30.0
+# A likelihood has less than this share of its gradient in vectors that lower their target.
+REVERSED_SHARE = 0.1
+
+
+def _fit_of_logs(values: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+    """The slope of the positive gradients' logarithm over the values, and whether it fits."""
+    is_wrong, logs = grad > 0, grad.where(grad > 0, 1).log()
+    x, y = ((v - (v * is_wrong).sum() / is_wrong.sum()) * is_wrong for v in (values, logs))
+    slope = (x * y).sum() / x.square().sum()
+    return slope, slope * (x * y).sum() > CLOSE_FIT * y.square().sum()
+
+
+def _is_balanced(grad: Tensor) -> Tensor:
+    return (grad.sum(1).abs().sum() < IMBALANCE * grad.abs().sum()) & (len(grad) > 1)
+
+
+def likeness_to_logits(values: Tensor, grad: Tensor) -> Tensor:
+    """From 0 to 1. Under a cross-entropy, a wrong class's gradient is its probability.
+
+    So the gradient's logarithm rises with the logit, at a slope of a half or more. A regression's
+    error may rise with its output too, but loosely, and does not sum to zero as a softmax's does.
+    A softmax ignores the mean of a vector, and a sigmoid for each label does not.
+    """
+    of_softmax, is_softmax = _fit_of_logs(values - values.mean(1, keepdim=True), grad)
+    is_softmax |= _is_balanced(grad)
+    of_sigmoid, is_sigmoid = _fit_of_logs(F.logsigmoid(values), grad)
+    slope = of_softmax.where(is_softmax, 0).fmax(of_sigmoid.where(is_sigmoid, 0))
+    return (2 * slope).nan_to_num(0).clamp(0, 1).square()
+
+
+def margin_of(values: Tensor, grad: Tensor) -> Tensor:
+    """−Σ g z / Σ |g|, which is how far the right logits z lead those that the model expects.
+
+    It is 0 for a model that is calibrated on these examples. Each class's mean logit is taken out,
+    as a prior is not learned by heart. A lone vector holds one logit of each example.
+
+    It is NaN unless the loss is a likelihood. A preference or a reward also lowers some targets,
+    and then the margin says nothing about calibration.
+    """
+    values = values.maximum(values.amax(1, keepdim=True) - LOGIT_RANGE)
+    values = values - values.mean(0 if len(values) > 1 else 1, keepdim=True)
+    sizes = grad.abs().sum(1)
+    is_reversed = grad.amax(1) > (1 + IMBALANCE) * -grad.amin(1)
+    is_other = _is_balanced(grad) & ((sizes * is_reversed).sum() > REVERSED_SHARE * sizes.sum())
+    return (-(grad * values).sum() / sizes.sum()).masked_fill(is_other, torch.nan)

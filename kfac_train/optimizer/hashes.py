@@ -1,0 +1,89 @@
+"""A hash for each example in a batch, which tells when the example comes again."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+# A larger signal is hashed at about this many evenly spaced values.
+HASHED_VALUES = 1024
+# An image has at most this many channels, and at least this side. Only its centre is read.
+MAX_CHANNELS, MIN_SIDE, CENTRE_SIDE = 4, 8, 24
+# A photograph's colours fill at least this many of 64 bins, when they are sorted by their hashes.
+MIN_COLOURS = 24
+# A batch holds at most this many other variants of one photograph.
+MAX_ALIKE = 3
+
+
+def _scrambled(x: Tensor) -> Tensor:
+    """SplitMix64's mixing, but for signed shifts. The products wrap around on purpose."""
+    x = (x ^ (x >> 30)) * -4658895280553007687
+    x = (x ^ (x >> 27)) * -7723592293110705685
+    return x ^ (x >> 31)
+
+
+def _as_integers(values: Tensor) -> Tensor:
+    if values.is_floating_point() or values.is_complex():
+        values = values.real.float().contiguous().view(torch.int32)
+    return values.long()
+
+
+def _weights(count: int, device: torch.device) -> Tensor:
+    return _scrambled(torch.arange(1, count + 1, device=device)) | 1
+
+
+def _of_values(inputs: Tensor) -> Tensor:
+    rows = inputs.reshape(len(inputs), -1)
+    if rows.is_floating_point() or rows.is_complex():
+        rows = rows[:, :: (rows.shape[1] // HASHED_VALUES) | 1]
+    rows = _as_integers(rows)
+    # Only changes count, so a text has one hash however far it is padded on the right.
+    changes = rows.diff(dim=1, prepend=rows.new_full((len(rows), 1), -1))
+    return _scrambled((changes * _weights(rows.shape[1], rows.device)).sum(1))
+
+
+def _of_patches(images: Tensor) -> tuple[Tensor, Tensor]:
+    """A hash that often survives a small shift, and whether it can be trusted.
+
+    It is made of the two smallest hashes of the image's 3 × 3 patches, as in Broder's MinHash
+    (1997). Different drawings or game boards share their patches, so it is only for photographs.
+    A mirrored image counts as a new one, as it teaches nearly as much.
+    """
+    for axis in (2, 3):
+        margin = max(0, images.shape[axis] - CENTRE_SIDE) // 2
+        images = images.narrow(axis, margin, images.shape[axis] - 2 * margin)
+    weights = _weights(images.shape[1], images.device)[:, None, None]
+    pixels = _scrambled((_as_integers(images) * weights).sum(1))
+    rows = pixels[:, :, :-2].add(pixels[:, :, 1:-1], alpha=3).add_(pixels[:, :, 2:], alpha=9)
+    patches = rows[:, :-2].add(rows[:, 1:-1], alpha=27).add_(rows[:, 2:], alpha=729)
+    inner = pixels[:, 1:-1, 1:-1]
+    is_textured = (inner != pixels[:, 1:-1, :-2]) & (inner != pixels[:, 1:-1, 2:])
+    is_textured &= (inner != pixels[:, :-2, 1:-1]) & (inner != pixels[:, 2:, 1:-1])
+    patches = patches.where(is_textured, torch.iinfo(torch.long).max).flatten(1)
+    colours = pixels.new_zeros(len(pixels), 64).scatter_(1, pixels.flatten(1) & 63, 1).sum(1)
+    is_photograph = (2 * is_textured.sum((1, 2)) > patches.shape[1]) & (colours >= MIN_COLOURS)
+    return _scrambled(patches.topk(2, largest=False).values.sum(1)), is_photograph
+
+
+def _of_tensor(inputs: Tensor) -> Tensor:
+    exact = _of_values(inputs)
+    if inputs.ndim != 4 or inputs.shape[1] > MAX_CHANNELS or min(inputs.shape[2:]) < MIN_SIDE:
+        return exact
+    of_patches, is_photograph = _of_patches(inputs)
+    # Frames with one background share their patches too, and then many of a batch are alike.
+    alike = ((of_patches[:, None] == of_patches) & (exact[:, None] != exact)).sum(1)
+    return of_patches.where(is_photograph & (alike <= MAX_ALIKE), exact)
+
+
+def hashes_of(inputs: Sequence[Tensor]) -> Tensor:
+    """A number above 0 and up to 1 for each example, from the tensors that a model was given.
+
+    Examples lie along the first axis of the largest. All tensors of that length count, since labels
+    or a mask alone would repeat on any data.
+    """
+    largest = max(inputs, key=Tensor.numel)
+    total = torch.zeros(len(largest), dtype=torch.long, device=largest.device)
+    for own in inputs:
+        if len(own) == len(largest) and own.device == largest.device:
+            total = total * 3 + _of_tensor(own.detach())
+    return ((total & (2**62 - 1)) + 1).float() * 2.0**-62
