@@ -128,9 +128,10 @@ class Attachment:
 
     def forget_gradients(self) -> None:
         """A forward pass may have run already, so its examples are kept for the backward pass."""
-        inputs = self.observer.recorder.inputs
+        recorder = self.observer.recorder
+        inputs = recorder.inputs
         self._restart()
-        self.observer.recorder.inputs = inputs
+        recorder.inputs, recorder.are_inputs_old = inputs, True
 
     def _restart(self) -> None:
         has_job = dist.is_available() and dist.is_initialized()

@@ -72,18 +72,22 @@ def _of_tensor(inputs: Tensor) -> Tensor:
     of_patches, is_photograph = _of_patches(inputs)
     # Frames with one background share their patches too, and then many of a batch are alike.
     alike = ((of_patches[:, None] == of_patches) & (exact[:, None] != exact)).sum(1)
-    return of_patches.where(is_photograph & (alike <= MAX_ALIKE), exact)
+    is_rare = alike < min(MAX_ALIKE + 1, len(inputs) // 2)
+    return of_patches.where(is_photograph & is_rare, exact)
 
 
 def hashes_of(inputs: Sequence[Tensor]) -> Tensor:
     """A number above 0 and up to 1 for each example, from the tensors that a model was given.
 
     Examples lie along the first axis of the largest. All tensors of that length count, since labels
-    or a mask alone would repeat on any data.
+    or a mask alone would repeat on any data. The largest may be a constant, such as an adjacency
+    matrix, so a tensor of another length counts as a whole, unless it is broadcast.
     """
     largest = max(inputs, key=Tensor.numel)
     total = torch.zeros(len(largest), dtype=torch.long, device=largest.device)
     for own in inputs:
-        if len(own) == len(largest) and own.device == largest.device:
+        if own.device == largest.device and len(own) == len(largest):
             total = total * 3 + _of_tensor(own.detach())
+        elif own.device == largest.device and len(own) > 1:
+            total = total * 3 + _of_values(own.detach()).sum()
     return ((total & (2**62 - 1)) + 1).float() * 2.0**-62

@@ -109,18 +109,18 @@ class Scales(NamedTuple):
         shared = CHANCE_MARGIN * self.data_share.clamp_max(1)
         return shared / ((1 + shared) * (shared + MOMENTUM_NOISE)).sqrt()
 
-    def agreement(self, persistence: Tensor) -> Tensor:
-        """A persistence, on a scale from 0 at chance to 1.
+    def agreement(self) -> Tensor:
+        """The mean persistence, on a scale from 0 at chance to 1.
 
         Chance counts only for logits. A regression loses little by fitting noise, and far more if
         its output cannot grow.
         """
         chance = self.chance() * self.are_logits()
-        return (persistence - chance) / (1 - chance)
+        return (self.persistence.mean() - chance) / (1 - chance)
 
     def shortfall(self) -> Tensor:
         """It is above 0 while the steps are too short."""
-        excess = (self.agreement(self.persistence.mean()) - PERSISTENT).clamp_min(0)
+        excess = (self.agreement() - PERSISTENT).clamp_min(0)
         return excess.where(self.error_left() > self.fitted_error(), 0)
 
 

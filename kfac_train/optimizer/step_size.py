@@ -227,6 +227,7 @@ class StepSize:
     def left_out(self, table: Tensor, run_length: float) -> LeftOut:
         scales = Scales.of_model(table)
         is_lookup = self._are_embeddings & (scales.is_head == 0)
+        # A trained model's capacity is overstated, but a ratio above 1 changes nothing here.
         data = self.data_of(scales, run_length)
         return overfitting.left_out(scales, data, overfitting.overconfidence(scales, is_lookup))
 

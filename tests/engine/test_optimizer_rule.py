@@ -16,7 +16,9 @@ from transformers.pytorch_utils import Conv1D
 
 from kfac_train import KFACOptimizer
 from kfac_train.optimizer import ladder
+from kfac_train.optimizer.factors import DenseFactor, LowRankFactor
 from kfac_train.optimizer.roots import inverse_fourth_root, rounds_for
+from kfac_train.optimizer.rules import FULL, LOW, Rule, clip
 from kfac_train.optimizer.rules import polar as newton_schulz
 
 DAMPING = 0.1
@@ -121,7 +123,7 @@ class Dense:
         update /= update.square().mean().sqrt()
         squares = update.square().mean(self.neuron_axis, keepdim=True)
         self.moments = 0.99 * self.moments + 0.01 * squares
-        return update / (self.moments / (1 - 0.99**self.steps) + 1e-6).sqrt()
+        return update / (self.moments / (1 - 0.99**self.steps) * (1 - 1e-6) + 1e-6).sqrt()
 
 
 def follow(layer, inputs_of, samples_of, as_matrix, dense, is_head=False, **settings):
@@ -211,6 +213,28 @@ def test_the_polar_step_is_bounded_and_near_in_bfloat16(rounds, shape, rank):
     assert torch.linalg.matrix_norm(rounded, 2) < 1.4
     if rounds == 3:
         assert torch.linalg.matrix_norm(rounded - polar(matrix), 2) < 0.3
+
+
+@pytest.mark.parametrize("shape", [(16, 16), (8, 40)])
+def test_with_all_levelling_left_out_both_rules_keep_the_matrix(shape):
+    matrix, one = torch.randn(1, *shape).double(), torch.ones(1, 1, 1).double()
+    slack, power = (Rule(kind, shape, 1).softening(one, one) for kind in (FULL, LOW))
+    assert F.cosine_similarity(newton_schulz(matrix.clone(), 3, slack), matrix, 2).min() > 0.999
+    assert_close(clip(matrix.clone(), cosines(shape[0], 4)[None], power)[0], matrix)
+
+
+@pytest.mark.parametrize("rank", [0, 3])
+def test_the_trace_of_a_factors_root(rank):
+    samples = torch.randn(40, 10).double() * torch.arange(10)
+    exact = NystromCovariance(10, rank) if rank else DenseCovariance()
+    exact.add(samples)
+    factor, state = DenseFactor(10), {"factor": exact.matrix[None]}
+    if rank:
+        core = exact.basis.T @ exact.matrix @ exact.basis
+        factor, state = LowRankFactor(10, rank), {"factor": core[None]}
+    of_core = power(state["factor"][0] + DAMPING * eye(rank or 10), -1 / 4)[None]
+    values = torch.linalg.eigvalsh(exact.matrix)
+    assert_close(factor.root_trace(state, of_core)[0], (values / (values + DAMPING).sqrt()).sum())
 
 
 class Table(nn.Module):

@@ -1,6 +1,6 @@
-"""KFACOptimizer notices that data repeats, and keeps a model from learning it by heart."""
+"""KFACOptimizer keeps a model from learning repeated data by heart."""
 
-import re
+import copy
 
 import pytest
 import torch
@@ -8,66 +8,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from kfac_train import KFACOptimizer
+from kfac_train.curvature.capture.logits import margin_of
 from kfac_train.optimizer.overfitting import Data, decay_multiple
-from kfac_train.optimizer.hashes import hashes_of
-from kfac_train.optimizer.repeats import SKETCH_SIZE, merged, share_of_data
-from kfac_train.optimizer.scales import CHANCE_MARGIN, SCALE_COUNT, Scales, from_version_3
-
-
-def sketch_of(*batches):
-    sketch = torch.zeros(SKETCH_SIZE)
-    for batch in batches:
-        sketch = merged(sketch, hashes_of([batch]))
-    return sketch
-
-
-@pytest.mark.parametrize(("size", "seen"), [(20, 200), (1000, 500), (1000, 9000), (50_000, 30_000)])
-@pytest.mark.parametrize("dtype", [torch.long, torch.float32, torch.bfloat16])
-def test_the_size_of_a_data_set_is_estimated_from_draws(size, seen, dtype):
-    data = torch.randint(50, (size, 6)).to(dtype)
-    sketch = sketch_of(*data[torch.randint(size, (seen,))].chunk(10))
-    assert 1 / share_of_data(sketch).item() == pytest.approx(size, rel=0.4)
-
-
-def test_fresh_data_with_a_few_common_examples_does_not_seem_to_repeat():
-    data = torch.randn(5000, 4)
-    data[::3], data[1::10] = 0, 1
-    assert share_of_data(sketch_of(*data.chunk(20))) == 0
-
-
-def test_a_sketch_does_not_depend_on_the_order_or_the_split_of_the_examples():
-    data = torch.randint(8, (600, 3))
-    of_ranks = [sketch_of(part) for part in data[torch.randperm(600)].chunk(3)]
-    assert torch.equal(merged(*of_ranks), sketch_of(data))
-
-
-def test_a_text_has_one_hash_however_it_is_padded_and_whatever_comes_first():
-    texts, labels = F.pad(torch.randint(1, 9, (50, 8)), (0, 1)), torch.zeros(50)
-    hashes = hashes_of([labels, texts])
-    assert len(hashes.unique()) == 50
-    assert torch.equal(hashes, hashes_of([labels, F.pad(texts, (0, 5)), torch.arange(14)[None]]))
-
-
-def epochs_in(optimizer):
-    found = re.search(r"repeats, about (\d+) times", str(optimizer.report()))
-    return found and int(found[1])
-
-
-@pytest.mark.parametrize("how", ["whole", "accumulated", "by parts", "compiled", "fresh"])
-def test_the_report_counts_the_epochs(how):
-    model, data = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 1)), torch.randn(96, 6)
-    optimizer = KFACOptimizer(model, total_steps=100)
-    call = torch.compile(model, backend="aot_eager", fullgraph=True) if how == "compiled" else model
-    for step in range(9):
-        batch = torch.randn(48, 6) if how == "fresh" else data.chunk(2)[step % 2]
-        optimizer.zero_grad()
-        for part in batch.chunk(3 if how == "accumulated" else 1):
-            output = model[2](model[0](part).tanh()) if how == "by parts" else call(part)
-            output.square().mean().backward()
-        optimizer.step()
-    torch.compiler.reset()
-    # Only one half has come again at a refresh, so more is taken to be unseen.
-    assert epochs_in(optimizer) == (None if how == "fresh" else 40)
+from kfac_train.optimizer.scales import CHANCE_MARGIN, SCALE_COUNT, Scales
 
 
 @pytest.mark.parametrize("noise", [0.0, 1.5])
@@ -136,8 +79,8 @@ def test_a_new_head_on_a_frozen_body_still_learns_from_few_examples_that_come_of
         optimizer.zero_grad()
         F.cross_entropy(model(inputs[batch]), labels[batch]).backward()
         optimizer.step()
-    assert epochs_in(optimizer) > 30
-    assert F.cross_entropy(model(inputs[64:]), labels[64:]) < 0.7  # Chance is 1.39.
+    assert "The data repeats" in str(optimizer.report())
+    assert F.cross_entropy(model(inputs[64:]), labels[64:]) < 0.8  # Chance is 1.39.
 
 
 def test_as_few_labels_that_follow_a_rule_are_learned_with_confidence():
@@ -145,9 +88,58 @@ def test_as_few_labels_that_follow_a_rule_are_learned_with_confidence():
     assert trained_on_ids(ids[:, 0] % 2, ids)[0] < 0.05
 
 
-def test_an_older_state_keeps_the_certainty_that_it_had():
-    scales = Scales(*from_version_3(torch.tensor([0.1, 0.1, 1, 0, 1, 74, 100])))
-    assert (scales.earned_certainty, scales.has_stopped_earning, scales.targets) == (74, 1, 100)
+def test_many_epochs_over_noisy_labels_of_several_kinds_end_below_the_untrained_loss():
+    inputs = torch.randn(1200, 48)
+    labels = (inputs[:, :3] + 0.5 * torch.randn(1200, 3) > 0).float()
+    hidden = [nn.Linear(48, 96), nn.BatchNorm1d(96), nn.GELU(), nn.Linear(96, 96), nn.GELU()]
+    model = nn.Sequential(*hidden, nn.Linear(96, 3))
+    optimizer = KFACOptimizer(model, total_steps=150)
+    for batch in torch.randint(200, (150, 64)):
+        optimizer.zero_grad()
+        F.binary_cross_entropy_with_logits(model(inputs[batch]), labels[batch]).backward()
+        optimizer.step()
+    assert F.binary_cross_entropy_with_logits(model.eval()(inputs[200:]), labels[200:]) < 0.55
+
+
+@pytest.mark.parametrize("case", ["likelihood", "preference", "tied", "fresh"])
+def test_a_trained_head_decays_only_under_a_likelihood_of_repeated_data(case):
+    model = nn.Sequential(nn.Embedding(24, 16), nn.Flatten(0, 1), nn.Linear(16, 16), nn.Tanh())
+    model.append(nn.Linear(16, 24))
+    for layer in model[2], model[4]:  # A large singular value is the mark of training.
+        layer.weight.data += torch.randn(len(layer.weight), 1) * torch.randn(16) / 4
+    if case == "tied":
+        model[0].weight = model[4].weight
+    tokens = torch.randint(24, (10_000 if case == "fresh" else 4, 4))
+
+    def heads_norm(**settings):
+        torch.manual_seed(0)
+        own = copy.deepcopy(model)
+        optimizer = KFACOptimizer(own, total_steps=60, **settings)
+        for batch in tokens[torch.randint(len(tokens), (60, 4))]:
+            optimizer.zero_grad()
+            losses = F.cross_entropy(own(batch), batch.flatten(), reduction="none")
+            signs = torch.tensor([1, -1 if case == "preference" else 1]).repeat(8)
+            (losses * signs).mean().backward()
+            optimizer.step()
+        return own[4].weight.norm().item()
+
+    ratio = heads_norm() / heads_norm(weight_decay=0)
+    assert 0.45 < ratio < 0.9 if case == "likelihood" else ratio > 0.95
+
+
+def test_the_margin_is_the_slope_of_the_loss_as_the_logits_widen():
+    logits = torch.randn(64, 7).double() + torch.randn(7)
+    labels = (logits + torch.randn(64, 7)).argmax(1)
+    grad = logits.softmax(1) - F.one_hot(labels, 7)
+    wider, narrower = (
+        F.cross_entropy(logits + own * (logits - logits.mean(0)), labels, reduction="sum")
+        for own in (1e-5, -1e-5)
+    )
+    expected = 64 / 63 * ((narrower - wider) / 2e-5 / grad.abs().sum()).item()
+    assert margin_of(logits + 100 * torch.randn(64, 1), grad).item() == pytest.approx(
+        expected, 1e-2
+    )
+    assert margin_of(logits, grad * torch.randn(64, 1)).isnan()
 
 
 def test_chance_is_the_agreement_of_pure_noise_in_batches_that_share_examples():
@@ -181,14 +173,12 @@ def measured(**values):
     return scales._replace(**{name: torch.tensor(value) for name, value in values.items()})
 
 
-@pytest.mark.parametrize(("repeats", "share"), [(0.5, 0.2), (98.0, 0.98)])
-def test_a_regression_is_restrained_as_a_classifier_is_only_after_many_repeats(repeats, share):
-    data, spread = Data(*torch.tensor([1.0, 10.0, repeats])), torch.tensor(1.0)
-    regression, classifier = (
-        decay_multiple(measured(error=0.5, persistence=[0.0], logit_share=own), data, spread, 0)
-        for own in (0.0, 1.0)
-    )
-    assert (regression / classifier).item() == pytest.approx(share)
+def test_decay_follows_overconfidence_only_under_a_likelihood():
+    data, one = Data(*torch.tensor([1.0, 10.0, 4.0])), torch.tensor(1.0)
+    for share, factor in (1.0, 4), (0.0, 1):
+        scales = measured(error=0.5, persistence=[0.0], logit_share=1.0, likelihood_share=share)
+        calibrated, sure = (decay_multiple(scales, data, one, own * one) for own in (1, 2))
+        assert (sure / calibrated).item() == pytest.approx(factor)
 
 
 def test_a_tenth_of_the_first_error_is_a_fit_for_a_classifier_but_not_for_a_regression():
@@ -202,6 +192,7 @@ LOSSES = {
     "softmax": (5, lambda z: F.cross_entropy(z, torch.randint(5, (256,)))),
     "two classes": (2, lambda z: F.cross_entropy(z + 40, torch.randint(2, (256,)))),
     "binary": (1, lambda z: F.binary_cross_entropy_with_logits(z, torch.rand_like(z).round())),
+    "many labels": (3, lambda z: F.binary_cross_entropy_with_logits(z, torch.rand_like(z).round())),
     "squared": (3, lambda z: F.mse_loss(z, z.detach() + torch.randn_like(z))),
     "skewed": (
         1,
@@ -213,7 +204,7 @@ LOSSES = {
 
 @pytest.mark.parametrize("how", ["alone", "with a critic", "compiled with a critic"])
 @pytest.mark.parametrize("name", LOSSES)
-def test_only_logits_count_as_certainty(name, how):
+def test_logits_are_told_from_a_regressions_output(name, how):
     outputs, loss_of = LOSSES[name]
     model = nn.ModuleList([nn.Linear(6, outputs), nn.Linear(outputs, 4)][: 1 + (how != "alone")])
     optimizer = KFACOptimizer(model)

@@ -49,7 +49,10 @@ def margin_of(values: Tensor, grad: Tensor) -> Tensor:
     and then the margin says nothing about calibration.
     """
     values = values.maximum(values.amax(1, keepdim=True) - LOGIT_RANGE)
-    values = values - values.mean(0 if len(values) > 1 else 1, keepdim=True)
+    axis = 0 if len(values) > 1 else 1
+    # Each logit is compared with the mean of the others, so the batch's size does not matter.
+    count = values.shape[axis]
+    values = (values - values.mean(axis, keepdim=True)) * (count / max(1, count - 1))
     sizes = grad.abs().sum(1)
     is_reversed = grad.amax(1) > (1 + IMBALANCE) * -grad.amin(1)
     is_other = _is_balanced(grad) & ((sizes * is_reversed).sum() > REVERSED_SHARE * sizes.sum())

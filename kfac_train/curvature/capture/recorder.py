@@ -52,6 +52,8 @@ class Recorder:
         # If it is set, a forward pass's data waits in `inputs` until a backward pass counts.
         self.hash_inputs: Callable[[list[Tensor]], Tensor] | None = None
         self.inputs: list[Tensor] = []
+        # They came before `zero_grad`, so any further forward pass replaces them.
+        self.are_inputs_old = False
         # A pass for input gradients kept its graph, so the loss may be of those gradients.
         self.saw_derivatives = False
         self._grad_scaler = grad_scaler

@@ -1,0 +1,118 @@
+"""KFACOptimizer notices how often its examples come again."""
+
+import re
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from kfac_train import KFACOptimizer
+from kfac_train.optimizer.hashes import hashes_of
+from kfac_train.optimizer.repeats import SKETCH_SIZE, merged, share_of_data
+
+
+def sketch_of(*batches):
+    sketch = torch.zeros(SKETCH_SIZE)
+    for batch in batches:
+        sketch = merged(sketch, hashes_of([batch]))
+    return sketch
+
+
+@pytest.mark.parametrize(("size", "seen"), [(20, 200), (1000, 500), (1000, 9000), (50_000, 30_000)])
+@pytest.mark.parametrize("dtype", [torch.long, torch.float32, torch.bfloat16])
+def test_the_size_of_a_data_set_is_estimated_from_draws(size, seen, dtype):
+    data = torch.randint(50, (size, 6)).to(dtype)
+    sketch = sketch_of(*data[torch.randint(size, (seen,))].chunk(10))
+    assert 1 / share_of_data(sketch).item() == pytest.approx(size, rel=0.4)
+
+
+def test_fresh_data_with_a_few_common_examples_does_not_seem_to_repeat():
+    data = torch.randn(5000, 4)
+    data[::3], data[1::10] = 0, 1
+    assert share_of_data(sketch_of(*data.chunk(20))) == 0
+
+
+def test_a_sketch_does_not_depend_on_the_order_or_the_split_of_the_examples():
+    data = torch.randint(8, (600, 3))
+    of_ranks = [sketch_of(part) for part in data[torch.randperm(600)].chunk(3)]
+    assert torch.equal(merged(*of_ranks), sketch_of(data))
+
+
+def test_a_text_has_one_hash_however_it_is_padded_and_whatever_comes_first():
+    texts, labels = F.pad(torch.randint(1, 9, (50, 8)), (0, 1)), torch.zeros(50)
+    hashes = hashes_of([labels, texts])
+    assert len(hashes.unique()) == 50
+    assert torch.equal(hashes, hashes_of([labels, F.pad(texts, (0, 5)), torch.arange(14)[None]]))
+
+
+def epochs_in(optimizer):
+    found = re.search(r"repeats, about (\d+) times", str(optimizer.report()))
+    return found and int(found[1])
+
+
+HOW = ["whole", "accumulated", "by parts", "compiled", "zeroed late", "fresh", "fresh pairs"]
+
+
+@pytest.mark.parametrize("how", HOW)
+def test_the_report_counts_the_epochs(how):
+    model, data = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 1)), torch.randn(96, 6)
+    optimizer = KFACOptimizer(model, total_steps=100)
+    call = torch.compile(model, backend="aot_eager", fullgraph=True) if how == "compiled" else model
+    for step in range(9):
+        batch = torch.randn(48, 6) if "fresh" in how else data.chunk(2)[step % 2]
+        batch = batch.repeat(2 if "pairs" in how else 1, 1)
+        optimizer.zero_grad()
+        for part in batch.chunk(3 if how == "accumulated" else 1):
+            output = model[2](model[0](part).tanh()) if how == "by parts" else call(part)
+            if how == "zeroed late":
+                optimizer.zero_grad()
+            output.square().mean().backward()
+        optimizer.step()
+    torch.compiler.reset()
+    # Only one half has come again at a refresh, so more is taken to be unseen.
+    assert epochs_in(optimizer) == (None if "fresh" in how else 40)
+
+
+@pytest.mark.parametrize(("channels", "side", "pad"), [(3, 32, 4), (1, 8, 1), (3, 100, 4)])
+def test_a_shifted_photograph_often_keeps_its_hash(channels, side, pad):
+    images = torch.randint(256, (200, channels, side, side)) / 255
+    padded, hashes = F.pad(images, (pad,) * 4), hashes_of([images])
+    shifted = hashes_of([padded[..., :side, pad : pad + side]])
+    assert len(hashes.unique()) == 200
+    assert 0.3 < (shifted == hashes).float().mean() < 1
+    assert torch.isin(shifted, hashes).sum() == (shifted == hashes).sum()
+
+
+@pytest.mark.parametrize("kind", ["boards", "one background"])
+def test_different_images_that_share_patches_do_not_seem_to_repeat(kind):
+    if kind == "boards":
+        images = torch.randint(3, (640, 1, 9, 9)).float()
+    else:
+        images = torch.rand(3, 40, 40).repeat(640, 1, 1, 1)
+        images[:, :, :8] = torch.rand(640, 3, 8, 40)
+    assert share_of_data(sketch_of(*images.chunk(20))) == 0
+
+
+def test_a_small_batch_of_frames_with_one_centre_has_different_hashes():
+    images = torch.rand(3, 40, 40).repeat(4, 1, 1, 1)
+    images[:, :, :8] = torch.rand(4, 3, 8, 40)
+    for size in 1, 2, 4:
+        assert len(torch.cat([hashes_of([own]) for own in images.split(size)]).unique()) == 4
+
+
+def test_a_large_constant_argument_does_not_make_fresh_data_seem_to_repeat():
+    adjacency = torch.rand(40, 40)
+    hashes = [hashes_of([torch.randn(32, 16), adjacency]) for _ in range(10)]
+    assert share_of_data(merged(*hashes)) == 0
+
+
+def test_a_validation_pass_with_gradients_is_not_taken_for_the_next_batch():
+    model, held_out = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 1)), torch.randn(48, 6)
+    optimizer = KFACOptimizer(model, total_steps=100)
+    for _ in range(9):
+        model(held_out)
+        optimizer.zero_grad()
+        model[1](model[0](torch.randn(48, 6))).square().mean().backward()
+        optimizer.step()
+    assert epochs_in(optimizer) is None
