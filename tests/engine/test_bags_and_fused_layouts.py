@@ -86,8 +86,8 @@ def test_a_state_of_version_0_2_which_has_no_bag_loads():
 
 @pytest.mark.parametrize("mode", ["mean", "sum", "max"])
 def test_a_bag_learns_as_well_as_an_embedding_and_a_pooling(mode):
-    def final_loss(first):
-        torch.manual_seed(0)
+    def final_loss(first, seed):
+        torch.manual_seed(seed)
         model = nn.Sequential(first(), nn.Linear(8, 8))
         teacher, optimizer = torch.randn(100, 8), KFACOptimizer(model, total_steps=60)
         for _ in range(60):
@@ -98,8 +98,12 @@ def test_a_bag_learns_as_well_as_an_embedding_and_a_pooling(mode):
         return loss.item()
 
     pool = {"mean": torch.mean, "sum": torch.sum, "max": torch.amax}[mode]
-    pooled = final_loss(lambda: Table(lambda table, x: pool(table(x), 1), nn.Embedding(100, 8)))
-    assert final_loss(lambda: nn.EmbeddingBag(100, 8, mode=mode)) < 1.2 * pooled
+    makers = [
+        lambda: Table(lambda table, x: pool(table(x), 1), nn.Embedding(100, 8)),
+        lambda: nn.EmbeddingBag(100, 8, mode=mode),
+    ]
+    pooled, bagged = (sum(final_loss(make, seed) for seed in range(3)) for make in makers)
+    assert bagged < 1.2 * pooled
 
 
 SIZES = {"vocab_size": 11, "hidden_size": 16, "num_attention_heads": 4, "num_hidden_layers": 1}

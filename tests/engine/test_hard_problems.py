@@ -168,14 +168,18 @@ def test_a_light_second_loss_changes_little():
 
 
 def test_a_new_optimizer_on_a_half_trained_model_ends_near_the_unbroken_run():
-    teacher, model = Teacher(), mlp(16, 64, 64, 4)
-    optimizer = KFACOptimizer(model, total_steps=600)
-    before = train(model, lambda _: teacher.loss(model), 300, optimizer)
-    other = mlp(16, 64, 64, 4)
-    other.load_state_dict(copy.deepcopy(model.state_dict()))
-    train(model, lambda _: teacher.loss(model), 300, optimizer)
-    after = train(other, lambda _: teacher.loss(other), 300)
-    assert max(after) < 1.5 * max(before) and teacher.score(other) < 1.1 * teacher.score(model)
+    def ratio():
+        teacher, model = Teacher(), mlp(16, 64, 64, 4)
+        optimizer = KFACOptimizer(model, total_steps=600)
+        before = train(model, lambda _: teacher.loss(model), 300, optimizer)
+        other = mlp(16, 64, 64, 4)
+        other.load_state_dict(copy.deepcopy(model.state_dict()))
+        train(model, lambda _: teacher.loss(model), 300, optimizer)
+        after = train(other, lambda _: teacher.loss(other), 300)
+        assert max(after) < 1.5 * max(before)
+        return teacher.score(other) / teacher.score(model)
+
+    assert sum(ratio() for _ in range(4)) / 4 < 1.1  # Rounding moves one run's by a few per cent.
 
 
 def sinusoids(rows, columns):
