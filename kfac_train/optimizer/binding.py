@@ -228,7 +228,7 @@ class Binding:
             self.sizes.write(plan, groups, modes, states, number)
             inputs = Inputs(gradients, self.sizes.controls(groups, modes, number), *scaler)
             refresh = self._start_refresh(plan, groups, states, number) if is_refresh else None
-            is_sound, _, norm, _ = self._run(plan, flats, modes, inputs, refresh)
+            is_sound, _, norm, *_ = self._run(plan, flats, modes, inputs, refresh)
             if refresh and number <= EARLY_REFRESHES[-1]:
                 shrink_moments(flats, shrink_first_outliers(flats[plan.first_round], norm))
             if refresh:

@@ -2,7 +2,6 @@
 
 from torch import Tensor
 
-from kfac_train.optimizer.overfitting import HARMLESS_EPOCHS, cooling
 from kfac_train.optimizer.scales import Scales
 from kfac_train.optimizer.step_size import (
     Fraction,
@@ -10,7 +9,6 @@ from kfac_train.optimizer.step_size import (
     StepSize,
     fraction_of,
     gain_of,
-    lifts_of,
     overconfidence_of,
     repeat_decays,
 )
@@ -45,14 +43,12 @@ def explain(step_size: StepSize, table: Tensor, run_length: float, names: list[s
     fraction = fraction_of(scales, start, run_length)
     lines = [_of_start(start, names), *_of_fraction(fraction, names)]
     gain = gain_of(scales, start, data)
-    if (lift := (lifts_of(scales, start, data, fraction, gain) * scales.is_head).amax()) > 1.2:
-        lines.append(f"The run has many targets, so the head steps {lift:.1f} times as far.")
     if count := int((scales.is_scale_free * (1 - start.layers) * ~start.is_lookup > 0.5).sum()):
         lines.append(f"A norm cancels the scale of {count} of the matrices, so they step further.")
     if scales.shortfall() > 0:
         lines.append("Successive gradients agree, so the step is lengthened.")
     is_decayed = repeat_decays(scales, start, data).amax() > 0.1
-    if data.epochs <= HARMLESS_EPOCHS and not is_decayed:
+    if data.epochs < 1.5 and not is_decayed:
         return [*lines, "Too few examples have come again to show that the data repeats."]
     lines.append(f"The data repeats, about {data.epochs:.0f} times in {run_length:,} steps.")
     fresh = data._replace(repeats=0 * data.repeats)
@@ -64,6 +60,6 @@ def explain(step_size: StepSize, table: Tensor, run_length: float, names: list[s
         lines.append("The model could learn it by heart, so the automatic decay is raised.")
         if overconfidence_of(scales, start) > 1:
             lines.append("That holds back an output that is more certain than the data warrants.")
-    if (start.output * scales.is_head * cooling(scales, data)).amax() > 0.1:
-        lines.append("The pretrained head decays unless it is tied, so that logits stay narrow.")
+    if step_size.cooling(scales, start, data).amax() > 0.1:
+        lines.append("The pretrained head decays, so that its logits stay narrow.")
     return lines

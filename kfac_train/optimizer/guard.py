@@ -58,6 +58,8 @@ class Screening(NamedTuple):
     norm: Tensor
     # The share of their step that matrices take.
     pace: Tensor
+    # In a sharded model, each parameter's radial slope, which is summed with the norm.
+    slopes: Tensor | None
 
 
 def _norms(plan: "Plan", gradients: Sequence[Tensor | None], dtype: torch.dtype | None) -> Tensor:
@@ -68,6 +70,19 @@ def _norms(plan: "Plan", gradients: Sequence[Tensor | None], dtype: torch.dtype 
             wide = dtype or (torch.float32 if own[0].itemsize == 2 else None)
             norms.append(torch.stack(torch._foreach_norm(own, 2, dtype=wide)).to(device))
     return torch.cat(norms) if len(norms) > 1 else norms[0]
+
+
+def _summed_over_shards(
+    plan: "Plan", gradients: Sequence[Tensor | None], norms: Tensor, slopes: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """The whole gradient's norm and the whole slopes, by one collective."""
+    assert plan.shards
+    stepped = [p for p, own in zip(plan.parameters, gradients) if own is not None]
+    sums = norms.square().dot(plan.shards.shares_of(stepped, norms)).view(1)
+    if slopes is not None:
+        sums = torch.cat([sums, slopes * plan.shards.shares_of(plan.parameters, norms)])
+    sums = plan.shards.sum_numbers(sums)
+    return sums[0].sqrt(), None if slopes is None else sums[1:]
 
 
 def _pace(norms: Tensor, norm: Tensor, is_sound: Tensor, weight: Tensor) -> Tensor:
@@ -89,8 +104,12 @@ def screen(
     state: Tensors,
     loss_scale: Tensor | None,
     found_inf: Tensor | None,
+    slopes: Tensor | None,
 ) -> Screening:
-    """Decide whether to skip the step and how far to clip it, and keep count in `state`."""
+    """Decide whether to skip the step and how far to clip it, and keep count in `state`.
+
+    `slopes` are this rank's terms of those of a sharded model.
+    """
     largest, counts, layout = state[NORMS][LARGEST], state[SKIPS], plan.layout
     # Squares of a finite gradient may overflow in float32. A CPU is slow in float64, but can look.
     is_on_host, wide = batching.is_on_host(largest), widest_dtype(layout.device)
@@ -99,15 +118,15 @@ def screen(
     if is_on_host and not 1e-15 < norm.item() < math.inf:
         norm = torch.linalg.vector_norm(norms := _norms(plan, gradients, wide))
     if plan.shards:  # Ranks hold different shards, so they must all-reduce the norm.
-        stepped = [p for p, own in zip(plan.parameters, gradients) if own is not None]
-        norm = plan.shards.norm_of(norms.to(wide), stepped)
+        norm, slopes = _summed_over_shards(plan, gradients, norms.to(wide), slopes)
 
     norm, in_a_row = norm.to(largest.device), counts[IN_A_ROW:DRIFTS]
     is_alone = loss_scale is None and found_inf is None and not plan.replicas
     if is_on_host and is_alone and 0 < norm.item() <= largest.item():
         in_a_row.zero_()  # A CPU can see that the batch is ordinary, which saves the rest.
         one, norm = torch.ones_like(largest), norm.to(largest.dtype)
-        return Screening(one, None, norm, _pace(state[NORMS], norm, one, one * FRESH_NORM))
+        pace = _pace(state[NORMS], norm, one, one * FRESH_NORM)
+        return Screening(one, None, norm, pace, slopes)
 
     is_sound = torch.lt(norm, math.inf, out=torch.empty_like(largest))
     if found_inf is not None:
@@ -123,8 +142,8 @@ def screen(
     counts[slice(SCALERS_IN_A_ROW) if found_inf is None else SCALERS_IN_A_ROW].add_(skip)
     in_a_row.mul_(skip)
 
-    is_first = largest == 0
-    limit = largest.mul(MAX_OUTLIER).masked_fill_(is_first, math.inf).clamp_(*NORM_LIMITS)
+    is_first = torch.eq(largest, 0, out=torch.empty_like(largest))
+    limit = largest.add(is_first, alpha=NORM_LIMITS[1]).mul_(MAX_OUTLIER).clamp_(*NORM_LIMITS)
     unscaled = norm if loss_scale is None else norm / loss_scale.to(norm).view(())
     clipped = unscaled.fmin(limit)
     counted = torch.mul(clipped, is_sound, out=torch.empty_like(largest))
@@ -134,8 +153,9 @@ def screen(
     factor = kept.clamp_min(1 / MAX_OUTLIER).mul_(kept)
     factor = factor if loss_scale is None else factor.div_(loss_scale.to(norm).view(()))
     is_needed = not is_on_host or factor.item() != 1
-    pace = _pace(state[NORMS], noted, is_sound, is_sound.where(is_first, is_sound * FRESH_NORM))
-    return Screening(is_sound, factor if is_needed else None, clipped, pace)
+    pace = _pace(state[NORMS], noted, is_sound, is_first.lerp_(is_sound, FRESH_NORM))
+    slopes = None if slopes is None else slopes.mul(factor.to(slopes.device)).nan_to_num_(0, 0, 0)
+    return Screening(is_sound, factor if is_needed else None, clipped, pace, slopes)
 
 
 def shrink_first_outliers(state: Tensors, norm: Tensor) -> Tensor:

@@ -71,11 +71,10 @@ class Job(Ranks):
                 holders[region_at(*key[1:], mesh_shape, place)].append(rank)
         return self._holders[key]
 
-    def norm_of(self, norms: Tensor, parameters: Sequence[Tensor]) -> Tensor:
-        """From this rank's norms of their shards. Each entry counts once, however many hold it."""
+    def shares_of(self, parameters: Sequence[Tensor], like: Tensor) -> Tensor:
+        """With these weights a sum over the ranks counts each entry once, however many hold it."""
         shares = [shard_count(parameter) / self.world_size for parameter in parameters]
-        squares = norms.square().dot(to_device(shares, norms.device, norms.dtype))
-        return self.sum_numbers(squares).sqrt_()
+        return to_device(shares, like.device, like.dtype)
 
     def gathered(self, values: Tensor) -> Tensor:
         """Each rank's, stacked."""

@@ -27,6 +27,7 @@ from kfac_train.optimizer.matrices import (
     MatrixWeight,
     Piece,
 )
+from kfac_train.optimizer.radial import GROWTH, SLOPES
 from kfac_train.optimizer.scales import SCALES, from_version_3
 from kfac_train.optimizer.state import MOMENTUM, SQUARES, VERSION, StateMisfit, fitted, rung_in
 from kfac_train.optimizer.tensors import Tensors, whole, working_dtype
@@ -185,7 +186,7 @@ def labelled(state_dict: dict[str, Any]) -> dict[str, Any]:
 
     def label(own: dict[str, Any]) -> dict[str, Any]:
         # A weight outside the model took AdamW's step then, as one with few samples did.
-        newer = ("version", FACTORS, NEURONS, SINGULAR_VECTORS, "moments", SKIPS)
+        newer = ("version", FACTORS, NEURONS, SINGULAR_VECTORS, "moments", SKIPS, SLOPES, GROWTH)
         own = {key: value for key, value in own.items() if not str(key).startswith(newer)}
         return own | {"few_rows": True} if SQUARES in own else own
 

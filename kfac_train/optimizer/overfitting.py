@@ -10,8 +10,9 @@ from torch import Tensor
 
 from kfac_train.optimizer.scales import PERSISTENT, Scales
 
-# Repeats count from this many epochs on, where a weight has fewer distinct targets than the second.
-HARMLESS_EPOCHS, SCARCE_TARGETS = 2.0, 0.5
+# This many epochs after the first make one repeat, where a weight has fewer distinct targets than
+# the second number.
+EPOCHS_PER_REPEAT, SCARCE_TARGETS = 2.0, 0.5
 # The decay's multiple of a matrix's fraction is this times the root of the repeats, and at most 1.
 # A head of logits takes the second number times as much, since behind a norm only it limits them.
 REPEAT_DECAY, HEAD_DECAY = 0.4, 2.0
@@ -44,7 +45,7 @@ class LeftOut(NamedTuple):
 
 def repeats_of(epochs: Tensor, targets_per_weight: Tensor) -> Tensor:
     plenty = (targets_per_weight / epochs / SCARCE_TARGETS).square()
-    return (epochs / HARMLESS_EPOCHS - 1).clamp_min(0) / (1 + plenty)
+    return (epochs - 1) / EPOCHS_PER_REPEAT / (1 + plenty)
 
 
 def overconfidence(scales: Scales, is_lookup: Tensor) -> Tensor:
@@ -56,13 +57,15 @@ def overconfidence(scales: Scales, is_lookup: Tensor) -> Tensor:
     """
     capacity = (scales.capacity * (MATRIX_SHARE + (TABLE_SHARE - MATRIX_SHARE) * is_lookup)).sum()
     share = scales.data_share.clamp_max(MAX_DATA_SHARE)
-    ratio = capacity * share / (scales.targets * scales.margin**1.5)
+    # A margin within a batch's noise of zero proves no overconfidence.
+    squared_margin = scales.margin.square() + 1 / scales.targets
+    ratio = capacity * share / (scales.targets * squared_margin**0.75)
     return ratio.where((ratio > 0) & ratio.isfinite(), 1) ** scales.is_likelihood()
 
 
 def scarcity(repeats: Tensor) -> Tensor:
     """From 0 to 1."""
-    return repeats / (HARMLESS_EPOCHS + repeats)
+    return repeats / (EPOCHS_PER_REPEAT + repeats)
 
 
 def left_out(scales: Scales, data: Data, overconfidence: Tensor) -> LeftOut:
@@ -102,7 +105,5 @@ def decay_multiple(scales: Scales, data: Data, spread: Tensor, overconfidence: T
     agreement = scales.persistence.sort().values[(len(scales.persistence) - 1) // 4]
     of_values = error.clamp_max(MAX_RESTRAINT) * scarcity(data.repeats) / spread.square()
     of_values = of_values * (1 - agreement / PERSISTENT).clamp(0, 1)
-    # Overconfidence shows that even the first repeats are not harmless.
-    early = ((data.epochs - 1) / HARMLESS_EPOCHS).clamp_max(1) * (overconfidence - 1).clamp(0, 1)
-    strength = (REPEAT_DECAY * data.repeats.maximum(early).sqrt()).clamp_max(1)
+    strength = (REPEAT_DECAY * data.repeats.sqrt()).clamp_max(1)
     return strength * of_values.lerp(of_logits, scales.is_likelihood())

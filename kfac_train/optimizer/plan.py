@@ -176,8 +176,8 @@ class Share:
         self.evening = self.zero.new_full((self.sizes[NEURONS],), NEURON_FLOOR**2)
         widths = [math.sqrt(math.prod(rule.shape) / rule.neurons) for rule in rules]
         self.root_widths = to_device(widths, self.device, dtype)
-        # Each matrix's step length, as the norm of one neuron's step. `Sizes` writes it.
-        self.neuron_lengths = torch.zeros_like(self.root_widths)
+        # The norm of each neuron's step. `Sizes` writes it.
+        self.neuron_lengths = torch.zeros_like(self.evening)
         for bucket in self.buckets:
             none = self.root_widths.new_zeros(bucket.count, 1, 1, dtype=product_dtype)
             bucket.softening = bucket.rule.softening(none, none)
@@ -208,10 +208,11 @@ class Round:
         # This rank's shards.
         self.packing = Packing([dense_like(plain(weight.data)) for weight in weights])
         self.is_plain = all(plain(data := weight.data) is data for weight in weights)
-        # Each weight's step length, and its decay in a step, at the peak. `Sizes` writes them.
-        self.lengths, self.decays = torch.zeros(
-            2, len(weights), dtype=self.dtype, device=self.device
-        ).unbind()
+        # Each weight's step length, decay and radial rate, at the peak. `Sizes` writes them.
+        self.lengths = torch.zeros(len(weights), dtype=self.dtype, device=self.device)
+        self.decay_table = self.lengths.new_zeros(2, len(weights))
+        self.decays, self.radial_rates = self.decay_table.unbind()
+        self.zero = self.lengths.new_zeros(())
         self.span = slice(0)  # Among the plan's parameters.
         if not shares:
             is_uneven = len(set(self.packing.sizes)) > 1
@@ -228,6 +229,11 @@ class Round:
         # Adjacent weights of one size: how many there are, and how many entries they have.
         runs = [list(run) for _, run in itertools.groupby(self.packing.sizes)]
         self.run_lengths, self.run_sizes = list(map(len, runs)), list(map(sum, runs))
+
+    def runs(self, flat: Tensor) -> list[Tensor]:
+        """Views that have a row for each weight."""
+        runs = zip(flat.split_with_sizes(self.run_sizes), self.run_lengths, self.run_sizes)
+        return [run.view(count, size // count) for run, count, size in runs]
 
     def whole_factors(self, flat: Tensor) -> Tensor:
         """Those of this rank's share."""
@@ -337,6 +343,8 @@ class Plan:
             else:
                 rounds = owners_in_rounds(matrices, loads, round_limit(device, distributor.size))
             for owned in rounds:
+                # Neighbours of one size share the operations of their decay.
+                owned = [sorted(own, key=lambda m: -m.dense.numel()) for own in owned]
                 members = list(dict.fromkeys(matrix.weight for own in owned for matrix in own))
                 shares = [Share(own, device) for own in owned]
                 self.rounds.append(Round(layout, members, shares, distributor))

@@ -12,7 +12,7 @@ from kfac_train.curvature.capture.statistics import Statistics
 from kfac_train.curvature.layers.layer import Layer
 from kfac_train.curvature.ranks import Ranks
 from kfac_train.curvature.stacks import stacked_sums
-from kfac_train.optimizer import repeats, scales
+from kfac_train.optimizer import radial, repeats, scales
 from kfac_train.optimizer.attachment import Attachment
 from kfac_train.optimizer.factors import DAMPING, DiagonalFactor
 from kfac_train.optimizer.matrices import FACTORS, NEURONS, SLOT_HEADER
@@ -194,9 +194,16 @@ class Refresh:
             if self._needs_sizes:
                 sizes = scales.spectral_sizes(matrices, squares)
             of_hooks = traces.sqrt() * self._batches**0.5
-            norms = (scales.mean_squares(gradient) * gradient[0].numel()).sqrt()
+            gradients_rms = scales.mean_squares(gradient).sqrt()
             self._found[bucket] = scales.Measured(
-                traces, of_hooks, norms, persistence, is_scale_free.to(blank), squares, sizes
+                movement=traces,
+                root_trace=of_hooks,
+                gradients_root_trace=gradients_rms * gradient[0].numel() ** 0.5,
+                persistence=persistence,
+                is_scale_free=is_scale_free.to(blank),
+                mean_square=squares,
+                radial_share=scales.radial_shares(matrices, gradient, gradients_rms * squares**0.5),
+                spectral_size=sizes,
             )
         if FACTORS not in state:
             return ()
@@ -297,7 +304,11 @@ class Refresh:
         kept.copy_(sketch.to(kept.device).where(is_sound.to(kept.device) > 0, kept))
         columns, share = scales.Measured(*measured.unbind(1)), repeats.share_of_data(sketch)
         scale = 1.0 if loss_scale is None else loss_scale.to(old).view(())
-        table = scales.updated(old, columns, batch, is_absent, share, scale, self._number)
+        growth = old.new_zeros(len(old))
+        for round, state in zip(plan.rounds, flats):
+            if round.shares:
+                growth[round.positions] = state[radial.GROWTH].to(old)
+        table = scales.updated(old, columns, growth, batch, is_absent, share, scale, self._number)
         table = table.where(is_sound.to(old.device) > 0, old)
         for round, state in zip(plan.rounds, flats):
             if round.shares:

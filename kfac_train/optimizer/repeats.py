@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 # The first parameter's state keeps the sketch.
-SKETCH, SKETCH_SIZE = "examples_seen", 128
+SKETCH, SKETCH_SIZE = "examples_seen", 512
 
 
 def merged(*parts: Tensor) -> Tensor:

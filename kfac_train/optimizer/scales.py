@@ -42,7 +42,7 @@ CHANCE_MARGIN = 1.5
 SCALE_TEST_STEP, RADIAL_SHARE = 20, 1e-3
 # With fewer neurons than this, a matrix could pass that test by chance.
 MIN_TESTED_NEURONS = 4
-# A batch cannot tell a smaller margin from none.
+# However large the batch, the margin wavers by this much from step to step.
 MIN_MARGIN = 0.02
 
 
@@ -64,6 +64,10 @@ class Scales(NamedTuple):
     # The weight's root mean square times tr(F^½), with F the Fisher matrix over Σ g² at the output.
     # It measures how much of the data the weight could learn by heart.
     capacity: Tensor
+    # The square of the gradient's part along the weight, over that along a random direction.
+    radial_share: Tensor
+    # The e-folds that radial steps had added at the last refresh.
+    growth: Tensor
     # The rest are the same for all weights, and `of_model` makes each a single number.
     output_variance: Tensor
     # How many of the output's values the loss reaches in a step.
@@ -77,7 +81,7 @@ class Scales(NamedTuple):
     data_share: Tensor
     # The running share of the output's variance that has behaved as that of logits does.
     logit_share: Tensor
-    # The running share of the gradient that has behaved as a likelihood's, and the margin there.
+    # The running share of the gradient that has lowered no targets, and the margin there.
     likelihood_share: Tensor
     margin: Tensor
 
@@ -96,9 +100,12 @@ class Scales(NamedTuple):
         """From 0 to 1. A regression on few inputs may pass for logits in a batch or two."""
         return (4 * self.logit_share - 2).clamp(0, 1)
 
+    def follows_targets(self) -> Tensor:
+        """From 0 to 1. A preference or a reward lowers some targets, but not in every batch."""
+        return (4 * self.likelihood_share - 2).clamp(0, 1)
+
     def is_likelihood(self) -> Tensor:
-        """From 0 to 1. A preference or a reward may pass for one in a batch or two."""
-        return self.are_logits() * (4 * self.likelihood_share - 2).clamp(0, 1)
+        return self.are_logits() * self.follows_targets()
 
     def fitted_error(self) -> Tensor:
         """An offset of the targets may be most of a regression's first error, so it needs more."""
@@ -163,6 +170,7 @@ class Measured(NamedTuple):
     persistence: Tensor
     is_scale_free: Tensor
     mean_square: Tensor
+    radial_share: Tensor
     # It is zero where `may_lack_sizes` has said that it is not needed.
     spectral_size: Tensor
 
@@ -228,6 +236,12 @@ def are_scale_free(weights: Tensor, gradient: Tensor, neuron_axis: int) -> Tenso
     return radial < RADIAL_SHARE * by_chance
 
 
+def radial_shares(weights: Tensor, gradient: Tensor, norms: Tensor) -> Tensor:
+    """`norms` has the products of the two's root mean squares."""
+    slopes = torch.linalg.vecdot(weights, gradient).to(norms.dtype).sum(1)
+    return (slopes / norms).square().nan_to_num(0, 0) / weights[0].numel()
+
+
 def persistence_of(look_ahead: Tensor, gradient: Tensor, beta: float, step: int) -> Tensor:
     """Nesterov's look-ahead is (1 − β²) times the gradient, and β² times the earlier momentum."""
     if step < FIRST_STEPS:
@@ -276,6 +290,7 @@ def _with_weights(before: Scales, measured: Measured, batch: Batch) -> Scales:
         is_head=batch.is_head,
         is_scale_free=measured.is_scale_free.maximum(before.is_scale_free),
         capacity=_averaged(before.capacity, _capacities(measured, batch.output.energy)),
+        radial_share=_averaged(before.radial_share, measured.radial_share),
     )
 
 
@@ -308,6 +323,7 @@ def _with_output(before: Scales, batch: Batch, loss_scale: Tensor | float, step:
 def updated(
     old: Tensor,
     measured: Measured,
+    growth: Tensor,
     batch: Batch,
     is_absent: Tensor,
     example_share: Tensor,
@@ -319,7 +335,7 @@ def updated(
     `is_absent` is true for each weight that had no gradient. `example_share` is one example's share
     of the data set, and `loss_scale` is a `GradScaler`'s.
     """
-    before = Scales.of_model(old)
+    before = Scales.of_model(old)._replace(growth=growth)
     own = torch.stack(_with_weights(before, measured, batch)[:OWN_COUNT], 1)
     own = own.where(own.isfinite().all(1, keepdim=True) & ~is_absent[:, None], old[:, :OWN_COUNT])
     new = _with_output(Scales(*own.unbind(1), *before[OWN_COUNT:]), batch, loss_scale, step)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kfac_train.curvature.batching import to_device
 from kfac_train.curvature.ranks import Ranks
-from kfac_train.optimizer import schedule
+from kfac_train.optimizer import radial, schedule
 from kfac_train.optimizer.attachment import Groups, OptimizerSettings
 from kfac_train.optimizer.explanation import explain
 from kfac_train.optimizer.layout import Layout
@@ -81,8 +81,8 @@ class WholeModel:
         self.table = self.ranks.sum_numbers(blank.index_copy_(0, self._own, table.to(blank)))
 
     def automatic(self, run_length: float) -> PeakStep:
-        lengths, decays, vectors = self.layout.step_size.automatic(self.table, run_length)
-        return PeakStep(lengths[self._own], decays[self._own], vectors.median())
+        lengths, decays, rates, vectors = self.layout.step_size.automatic(self.table, run_length)
+        return PeakStep(lengths[self._own], decays[self._own], rates[self._own], vectors.median())
 
 
 class Sizes:
@@ -120,8 +120,8 @@ class Sizes:
     def _last_refresh_before(self, number: int) -> int:
         return schedule.last_refresh(max(0, number - 1), self.settings.update_freq)
 
-    def _lengths(self, groups: Groups, states: States, number: int) -> tuple[Tensor, Tensor]:
-        """Each parameter's length and decay, for a rate of 1, in the order of `Layout.position`."""
+    def _lengths(self, groups: Groups, states: States, number: int) -> tuple[Tensor, ...]:
+        """Each parameter's length, decay and radial rate, for a rate of 1, by `Layout.position`."""
         layout, settings = self._layout, self.settings
         number = self._last_refresh_before(number)
         run_length = schedule.run_length(number, settings.total_steps)
@@ -136,7 +136,7 @@ class Sizes:
                 "by their effect on the whole model's output. Name a rate, as for AdamW."
             )
         vectors = peak.vector_lengths.to(peak.lengths).expand(len(layout.vectors))
-        lengths, decays = (torch.cat([own, vectors]) for own in peak[:2])
+        lengths, decays, radial_rates = (torch.cat([own, vectors]) for own in peak[:3])
 
         def of_groups(is_chosen: Sequence[bool]) -> Tensor:
             values = [is_chosen[layout.group_of[parameter]] for parameter in layout.position]
@@ -150,7 +150,7 @@ class Sizes:
             named[:matrices] = self._named_length(groups, peak.lengths, number)
             is_named = of_groups([mode.is_named for mode in modes])
             lengths, decays = named.where(is_named, lengths), decays.masked_fill(is_named, 1)
-        return lengths, decays
+        return lengths, decays, radial.within_period(radial_rates, settings.update_freq)
 
     def _named_length(self, groups: Groups, automatic: Tensor, number: int) -> Tensor:
         """AdamW's length is too short for these directions, so it is lengthened, within limits.
@@ -180,14 +180,15 @@ class Sizes:
         if key == self.written_for:
             return
         self.written_for = key
-        lengths, decays = self._lengths(groups, states, number)
+        lengths, decays, radial_rates = self._lengths(groups, states, number)
         for round in plan.rounds:
             round.lengths.copy_(lengths[round.positions])
             round.decays.copy_(decays[round.positions])
+            round.radial_rates.copy_(radial_rates[round.positions])
             if round.shares:
                 share = round.own
-                own = lengths[share.positions].to(share.device)
-                torch.mul(own, share.root_widths, out=share.neuron_lengths)
+                own = lengths[share.positions].to(share.device) * share.root_widths
+                share.neuron_lengths.copy_(own[share.matrix_of_neuron])
 
     def left_out(self, table: Tensor, number: int) -> LeftOut:
         layout, run_length = self._layout, schedule.run_length(number, self.settings.total_steps)

@@ -12,6 +12,7 @@ from kfac_train.optimizer.guard import NORM_COUNT, NORMS, SKIP_COUNTS, SKIPS
 from kfac_train.optimizer.ladder import Rung
 from kfac_train.optimizer.layout import Layout
 from kfac_train.optimizer.matrices import MatrixWeight
+from kfac_train.optimizer.radial import GROWTH, SLOPES
 from kfac_train.optimizer.repeats import SKETCH, SKETCH_SIZE
 from kfac_train.optimizer.scales import SCALE_COUNT, SCALES
 from kfac_train.optimizer.tensors import as_sharded, working_dtype
@@ -44,6 +45,7 @@ def entries_of(parameter: Tensor, matrix: MatrixWeight | None, is_first: bool) -
         momentum = torch.bfloat16 if parameter.dtype == torch.bfloat16 else dtype
         entries = {MOMENTUM: Entry(shape, momentum, "parameter")}
         entries[SCALES] = Entry(torch.Size([SCALE_COUNT]), dtype)
+        entries[SLOPES] = entries[GROWTH] = Entry(torch.Size(), dtype)
         for piece in matrix.pieces:
             for name, own in piece.shapes().items():
                 entries[name + piece.suffix] = Entry(torch.Size(own), dtype, "rows")

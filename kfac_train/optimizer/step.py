@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from kfac_train.optimizer import rules
+from kfac_train.optimizer import radial, rules
 from kfac_train.optimizer.guard import Screening, screen
 from kfac_train.optimizer.matrices import FACTORS, NEURONS, SINGULAR_VECTORS
 from kfac_train.optimizer.plan import Bucket, Plan, Round, Share
@@ -27,6 +27,8 @@ MAX_VECTOR_DIRECTION = 4.0
 # A round's momentum is scaled to this norm. The rules take its fourth power, which float32 then
 # holds for matrices from the whole of it down to 1e-15 of it.
 WORKING_NORM = 1e6
+# A matrix whose neurons' squared norms are below this on average is idle.
+IDLE = 1e-25
 # A 16-bit weight w stands for w · (1 + rounding_error · UNIT), which is as fine as float32. Without
 # that, a step below a 256th of a bfloat16 weight would round away.
 UNIT = 2.0**-22
@@ -77,7 +79,10 @@ def take_step(
 ) -> Screening:
     """`states` has each round's buffers, and `modes` has each group's."""
     gradients, controls, loss_scale, found_inf = inputs
-    screening = screen(plan, gradients, states[plan.first_round], loss_scale, found_inf)
+    slopes = None
+    if plan.shards and any(mode.decay == AUTOMATIC_DECAY for mode in modes):
+        slopes = _slopes_of_shards(plan, gradients)
+    screening = screen(plan, gradients, states[plan.first_round], loss_scale, found_inf, slopes)
     all_rates = controls[:, RATES] * screening.is_sound
     for round, state in zip(plan.rounds, states):
         given, mode = gradients[round.span], modes[round.group]
@@ -110,12 +115,11 @@ def _step_round(
     screening: Screening,
     watchers: Sequence[Watcher],
 ) -> None:
-    """The only code that writes weights. Each buffer is dropped as soon as it has served."""
+    """Each buffer is dropped as soon as it has served."""
     gradient = round.packing.flatten(gradients).to(state[MOMENTUM].dtype)
     if screening.factor is not None:
         gradient = gradient.mul(screening.factor.to(round.device)).nan_to_num_(0, 0, 0)
     momentum = state[MOMENTUM].lerp_(gradient, rates.fresh)
-    state[COUNT].add_(screening.is_sound.to(round.device))
 
     exact, views = weights, round.packing.views
     if ROUNDING_ERROR in state:  # The round is then stepped as one weight in float32.
@@ -127,9 +131,7 @@ def _step_round(
     if round.shares:
         lines = _live_lines(round, _are_live(gradient)) if round.is_alone else None
         if mode.decay == AUTOMATIC_DECAY:
-            decays = views(_decays(round, _are_live(momentum), rates.decay))
-            torch._foreach_addcmul_(exact, exact, decays, value=-1)
-            del decays
+            _decay(round, state, exact, gradient, rates.decay, screening)
         flats = {} if round.is_alone and not watchers else {GRADIENT: gradient}
         reused = gradient if len(gradients) > 1 and not flats else None  # It is our own copy.
         flats[STEP] = torch.lerp(momentum, gradient, rates.fresh, out=reused)  # Nesterov's.
@@ -144,6 +146,7 @@ def _step_round(
         steps = _adam_steps(round, state, adam.to(round.device, round.dtype), norm, rates.rate)
 
     torch._foreach_sub_(exact, views(steps))
+    state[COUNT].add_(screening.is_sound.to(round.device))
     if ROUNDING_ERROR in state:
         _round_to_16_bits(round, weights, exact[0], state[ROUNDING_ERROR], screening.is_sound)
 
@@ -155,7 +158,7 @@ def _whole(flat: Tensor) -> list[Tensor]:
 def shrink_moments(states: Sequence[Tensors], factor: Tensor) -> None:
     """Make them what they would be if all gradients so far had been multiplied by the factor."""
     for state in states:
-        for kind in (MOMENTUM, SQUARES, SQUARES):
+        for kind in (MOMENTUM, SQUARES, SQUARES, radial.SLOPES):
             if kind in state:
                 state[kind].mul_(factor.to(state[kind].device))
 
@@ -167,7 +170,7 @@ def _tensors_of(
     kinds = [kind for kind in (MOMENTUM, SQUARES, ROUNDING_ERROR) if kind in state]
     lists: list[Any] = [
         weights,
-        state[COUNT],
+        *(state[kind] for kind in (COUNT, radial.SLOPES, radial.GROWTH) if kind in state),
         *(state[kind].split(round.packing.sizes) for kind in kinds),
     ]
     return [tensors[index] for tensors in lists for index in indices]
@@ -177,17 +180,57 @@ def _are_live(values: Tensor) -> Tensor:
     return torch.ne(values, 0, out=torch.empty_like(values))
 
 
-def _decays(round: Round, is_live: Tensor, decay: Tensor) -> Tensor:
-    """What has never had a gradient, such as an unseen token's row, could not make up for decay.
+def _decay(
+    round: Round,
+    state: Tensors,
+    weights: list[Tensor],
+    gradient: Tensor,
+    rate: Tensor,
+    screening: Screening,
+) -> None:
+    """The automatic decay, with the radial step.
 
-    A rare token's row does decay between its occurrences, or it would keep what it has memorised.
+    What has never had a gradient, such as an unseen token's row, could not make up for decay. A
+    rare token's row does decay between its occurrences, or it would keep what it has memorised.
     """
-    decays = is_live.to(round.dtype)
-    by_run = round.decays.mul(decay)[:, None].split_with_sizes(round.run_lengths)
-    runs = decays.split_with_sizes(round.run_sizes)
-    for run, of_run, count, size in zip(runs, by_run, round.run_lengths, round.run_sizes):
-        run.view(count, size // count).mul_(of_run)
-    return decays
+    live = _are_live(state[MOMENTUM]).to(round.dtype)
+    parts = _whole(live) if ROUNDING_ERROR in state else round.packing.views(live)
+    torch._foreach_mul_(parts, weights)
+    if screening.slopes is None:
+        slopes = _slopes(round, gradient, live)
+    else:
+        slopes = screening.slopes[round.span].to(live)
+    decays, radial_rates = round.decay_table.mul(rate).unbind()
+    norms, is_sound = state[radial.SLOPES], screening.is_sound.to(round.device)
+    norms.addcmul_(norms, is_sound, value=-radial.FADING).hypot_(slopes)
+    ratios = slopes.atan2(norms)  # It is about their ratio, and is 0 where both are.
+    state[radial.GROWTH].addcmul_(ratios, radial_rates, value=-1)
+    decays.addcmul_(ratios, radial_rates)
+    for run, own in zip(round.runs(live), decays[:, None].split_with_sizes(round.run_lengths)):
+        run.mul_(own)
+    torch._foreach_sub_(weights, parts)
+
+
+def _slopes(round: Round, gradient: Tensor, weights: Tensor) -> Tensor:
+    """⟨gradient, weights⟩ for each weight, from flat buffers."""
+    slopes = weights.new_empty(len(round.weights))
+    outs = slopes.view(-1, 1, 1).split_with_sizes(round.run_lengths)
+    for left, right, out in zip(round.runs(gradient.to(weights.dtype)), round.runs(weights), outs):
+        torch.bmm(left[:, None], right[:, None].mT, out=out)
+    return slopes
+
+
+def _slopes_of_shards(plan: Plan, gradients: Sequence[Tensor | None]) -> Tensor:
+    """This rank's terms of each parameter's slope. They are zero for vectors."""
+    slopes = torch.zeros(len(gradients), dtype=plan.layout.dtype, device=plan.layout.device)
+    for round in plan.rounds:
+        if round.shares:
+            weights = [plain(weight.data) for weight in round.weights]
+            pairs = zip(gradients[round.span], weights)
+            given = [torch.zeros_like(weight) if own is None else own for own, weight in pairs]
+            flat = round.packing.flatten(weights).to(round.dtype)
+            slopes[round.span] = _slopes(round, round.packing.flatten(given), flat)
+    return slopes
 
 
 def _live_lines(round: Round, is_live: Tensor) -> list[tuple[Tensor, Tensor | None]]:
@@ -212,8 +255,9 @@ def _adam_steps(
 ) -> Tensor:
     """With an automatic rate, `eps` is in units of the gradient's norm, so no scale matters."""
     eps, eps_for_norm, log_betas = controls[0], controls[1], controls[2:, None]
-    table = round.lengths.new_empty(3, len(round.weights))  # Two bias corrections, and a length.
-    torch.mul(log_betas, state[COUNT], out=table[:2]).expm1_().neg_().clamp_min_(1e-10)
+    table = round.lengths.new_empty(3, len(round.weights))
+    # The two bias corrections of this step, negated, and a length.
+    torch.addcmul(log_betas, log_betas, state[COUNT], out=table[:2]).expm1_()
     torch.mul(round.lengths, rate, out=table[2])
     momentum, squares = state[MOMENTUM], state[SQUARES]
     if round.segments:
@@ -223,8 +267,8 @@ def _adam_steps(
         shape = len(round.weights), round.packing.sizes[0]
         momentum, squares = momentum.view(shape), squares.view(shape)
     eps = eps if gradient_norm is None else eps.addcmul(eps_for_norm, gradient_norm)
-    roots = squares.div(second).sqrt_().add_(eps)
-    directions = torch.div(momentum, roots.mul_(first), out=roots)
+    roots = round.zero.addcdiv(squares, second, value=-1).sqrt_().add_(eps)
+    directions = torch.addcdiv(round.zero, momentum, roots.mul_(first), value=-1, out=roots)
     if gradient_norm is not None:
         directions = directions.clamp_(-MAX_VECTOR_DIRECTION, MAX_VECTOR_DIRECTION)
     return directions.mul_(lengths).view(-1)
@@ -262,8 +306,9 @@ def _matrix_steps(
             # Faint cosines are added, which give a state of zeros something to iterate from.
             vectors = torch.cat(share.first_vectors).add_(wholes[SINGULAR_VECTORS])
             vectors = vectors.to(round.product_dtype)
-        found = [_direction(*own, wholes, vectors) for own in zip(share.buckets, live_across)]
-        directions, norms = zip(*found)
+        norms = wholes[STEP].new_empty(share.sizes[NEURONS])
+        pairs = zip(share.buckets, live_across)
+        directions = [_direction(*own, wholes, vectors, norms) for own in pairs]
         if vectors is not None:
             kept = wholes[SINGULAR_VECTORS]
             torch.where(rates.fresh_squares > 0, vectors, kept, out=kept)
@@ -272,8 +317,7 @@ def _matrix_steps(
             units = (scales * share.root_widths[share.matrix_of_neuron]).to(round.product_dtype)
             for bucket, x in zip(share.buckets, directions):
                 watcher.saw(bucket, x, _for_neurons(bucket, units), wholes)
-        lengths = (share.neuron_lengths * rates.rate).index_select(0, share.matrix_of_neuron)
-        scales = scales.mul_(lengths).to(round.product_dtype)
+        scales = scales.mul_(share.neuron_lengths).mul_(rates.rate).to(round.product_dtype)
         for bucket, x in zip(share.buckets, directions):
             target = bucket.view(wholes[STEP])
             if bucket.has_gaps:
@@ -288,9 +332,9 @@ def _matrix_steps(
 
 
 def _direction(
-    bucket: Bucket, live_across: Tensor | None, wholes: Tensors, vectors: Any
-) -> tuple[Tensor, Tensor]:
-    """The bucket's directions, and each neuron's norm in them.
+    bucket: Bucket, live_across: Tensor | None, wholes: Tensors, vectors: Any, norms: Tensor
+) -> Tensor:
+    """The bucket's directions. Each neuron's norm in them is written to its place in `norms`.
 
     `vectors` has the low-rank rule's singular vectors, which are brought up to date.
     """
@@ -311,15 +355,18 @@ def _direction(
     elif rule.kind != rules.EMBEDDING:
         x = rules.polar(x, rules.POLAR_ROUNDS[rule.kind], bucket.softening, roots)
     x = x if live_across is None else x.mul_(live_across)
+    norms = norms[bucket.spans[NEURONS]].view(bucket.count, -1)
     if rule.neuron_axis == 1:
-        return x, torch.linalg.vector_norm(x, dim=2).view(-1)
-    return x, x.square().sum(1).sqrt_().view(-1)  # A norm over an outer axis is slow on a CPU.
+        torch.linalg.vector_norm(x, dim=2, out=norms)
+    else:  # A norm over an outer axis is slow on a CPU.
+        torch.sqrt(x.square().sum(1), out=norms)
+    return x
 
 
 def _neuron_scales(
     share: Share,
     moments: Tensor,
-    norms: Sequence[Tensor],
+    norms: Tensor,
     live_neurons: Sequence[Tensor],
     fresh_squares: Tensor,
 ) -> Tensor:
@@ -329,15 +376,15 @@ def _neuron_scales(
     """
     means, index = share.neurons.means, share.matrix_of_neuron
     is_live = torch.cat(list(live_neurons)).to(moments.dtype)
-    squares = torch.cat(list(norms)).to(moments.dtype).square_().mul_(is_live)
-    mean = means(squares)
-    weights = mean.sign().mul_(fresh_squares).index_select(0, index)
-    squares = squares.div_(mean.add_(SMALLEST_NORM**2).index_select(0, index))
+    squares = norms.to(moments.dtype).square_().mul_(is_live)
+    mean = means(squares, start=IDLE)
+    of_matrix = mean.index_select(0, index)
+    weights = torch.gt(of_matrix, IDLE, out=torch.empty_like(squares)).mul_(fresh_squares)
     # Each step adds moments with a mean of 1, so their mean is Adam's bias correction.
-    correction = means(moments.lerp_(squares, weights), start=SMALLEST_NORM**2)
+    correction = means(moments.lerp_(squares / of_matrix, weights), start=SMALLEST_NORM**2)
     usual = moments.div(correction.index_select(0, index)).lerp_(share.one, share.evening)
-    excess = means(share.zero.addcdiv(squares, usual, value=MAX_DIRECTION**-2)).clamp_min_(1)
-    return usual.mul_(mean.mul_(excess).index_select(0, index)).rsqrt_().mul_(is_live)
+    bounded = means(share.zero.addcdiv(squares, usual, value=MAX_DIRECTION**-2)).clamp_min_(mean)
+    return usual.mul_(bounded.index_select(0, index)).rsqrt_().mul_(is_live)
 
 
 def _for_neurons(bucket: Bucket, values: Tensor) -> Tensor:

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from kfac_train.curvature.batching import to_device
-from kfac_train.optimizer import overfitting
+from kfac_train.optimizer import overfitting, radial
 from kfac_train.optimizer.overfitting import Data, LeftOut
 from kfac_train.optimizer.scales import PERSISTENT, Scales
 
 # The benchmarks key their stored runs by it. Raise it when results change by more than rounding.
-RULE_VERSION = 6
+RULE_VERSION = 7
 # No matrix's length is above this share of its reference, whatever has been measured.
 MAX_FRACTION = 0.5
 # The movement of the output and the ceiling of the fraction, in a run of the usual length.
@@ -40,20 +40,18 @@ OUTPUT_CAUTION, FROZEN_CAUTION = 4.0, 2.5
 # At steps as long as their references, the adapters that start at zero move the output this far.
 ADAPTER_MOVEMENT = 4.0
 # A run with more targets for each weight than the first number takes longer steps, by the fourth
-# root of the ratio. One with fewer takes shorter steps, down to the second.
+# root of the ratio. Targets that repeat shorten them again, down to the second.
 USUAL_TARGETS, MIN_GAIN = 1.5, 0.6
 # Vectors step at this many times the median matrix's length, and embeddings at this many ceilings.
 VECTOR_RATE, EMBEDDING_RATE = 3.0, 2.0
 # An entry of either reaches one activation, however wide the model is. So in a new model their
 # references do not fall below this.
 ENTRY_REFERENCE = 0.1
-# With many targets, the heads may step further until they take this share of the allowed movement.
-HEADS_MOVEMENT = 0.4
 # A new matrix whose scale a norm cancels steps this many times as far. Growth undoes an excess.
 SCALE_FREE_RATE = 3.0
-# A new matrix shrinks in each step by a multiple of the fraction. It is the first of these with the
-# usual targets, and at most the second. A wide matrix takes at least the first.
-DECAY, MAX_DECAY, WIDE = 0.04, 0.07, 768
+# A new matrix shrinks in each step by this multiple of the fraction. It is less where the matrix is
+# narrower than the second number and the run has more than the usual targets.
+DECAY, WIDE = 0.04, 768
 # Over a whole run at the peak, decay may take the first of these many e-folds from a weight. To
 # hold logits it may take one for each epoch, up to the second. No step takes over a sixteenth.
 FORGETTING = 10.0, 40.0
@@ -79,6 +77,7 @@ class PeakStep(NamedTuple):
     # For each matrix, the root mean square of its step, and the share by which it shrinks in one.
     lengths: Tensor
     decays: Tensor
+    radial_rates: Tensor
     # AdamW's rate for the vectors: one for all, or one for each in the order of `Layout.vectors`.
     vector_lengths: Tensor
 
@@ -107,8 +106,6 @@ class Fraction(NamedTuple):
     ceiling: Tensor
     # For each matrix, a factor of at most 1.
     cuts: Tensor
-    # How many times as far the heads could step within their share of the movement.
-    heads_room: Tensor
 
 
 def _usual_size(fan_in: int) -> float:
@@ -138,26 +135,23 @@ def fraction_of(scales: Scales, start: Start, run_length: float) -> Fraction:
     movements = (movements * cuts).masked_fill(start.is_lookup, 0)
     floor = CEILING * shortness / MAX_CUT / start.caution
     shared = (allowed / torch.linalg.vector_norm(movements)).clamp(floor, ceiling)
-    of_heads = shared * torch.linalg.vector_norm(movements * scales.is_head)
-    return Fraction(shared, floor, ceiling, cuts, HEADS_MOVEMENT * allowed / of_heads)
+    return Fraction(shared, floor, ceiling, cuts)
 
 
 def _plenty(data: Data, weight_of_repeats: Tensor | float = 1.0) -> Tensor:
     """Many targets make the gradient less noisy, but a target that comes again is no evidence."""
-    targets = data.targets_per_weight / (1 + data.repeats * weight_of_repeats)
+    targets = data.targets_per_weight.clamp_min(USUAL_TARGETS)
+    targets = targets / (1 + data.repeats * weight_of_repeats)
     return (targets / USUAL_TARGETS).pow(0.25).clamp(MIN_GAIN, MAX_GAIN)
 
 
-def lifts_of(scales: Scales, start: Start, data: Data, fraction: Fraction, gain: Tensor) -> Tensor:
+def lifts_of(scales: Scales, start: Start, data: Data, fraction: Fraction) -> Tensor:
     """How many times the shared fraction each matrix takes. A trained one takes no more."""
     # The output's movement grows with the width, but that of an embedding's step does not.
     of_lookups = EMBEDDING_RATE * fraction.ceiling / fraction.shared
     # A row that few examples reach would learn them by heart, whatever the other layers do.
     of_lookups = of_lookups / (1 + data.repeats) ** (1 / 3)
-    # The output is linear in a head, so it may step as far as any matrix can in a usual run.
-    to_longest = MAX_GAIN * CEILING / (fraction.shared * gain)
-    of_heads = fraction.heads_room.fmin(_plenty(data)).fmin(to_longest).clamp_min(1)
-    others = of_heads**scales.is_head * SCALE_FREE_RATE**scales.is_scale_free
+    others = SCALE_FREE_RATE**scales.is_scale_free
     return of_lookups.where(start.is_lookup, others) ** (1 - start.layers)
 
 
@@ -199,15 +193,16 @@ class StepSize:
         if not len(table):  # Vectors alone step as they would beside the model's usual matrix.
             ceiling = min(CEILING * _shortness(run_length), MAX_FRACTION)
             length = VECTOR_RATE * ceiling * _usual_size(self._shapes.usual_fan_in)
-            return PeakStep(self._widths, self._widths, table.new_full((), length))
+            return PeakStep(self._widths, self._widths, self._widths, table.new_full((), length))
         scales = Scales.of_model(table)
         start, data = self.start_of(scales), self.data_of(scales, run_length)
         fraction = fraction_of(scales, start, run_length)
         gain = gain_of(scales, start, data).where(scales.is_measured(), 1 / MAX_CUT / MAX_GAIN)
         shared = fraction.shared * gain
-        fractions = shared * lifts_of(scales, start, data, fraction, gain)
+        fractions = shared * lifts_of(scales, start, data, fraction)
         fractions = fractions * _unslowed(scales, start, data)
-        lengths = (fractions * fraction.cuts).clamp_max(MAX_FRACTION) * start.references
+        lengths = fractions * fraction.cuts * radial.lifts_of(scales)
+        lengths = lengths.clamp_max(MAX_FRACTION) * start.references
         fractions = fractions.clamp_max(MAX_FRACTION)
         most = (data.epochs * scales.are_logits()).clamp(*FORGETTING) / run_length
         most = most.clamp_max(1 / MAX_CUT)
@@ -215,25 +210,32 @@ class StepSize:
         # Step over decay sets the weights' size, so the step gives way where decay is at its limit.
         lengths = lengths / (of_repeats * scales.is_likelihood() / most).clamp(1, MAX_GAIN)
         decays = of_repeats.maximum(fractions * self._usual_decays(scales, start, data))
-        # A head that is tied would shrink the model's inputs with its logits.
-        is_trained_head = scales.is_head * start.output * ~self._are_embeddings
-        decays = decays + is_trained_head * overfitting.cooling(scales, data) / run_length
+        decays = decays + self.cooling(scales, start, data) / run_length
         least = start.entry_reference * _plenty(data).clamp_max(1)
         vectors = (
             VECTOR_RATE * shared.clamp_max(MAX_FRACTION) * least.fmax(start.references.median())
         )
-        return PeakStep(lengths, decays.minimum(most), vectors)
+        rates = radial.rates_of(scales, data, _shortness(run_length)) * (1 - start.model)
+        return PeakStep(lengths, decays.minimum(most), rates, vectors)
+
+    def cooling(self, scales: Scales, start: Start, data: Data) -> Tensor:
+        """Of a trained head, unless it is tied and so would shrink the model's inputs too."""
+        is_trained_head = scales.is_head * start.output * ~self._are_embeddings
+        return is_trained_head * overfitting.cooling(scales, data)
+
+    def _are_lookups(self, scales: Scales) -> Tensor:
+        return self._are_embeddings & (scales.is_head == 0)
 
     def left_out(self, table: Tensor, run_length: float) -> LeftOut:
         scales = Scales.of_model(table)
-        is_lookup = self._are_embeddings & (scales.is_head == 0)
+        is_lookup = self._are_lookups(scales)
         # A trained model's capacity is overstated, but a ratio above 1 changes nothing here.
         data = self.data_of(scales, run_length)
         return overfitting.left_out(scales, data, overfitting.overconfidence(scales, is_lookup))
 
     def start_of(self, scales: Scales) -> Start:
         is_head, usual = scales.is_head > 0, self._usual_sizes
-        is_lookup, is_zero = self._are_embeddings & ~is_head, scales.first_rms < usual / 100
+        is_lookup, is_zero = self._are_lookups(scales), scales.first_rms < usual / 100
         peaks = (scales.spectral_size / scales.first_rms).clamp(1, MAX_PEAK).masked_fill(is_zero, 1)
         # Embeddings do not vote, as a new model may well be given trained ones.
         peak = peaks.masked_fill(is_lookup, torch.nan).nanmean().nan_to_num(1)
@@ -267,6 +269,6 @@ class StepSize:
 
     def _usual_decays(self, scales: Scales, start: Start, data: Data) -> Tensor:
         """Multiples of the fraction. With many targets a narrow matrix must be free to grow."""
-        of_noise = (DECAY * USUAL_TARGETS / data.targets_per_weight).clamp_max(MAX_DECAY)
+        of_noise = (USUAL_TARGETS / data.targets_per_weight).clamp_max(1)
         of_noise = of_noise * (1 - scales.is_head)  # A head would shrink the output with it.
-        return of_noise.maximum(DECAY * self._widths) * (1 - start.model)
+        return DECAY * of_noise.maximum(self._widths) * (1 - start.model)

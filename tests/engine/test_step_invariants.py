@@ -37,6 +37,7 @@ def any_scales(seed):
         persistence=2 * torch.rand(shape[0]) - 1,
         is_head=torch.randint(2, shape[:1]).float(),
         is_scale_free=torch.randint(2, shape[:1]).float(),
+        growth=scales.growth * torch.randn(shape[0]).sign(),
         error=scales.error.minimum(scales.first_error.max()),
         data_share=scales.data_share.clamp_max(1e6),
     )
@@ -50,7 +51,7 @@ def peak_step(scales, run_length=300, is_mostly_frozen=False):
 @given(SEEDS, st.sampled_from([1, 300, 10**7]), st.booleans())
 def test_no_measurement_takes_a_length_past_half_its_reference(seed, run_length, is_frozen):
     scales = any_scales(seed)
-    lengths, decays, vectors = peak_step(scales, run_length, is_frozen)
+    lengths, decays, radial_rates, vectors = peak_step(scales, run_length, is_frozen)
     sizes = scales.first_rms.maximum(USUAL)
     references = sizes.sqrt() * sizes.median().sqrt()
     if is_frozen:
@@ -59,6 +60,7 @@ def test_no_measurement_takes_a_length_past_half_its_reference(seed, run_length,
     assert (lengths >= 0).all() and (lengths <= 0.5001 * references).all()
     assert 0 < vectors <= 1.5001 * max(references.median(), 0.1)
     assert (decays >= 0).all() and (decays <= min(1 / 16, 40.001 / run_length)).all()
+    assert (radial_rates >= 0).all() and (radial_rates <= 0.1601).all()
 
 
 @settings(max_examples=150)

@@ -37,10 +37,13 @@ def test_the_automatic_step_moves_the_output_by_the_allowed_amount(count, kept):
 
 @pytest.mark.parametrize(
     ("width", "batch", "multiple"),
-    [(192, 1, 0.07), (192, 16, 0.0144), (192, 64, 0.01), (768, 256, 0.04)],
+    [(192, 1, 0.04), (192, 16, 0.0144), (192, 64, 0.01), (768, 256, 0.04)],
 )
 @pytest.mark.parametrize("is_head", [False, True])
-def test_decay_falls_with_the_targets_unless_it_is_wide_or_a_head(width, batch, multiple, is_head):
+def test_decay_falls_with_the_targets_unless_it_is_wide_or_a_head(
+    monkeypatch, width, batch, multiple, is_head
+):
+    monkeypatch.setattr("kfac_train.optimizer.radial.RADIAL_RATE", 0.0)
     layer = nn.Linear(width, 1, bias=False).double()
     nn.init.constant_(layer.weight, 1e-4)
     last = nn.Identity() if is_head else nn.PReLU(init=1).double().requires_grad_(False)
@@ -144,39 +147,24 @@ def test_only_matrices_whose_scale_a_norm_cancels_step_further(how):
     assert ("cancels the scale of 2 of" in str(optimizer.report())) == (how != "eval")
 
 
-def peak_step_of(width, targets, head_movement=0.01, steps=4800):
+def peak_step_of(width, targets):
     """An embedding, a hidden matrix and a head, as torch starts a linear layer."""
     sizes = torch.full((3,), 0.5 / width**0.5)
     scales = Scales(*torch.zeros(len(Scales._fields), 3))._replace(
         first_rms=sizes,
         spectral_size=sizes,
-        sensitivity=(torch.tensor([0, 0.01, head_movement]) / sizes).square(),
+        sensitivity=(torch.tensor([0, 0.01, 0.01]) / sizes).square(),
         is_head=torch.tensor([0.0, 0, 1]),
         targets=torch.full((3,), float(targets)),
     )
     shapes = Shapes([width] * 3, [True, False, False], 3200, 3200, False, width)
-    return StepSize(shapes, sizes.device, sizes.dtype).automatic(torch.stack(scales, 1), steps)
+    return StepSize(shapes, sizes.device, sizes.dtype).automatic(torch.stack(scales, 1), 4800)
 
 
 def test_the_steps_of_embeddings_and_vectors_do_not_shrink_as_the_model_widens():
     narrow, wide = peak_step_of(64, targets=1), peak_step_of(4096, targets=1)
     assert (narrow.lengths / wide.lengths).tolist() == pytest.approx([1, 8, 8])
     assert narrow.vector_lengths == wide.vector_lengths
-
-
-@pytest.mark.parametrize(
-    ("targets", "head_movement", "lift"), [(1, 0.01, 1), (81, 0.01, 3), (81, 1 / 3, 2), (81, 1, 1)]
-)
-def test_a_head_steps_further_with_many_targets_while_the_output_has_room(
-    targets, head_movement, lift
-):
-    _, hidden, head = peak_step_of(64, targets, head_movement).lengths.tolist()
-    assert head / hidden == pytest.approx(lift)
-
-
-def test_a_head_gets_no_lift_beyond_the_longest_step_of_a_usual_run():
-    _, hidden, head = peak_step_of(64, targets=81 * 16, steps=300).lengths.tolist()
-    assert (hidden, head) == pytest.approx((0.06 * 3 / 16, 0.06 * 4 / 16))
 
 
 class TiedByHand(nn.Module):

@@ -257,10 +257,11 @@ class OutputTaps:
         is_whole: bool,
         parts: list[Tensor],
     ) -> None:
+        summary = _summary(sample, grad)
         for part in parts:
             norm, magnitude, whole_norm = part.detach().unbind()
             energy, share = norm.square(), (norm / whole_norm).square().nan_to_num(0).clamp_max(1)
-            sums = _sums(energy, magnitude, _summary(sample, grad), share)
+            sums = _sums(energy, magnitude, summary, share)
             for listener in self.listeners:
                 listener(Reading(source, False, sums, backward_pass, is_whole))
 
