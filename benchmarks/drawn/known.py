@@ -94,6 +94,7 @@ TABLES = ("wine", "breast_cancer", "diabetes", "digits")
 KNOWN = {name: partial(small_table, name) for name in TABLES} | {"siren": siren}
 GAN_ARMS: dict[str, MakeOptimizer] = {
     "Ours": partial(KFACOptimizer, total_steps=GAN_STEPS),
+    "Ours, β₁ 0.3": partial(KFACOptimizer, total_steps=GAN_STEPS, betas=(0.3, 0.95)),
     "Adam, 1e-3": lambda net: torch.optim.Adam(net.parameters()),
     "Adam, 2e-4 and β₁ 0.5": lambda net: torch.optim.Adam(net.parameters(), 2e-4, (0.5, 0.999)),
 }

@@ -48,7 +48,7 @@ def explain(step_size: StepSize, table: Tensor, run_length: float, names: list[s
     if scales.shortfall() > 0:
         lines.append("Successive gradients agree, so the step is lengthened.")
     is_decayed = repeat_decays(scales, start, data).amax() > 0.1
-    if data.epochs < 1.5 and not is_decayed:
+    if data.epochs < 2 and not is_decayed:
         return [*lines, "Too few examples have come again to show that the data repeats."]
     lines.append(f"The data repeats, about {data.epochs:.0f} times in {run_length:,} steps.")
     fresh = data._replace(repeats=0 * data.repeats)

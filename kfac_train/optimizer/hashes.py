@@ -81,13 +81,14 @@ def hashes_of(inputs: Sequence[Tensor]) -> Tensor:
 
     Examples lie along the first axis of the largest. All tensors of that length count, since labels
     or a mask alone would repeat on any data. The largest may be a constant, such as an adjacency
-    matrix, so a tensor of another length counts as a whole, unless it is broadcast.
+    matrix, so a tensor of another length counts as a whole, unless it is broadcast, or is a
+    mask or positions that run along another of the largest's axes.
     """
     largest = max(inputs, key=Tensor.numel)
     total = torch.zeros(len(largest), dtype=torch.long, device=largest.device)
     for own in inputs:
         if own.device == largest.device and len(own) == len(largest):
             total = total * 3 + _of_tensor(own.detach())
-        elif own.device == largest.device and len(own) > 1:
+        elif own.device == largest.device and len(own) not in (1, *largest.shape[1:]):
             total = total * 3 + _of_values(own.detach()).sum()
     return ((total & (2**62 - 1)) + 1).float() * 2.0**-62

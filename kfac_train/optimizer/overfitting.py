@@ -68,6 +68,11 @@ def scarcity(repeats: Tensor) -> Tensor:
     return repeats / (EPOCHS_PER_REPEAT + repeats)
 
 
+def passes(data: Data) -> Tensor:
+    """The epochs where targets are scarce, and 1 where they are plentiful."""
+    return 1 + EPOCHS_PER_REPEAT * data.repeats
+
+
 def left_out(scales: Scales, data: Data, overconfidence: Tensor) -> LeftOut:
     """Both parts lift weak directions, which in scarce data are mostly noise.
 
@@ -88,7 +93,7 @@ def cooling(scales: Scales, data: Data) -> Tensor:
 def slowing(scales: Scales, data: Data, how_trained: Tensor) -> Tensor:
     """What is left to learn is mostly noise. Decay would wear a trained model away, so it slows."""
     of_error = scales.error_left() ** (data.repeats / (1 + data.repeats) / 2)
-    return of_error / (1 + data.repeats) ** how_trained
+    return of_error / passes(data) ** how_trained
 
 
 def decay_multiple(scales: Scales, data: Data, spread: Tensor, overconfidence: Tensor) -> Tensor:

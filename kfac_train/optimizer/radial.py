@@ -29,8 +29,7 @@ def rates_of(scales: Scales, data: Data, shortness: float) -> Tensor:
     """For each matrix of a new model, at the schedule's peak. docs/method.md gives the reasons."""
     error = scales.error_left() * (scales.first_error > 0)
     # Wider logits always pay on examples that come again, and under a reward.
-    trust = (1 - scarcity(data.repeats)) / data.epochs ** (2 * scales.are_logits())
-    trust = trust * scales.follows_targets()
+    trust = (1 - scarcity(data.repeats)).square() * scales.follows_targets()
     has_effect = (scales.radial_share / MIN_RADIAL_SHARE).clamp_max(1)
     room = (MAX_GROWTH / scales.growth.exp()).clamp_max(1)
     return RADIAL_RATE * min(shortness, 2) * error * trust * has_effect * room

@@ -41,7 +41,7 @@ OUTPUT_CAUTION, FROZEN_CAUTION = 4.0, 2.5
 ADAPTER_MOVEMENT = 4.0
 # A run with more targets for each weight than the first number takes longer steps, by the fourth
 # root of the ratio. Targets that repeat shorten them again, down to the second.
-USUAL_TARGETS, MIN_GAIN = 1.5, 0.6
+USUAL_TARGETS, MIN_GAIN = 1.5, 0.4
 # Vectors step at this many times the median matrix's length, and embeddings at this many ceilings.
 VECTOR_RATE, EMBEDDING_RATE = 3.0, 2.0
 # An entry of either reaches one activation, however wide the model is. So in a new model their
@@ -165,7 +165,7 @@ def gain_of(scales: Scales, start: Start, data: Data) -> Tensor:
 def _unslowed(scales: Scales, start: Start, data: Data) -> Tensor:
     """Decay holds a new head back, so it need not slow down as the trained layers under it do."""
     is_new_head = scales.is_head * (1 - start.layers)
-    return (1 + data.repeats).clamp_max(MAX_CUT) ** (start.model * is_new_head)
+    return overfitting.passes(data).clamp_max(MAX_CUT) ** (start.model * is_new_head)
 
 
 def overconfidence_of(scales: Scales, start: Start) -> Tensor:
@@ -202,13 +202,17 @@ class StepSize:
         fractions = shared * lifts_of(scales, start, data, fraction)
         fractions = fractions * _unslowed(scales, start, data)
         lengths = fractions * fraction.cuts * radial.lifts_of(scales)
+        # A new head has few weights, for which even scarce targets are enough.
+        of_heads = _plenty(data, 0) / _plenty(data, scales.are_logits())
+        lengths = lengths * of_heads ** (scales.is_head * (1 - start.layers))
         lengths = lengths.clamp_max(MAX_FRACTION) * start.references
         fractions = fractions.clamp_max(MAX_FRACTION)
         most = (data.epochs * scales.are_logits()).clamp(*FORGETTING) / run_length
         most = most.clamp_max(1 / MAX_CUT)
         of_repeats = fractions * repeat_decays(scales, start, data)
         # Step over decay sets the weights' size, so the step gives way where decay is at its limit.
-        lengths = lengths / (of_repeats * scales.is_likelihood() / most).clamp(1, MAX_GAIN)
+        excess = of_repeats * scales.is_likelihood() * (1 - scales.is_head) / most
+        lengths = lengths / excess.clamp(1, MAX_GAIN)
         decays = of_repeats.maximum(fractions * self._usual_decays(scales, start, data))
         decays = decays + self.cooling(scales, start, data) / run_length
         least = start.entry_reference * _plenty(data).clamp_max(1)
@@ -262,7 +266,8 @@ class StepSize:
         shapes = self._shapes
         per_weight = scales.targets * (run_length / shapes.shared_count)
         per_weight = per_weight.where(per_weight > 0, USUAL_TARGETS)
-        epochs = (scales.data_share * run_length).clamp_min(1)
+        # The share comes from how often examples come again, which they do not in the first epoch.
+        epochs = 1 + scales.data_share * run_length
         # A table's rows can learn examples by heart, so here they count.
         shared = shapes.shared_count / shapes.weight_count
         return Data(per_weight, epochs, overfitting.repeats_of(epochs, per_weight * shared))
