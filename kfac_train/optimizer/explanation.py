@@ -14,12 +14,17 @@ from kfac_train.optimizer.step_size import (
 )
 
 
+def _listed(names: list[str]) -> str:
+    return ", ".join(names) if len(names) <= 3 else f"{len(names)} matrices"
+
+
 def _of_start(start: Start, names: list[str]) -> str:
     if start.model < 0.5:
         return "The model is new."
     new = [name for name, own in zip(names, start.layers.tolist()) if own < 0.25]
-    listed = ", ".join(new) if len(new) <= 3 else f"{len(new)} matrices"
-    return "The model is pretrained, so it takes short steps." + f" New: {listed}." * bool(new)
+    return "The model is pretrained, so it takes short steps." + f" New: {_listed(new)}." * bool(
+        new
+    )
 
 
 def _of_fraction(fraction: Fraction, names: list[str]) -> list[str]:
@@ -45,15 +50,19 @@ def explain(step_size: StepSize, table: Tensor, run_length: float, names: list[s
     gain = gain_of(scales, start, data)
     if count := int((scales.is_scale_free * (1 - start.layers) * ~start.is_lookup > 0.5).sum()):
         lines.append(f"A norm cancels the scale of {count} of the matrices, so they step further.")
+    for verb, factors in (("doubled", scales.growth.exp()), ("halved", (-scales.growth).exp())):
+        if changed := [name for name, own in zip(names, factors.tolist()) if own > 2]:
+            lines.append(f"Radial steps have more than {verb} the size of {_listed(changed)}.")
     if scales.shortfall() > 0:
         lines.append("Successive gradients agree, so the step is lengthened.")
     is_decayed = repeat_decays(scales, start, data).amax() > 0.1
     if data.epochs < 2 and not is_decayed:
         return [*lines, "Too few examples have come again to show that the data repeats."]
-    lines.append(f"The data repeats, about {data.epochs:.0f} times in {run_length:,} steps.")
+    epochs = data.epochs.clamp_max(run_length)
+    lines.append(f"The data repeats, about {epochs:.0f} times in {run_length:,} steps.")
     fresh = data._replace(repeats=0 * data.repeats)
     if (slowing := gain / gain_of(scales, start, fresh)) < 0.9:
-        lines.append(f"That shortens the step to {slowing:.2f} of its length.")
+        lines.append(f"That shortens most steps to {slowing:.2f} of their length.")
     if step_size.left_out(table, run_length).levelling > 0.5:
         lines.append("Examples are scarce, so the step keeps mostly to the gradient's direction.")
     if is_decayed:

@@ -154,7 +154,7 @@ def screen(
     factor = factor if loss_scale is None else factor.div_(loss_scale.to(norm).view(()))
     is_needed = not is_on_host or factor.item() != 1
     pace = _pace(state[NORMS], noted, is_sound, is_first.lerp_(is_sound, FRESH_NORM))
-    slopes = None if slopes is None else slopes.mul(factor.to(slopes.device)).nan_to_num_(0, 0, 0)
+    slopes = None if slopes is None else slopes * factor.to(slopes.device)
     return Screening(is_sound, factor if is_needed else None, clipped, pace, slopes)
 
 

@@ -76,19 +76,25 @@ def _of_tensor(inputs: Tensor) -> Tensor:
     return of_patches.where(is_photograph & is_rare, exact)
 
 
+def _is_shared(own: Tensor, batch: Tensor) -> bool:
+    """Whether it is broadcast, or is a sequence's mask or positions, which follow the padding."""
+    is_mask = own.shape == (len(own), len(own))
+    is_of_sequence = own.shape[:1] == batch.shape[1:2]
+    return len(own) == 1 or (is_of_sequence and (is_mask or not batch.is_floating_point()))
+
+
 def hashes_of(inputs: Sequence[Tensor]) -> Tensor:
     """A number above 0 and up to 1 for each example, from the tensors that a model was given.
 
     Examples lie along the first axis of the largest. All tensors of that length count, since labels
     or a mask alone would repeat on any data. The largest may be a constant, such as an adjacency
-    matrix, so a tensor of another length counts as a whole, unless it is broadcast, or is a
-    mask or positions that run along another of the largest's axes.
+    matrix, so a tensor of another length counts as a whole, unless all examples share it.
     """
     largest = max(inputs, key=Tensor.numel)
     total = torch.zeros(len(largest), dtype=torch.long, device=largest.device)
     for own in inputs:
         if own.device == largest.device and len(own) == len(largest):
             total = total * 3 + _of_tensor(own.detach())
-        elif own.device == largest.device and len(own) not in (1, *largest.shape[1:]):
+        elif own.device == largest.device and not _is_shared(own, largest):
             total = total * 3 + _of_values(own.detach()).sum()
     return ((total & (2**62 - 1)) + 1).float() * 2.0**-62

@@ -46,6 +46,8 @@ ELEMENTS_IN_CACHE = 1 << 21
 # Under DDP every rank holds a whole round, so a round does not grow past this many shares' size.
 MAX_WHOLE_SHARES = 4
 MAX_UNEVEN_VECTOR = 1 << 14
+# A vector's squared gradient may underflow, and its root must not be zero.
+LEAST_SQUARE = 1e-36
 # On a CPU, bfloat16 products of smaller matrices than this are no faster than float32's.
 MIN_BFLOAT16_FLOPS = 10_000_000
 
@@ -213,6 +215,7 @@ class Round:
         self.decay_table = self.lengths.new_zeros(2, len(weights))
         self.decays, self.radial_rates = self.decay_table.unbind()
         self.zero = self.lengths.new_zeros(())
+        self.least_square = self.zero + LEAST_SQUARE
         self.span = slice(0)  # Among the plan's parameters.
         if not shares:
             is_uneven = len(set(self.packing.sizes)) > 1

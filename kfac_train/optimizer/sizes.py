@@ -31,8 +31,6 @@ DEFAULT_WEIGHT_DECAY = 0.01
 MAX_LENGTHENING = 5.0
 # Without a named rate, `eps` is meant for a gradient of this root mean square, and scales with it.
 USUAL_GRADIENT = 1e-3
-# Smaller gradients have squares that underflow, and must not be divided by zero.
-SMALLEST_EPS = 1e-18
 NO_DECAY, GIVEN_DECAY, AUTOMATIC_DECAY = range(3)
 # The columns of `Sizes.controls` that a skipped step zeroes, and those that only Adam reads.
 RATES, ADAM = slice(4), slice(4, None)
@@ -97,8 +95,8 @@ class Sizes:
     def controls(self, groups: Groups, modes: Sequence[Mode], number: int) -> Tensor:
         """A row for each group.
 
-        It has the rate, rate × decay, 1 − β₁, 1 − β₂, a fixed eps, an eps in units of the
-        gradient's norm, log β₁ and log β₂.
+        It has the rate, rate × decay, 1 − β₁, 1 − β₂, eps, log β₁ and log β₂. With an automatic
+        rate, eps is in units of the gradient's norm.
         """
         layout, rows, on_device = self._layout, [], []
         rates = schedule.rates_of(groups, number, self.settings.total_steps)
@@ -109,8 +107,7 @@ class Sizes:
             first, second = map(float, group["betas"])
             decay, eps = _weight_decay(group, mode.is_named), float(group["eps"])
             rows += [rate, rate * (1 if decay is None else decay), 1 - first, 1 - second]
-            rows += [SMALLEST_EPS + eps * mode.is_named]
-            rows += [eps / (USUAL_GRADIENT * math.sqrt(layout.weight_count))]
+            rows += [eps / (1 if mode.is_named else USUAL_GRADIENT * layout.weight_count**0.5)]
             rows += [math.log(first or 1e-30), math.log(second or 1e-30)]
         controls = to_device(rows, layout.device, layout.dtype).view(len(groups), -1)
         for index, rate in on_device:

@@ -92,7 +92,7 @@ def take_step(
         weights = [weight.data for weight in round.weights]
         weights = weights if round.is_plain else list(map(plain, weights))
         # A weight without a gradient goes through the step with the others, and is then put back.
-        spared = _tensors_of(round, state, weights, absent) if absent else []
+        spared = _tensors_of(round, state, weights, absent, bool(plan.shards)) if absent else []
         copies = list(map(torch.clone, spared))
         for index in absent:
             given[index] = torch.zeros_like(weights[index])
@@ -164,13 +164,17 @@ def shrink_moments(states: Sequence[Tensors], factor: Tensor) -> None:
 
 
 def _tensors_of(
-    round: Round, state: Tensors, weights: list[Tensor], indices: list[int]
+    round: Round, state: Tensors, weights: list[Tensor], indices: list[int], is_sharded: bool
 ) -> list[Tensor]:
-    """All that a gradient of zeros would still change of these weights."""
+    """All that a gradient of zeros would still change of these weights.
+
+    Other ranks' shards may have a gradient, and all ranks must keep the same radial state.
+    """
+    numbers = [COUNT] if is_sharded else [COUNT, radial.SLOPES, radial.GROWTH]
     kinds = [kind for kind in (MOMENTUM, SQUARES, ROUNDING_ERROR) if kind in state]
     lists: list[Any] = [
         weights,
-        *(state[kind] for kind in (COUNT, radial.SLOPES, radial.GROWTH) if kind in state),
+        *(state[kind] for kind in numbers if kind in state),
         *(state[kind].split(round.packing.sizes) for kind in kinds),
     ]
     return [tensors[index] for tensors in lists for index in indices]
@@ -200,6 +204,7 @@ def _decay(
         slopes = _slopes(round, gradient, live)
     else:
         slopes = screening.slopes[round.span].to(live)
+    slopes.nan_to_num_(0, 0, 0)  # One entry that is not finite must not spread to the others.
     decays, radial_rates = round.decay_table.mul(rate).unbind()
     norms, is_sound = state[radial.SLOPES], screening.is_sound.to(round.device)
     norms.addcmul_(norms, is_sound, value=-radial.FADING).hypot_(slopes)
@@ -254,7 +259,7 @@ def _adam_steps(
     round: Round, state: Tensors, controls: Tensor, gradient_norm: Tensor | None, rate: Tensor
 ) -> Tensor:
     """With an automatic rate, `eps` is in units of the gradient's norm, so no scale matters."""
-    eps, eps_for_norm, log_betas = controls[0], controls[1], controls[2:, None]
+    eps, log_betas = controls[0], controls[1:, None]
     table = round.lengths.new_empty(3, len(round.weights))
     # The two bias corrections of this step, negated, and a length.
     torch.addcmul(log_betas, log_betas, state[COUNT], out=table[:2]).expm1_()
@@ -266,8 +271,8 @@ def _adam_steps(
         first, second, lengths = table[:, :, None].unbind()
         shape = len(round.weights), round.packing.sizes[0]
         momentum, squares = momentum.view(shape), squares.view(shape)
-    eps = eps if gradient_norm is None else eps.addcmul(eps_for_norm, gradient_norm)
-    roots = round.zero.addcdiv(squares, second, value=-1).sqrt_().add_(eps)
+    roots = round.least_square.addcdiv(squares, second, value=-1).sqrt_()
+    roots = roots.add_(eps) if gradient_norm is None else roots.addcmul_(eps, gradient_norm)
     directions = torch.addcdiv(round.zero, momentum, roots.mul_(first), value=-1, out=roots)
     if gradient_norm is not None:
         directions = directions.clamp_(-MAX_VECTOR_DIRECTION, MAX_VECTOR_DIRECTION)

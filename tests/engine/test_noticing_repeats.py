@@ -71,7 +71,7 @@ def test_the_report_counts_the_epochs(how):
         optimizer.step()
     torch.compiler.reset()
     # Only one half has come again at a refresh, so more is taken to be unseen.
-    assert epochs_in(optimizer) == (None if "fresh" in how else 40)
+    assert epochs_in(optimizer) == (None if "fresh" in how else 41)
 
 
 @pytest.mark.parametrize(("channels", "side", "pad"), [(3, 32, 4), (1, 8, 1), (3, 100, 4)])
@@ -101,10 +101,20 @@ def test_a_small_batch_of_frames_with_one_centre_has_different_hashes():
         assert len(torch.cat([hashes_of([own]) for own in images.split(size)]).unique()) == 4
 
 
-def test_a_large_constant_argument_does_not_make_fresh_data_seem_to_repeat():
-    adjacency = torch.rand(40, 40)
-    hashes = [hashes_of([torch.randn(32, 16), adjacency]) for _ in range(10)]
+@pytest.mark.parametrize("shape", [(40, 40), (500, 32)])
+def test_a_large_constant_argument_does_not_make_fresh_data_seem_to_repeat(shape):
+    constant = torch.rand(shape)
+    hashes = [hashes_of([torch.randn(32, 16), constant]) for _ in range(10)]
     assert share_of_data(merged(*hashes)) == 0
+
+
+def test_a_mask_and_positions_that_follow_the_padding_do_not_hide_repeats():
+    def hashes(length):
+        tokens = F.pad(texts, (0, length - 6))
+        return hashes_of([tokens, torch.ones(length, length).tril(), torch.arange(length)])
+
+    texts = torch.randint(1, 50, (32, 6))
+    assert torch.equal(hashes(8), hashes(11))
 
 
 def test_a_validation_pass_with_gradients_is_not_taken_for_the_next_batch():

@@ -109,3 +109,23 @@ def test_steps_follow_the_growth_by_at_most_four_times():
     growth = torch.tensor([-9.0, -math.log(2), 0, math.log(3), 9])
     scales = Scales(*torch.zeros(len(Scales._fields), 5))._replace(growth=growth)
     assert radial.lifts_of(scales).tolist() == pytest.approx([1 / 4, 1 / 2, 1, 3, 4])
+
+
+def test_the_report_names_a_matrix_that_has_grown():
+    optimizer = KFACOptimizer(model := mlp(), total_steps=300)
+    for _ in range(101):
+        optimizer.zero_grad()
+        regression(model).backward()
+        optimizer.step()
+    assert "more than doubled the size of 0.weight" in str(optimizer.report())
+
+
+def test_an_unused_row_that_is_not_finite_harms_no_other():
+    model = nn.Sequential(nn.Embedding(10, 8), nn.Linear(8, 10))
+    model[0].weight.data[9] = torch.nan
+
+    def loss(model):
+        return F.cross_entropy(model(tokens := torch.randint(9, (32,))), tokens)
+
+    assert all(map(math.isfinite, trained(model, loss, 30)))
+    assert model[0].weight[:9].isfinite().all()

@@ -70,8 +70,7 @@ def test_a_misjudged_output_costs_a_bounded_factor(seed, error):
     scales = scales._replace(first_rms=USUAL, spectral_size=USUAL, needed_variance=torch.ones(4))
     wrong = scales._replace(sensitivity=error * scales.sensitivity)
     ratios = peak_step(wrong).lengths / peak_step(scales).lengths
-    bounds = 16 * 4**scales.is_head / 0.999
-    assert (ratios >= 1 / bounds).all() and (ratios <= bounds).all()
+    assert (ratios >= 0.999 / 16).all() and (ratios <= 16 / 0.999).all()
 
 
 @settings(max_examples=150)
