@@ -158,6 +158,8 @@ def lifts_of(scales: Scales, start: Start, data: Data, fraction: Fraction) -> Te
 def gain_of(scales: Scales, start: Start, data: Data) -> Tensor:
     """It multiplies every step."""
     boost = MAX_GAIN ** (scales.shortfall() / PERSISTENT).clamp_max(1)
+    # Gradients also agree while a model learns its examples by heart.
+    boost = boost ** (1 / overconfidence_of(scales, start).clamp_min(1))
     slowing = overfitting.slowing(scales, data, start.model)
     return _plenty(data, scales.are_logits()) * boost * slowing.clamp_min(1 / MAX_CUT)
 
@@ -211,8 +213,7 @@ class StepSize:
         most = most.clamp_max(1 / MAX_CUT)
         of_repeats = fractions * repeat_decays(scales, start, data)
         # Step over decay sets the weights' size, so the step gives way where decay is at its limit.
-        excess = of_repeats * scales.is_likelihood() * (1 - scales.is_head) / most
-        lengths = lengths / excess.clamp(1, MAX_GAIN)
+        lengths = lengths / (of_repeats * scales.is_likelihood() / most).clamp(1, MAX_GAIN)
         decays = of_repeats.maximum(fractions * self._usual_decays(scales, start, data))
         decays = decays + self.cooling(scales, start, data) / run_length
         least = start.entry_reference * _plenty(data).clamp_max(1)
