@@ -21,13 +21,14 @@ from optimizer_worker import let_batches_pay_for, load, own_group, passed, save,
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
-from torch.distributed.tensor import DTensor, Partial
+from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.nn import functional as F
 from torch.testing import assert_close
 
 from kfac_train import KFACOptimizer
 from kfac_train.optimizer import sizes
+from kfac_train.optimizer.radial import GROWTH
 from kfac_train.optimizer.repeats import SKETCH
 from kfac_train.optimizer.scales import SCALES, Scales
 
@@ -84,6 +85,7 @@ def outcome(parts, layout, steps):
     scales = {k: v for k, v in Scales(*table.unbind(1))._asdict().items() if k not in sampled}
     [sketch] = [own[SKETCH] for own in states if SKETCH in own]
     assert sketch.any()
+    assert parts[1].param_groups[0]["lr_is_named"] or scales["growth"].abs().max() > 0.01
     return found, scales, sketch, parts[1].rate_in_use()
 
 
@@ -159,6 +161,24 @@ def check_whole_experts_send_nothing():
         costs(LAYOUTS["experts"]._replace(experts=n), 1, skip_layers="router") for n in (4, 8)
     )
     assert [own.sent for own in few] == [own.sent for own in many]
+
+
+def check_an_idle_rank_keeps_the_same_growth():
+    torch.manual_seed(0)
+    experts = distribute_tensor(torch.randn(2, 8, 4) / 3, init_device_mesh("cpu", (2,)), [Shard(0)])
+    model = nn.ParameterDict({"experts": nn.Parameter(experts), "head": nn.Linear(8, 3)})
+    optimizer = KFACOptimizer(model, total_steps=40)
+    for step in range(22):
+        x, is_idle = torch.randn(16, 4), dist.get_rank() == 1 and step % 3 == 2
+        routed = 0 if is_idle else (x @ model["experts"].to_local()[0].T).tanh()
+        optimizer.zero_grad()
+        F.cross_entropy(model["head"](x.repeat(1, 2) + routed), x[:, :3].argmax(1)).backward()
+        for parameter in model["head"].parameters():
+            dist.all_reduce(parameter.grad)
+        optimizer.step()
+    growths = [None, None]
+    dist.all_gather_object(growths, optimizer.state[model["experts"]][GROWTH].item())
+    assert growths[0] == growths[1] != 0
 
 
 def check_hooks_send_nothing():
@@ -246,6 +266,7 @@ def job(cases):
         check_resumes("fsdp sequence", "sequence", "automatic")
         check_resumes("fsdp experts", "experts", "automatic")
         check_whole_experts_send_nothing()
+        check_an_idle_rank_keeps_the_same_growth()
         check_hooks_send_nothing()
         check_peers_pick_the_same_samples()
         check_pipeline(own_group())
