@@ -42,6 +42,8 @@ ADAPTER_MOVEMENT = 4.0
 # A run with more targets for each weight than the first number takes longer steps, by the fourth
 # root of the ratio. Targets that repeat shorten them again, down to the second.
 USUAL_TARGETS, MIN_GAIN = 1.5, 0.4
+# Noise can only wear a trained model, so with fewer targets its steps shorten too, down to this.
+MIN_TRAINED_GAIN = 0.6
 # Vectors step at this many times the median matrix's length, and embeddings at this many ceilings.
 VECTOR_RATE, EMBEDDING_RATE = 3.0, 2.0
 # An entry of either reaches one activation, however wide the model is. So in a new model their
@@ -138,10 +140,10 @@ def fraction_of(scales: Scales, start: Start, run_length: float) -> Fraction:
     return Fraction(shared, floor, ceiling, cuts)
 
 
-def _plenty(data: Data, weight_of_repeats: Tensor | float = 1.0) -> Tensor:
+def _plenty(start: Start, data: Data, weight_of_repeats: Tensor | float = 1.0) -> Tensor:
     """Many targets make the gradient less noisy, but a target that comes again is no evidence."""
-    targets = data.targets_per_weight.clamp_min(USUAL_TARGETS)
-    targets = targets / (1 + data.repeats * weight_of_repeats)
+    least = USUAL_TARGETS * torch.where(start.model < 0.5, 1, MIN_TRAINED_GAIN**4)
+    targets = data.targets_per_weight.maximum(least) / (1 + data.repeats * weight_of_repeats)
     return (targets / USUAL_TARGETS).pow(0.25).clamp(MIN_GAIN, MAX_GAIN)
 
 
@@ -161,7 +163,7 @@ def gain_of(scales: Scales, start: Start, data: Data) -> Tensor:
     # Gradients also agree while a model learns its examples by heart.
     boost = boost ** (1 / overconfidence_of(scales, start).clamp_min(1))
     slowing = overfitting.slowing(scales, data, start.model)
-    return _plenty(data, scales.are_logits()) * boost * slowing.clamp_min(1 / MAX_CUT)
+    return _plenty(start, data, scales.are_logits()) * boost * slowing.clamp_min(1 / MAX_CUT)
 
 
 def _unslowed(scales: Scales, start: Start, data: Data) -> Tensor:
@@ -205,7 +207,7 @@ class StepSize:
         fractions = fractions * _unslowed(scales, start, data)
         lengths = fractions * fraction.cuts * radial.lifts_of(scales)
         # A new head has few weights, for which even scarce targets are enough.
-        of_heads = _plenty(data, 0) / _plenty(data, scales.are_logits())
+        of_heads = _plenty(start, data, 0) / _plenty(start, data, scales.are_logits())
         lengths = lengths * of_heads ** (scales.is_head * (1 - start.layers))
         lengths = lengths.clamp_max(MAX_FRACTION) * start.references
         fractions = fractions.clamp_max(MAX_FRACTION)
@@ -216,7 +218,7 @@ class StepSize:
         lengths = lengths / (of_repeats * scales.is_likelihood() / most).clamp(1, MAX_GAIN)
         decays = of_repeats.maximum(fractions * self._usual_decays(scales, start, data))
         decays = decays + self.cooling(scales, start, data) / run_length
-        least = start.entry_reference * _plenty(data).clamp_max(1)
+        least = start.entry_reference * _plenty(start, data).clamp_max(1)
         vectors = (
             VECTOR_RATE * shared.clamp_max(MAX_FRACTION) * least.fmax(start.references.median())
         )
