@@ -22,9 +22,8 @@ def _of_start(start: Start, names: list[str]) -> str:
     if start.model < 0.5:
         return "The model is new."
     new = [name for name, own in zip(names, start.layers.tolist()) if own < 0.25]
-    return "The model is pretrained, so it takes short steps." + f" New: {_listed(new)}." * bool(
-        new
-    )
+    of_new = f" New: {_listed(new)}." if new else ""
+    return "The model is pretrained, so it takes short steps." + of_new
 
 
 def _of_fraction(fraction: Fraction, names: list[str]) -> list[str]:

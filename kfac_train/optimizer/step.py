@@ -121,10 +121,10 @@ def _step_round(
         gradient = gradient.mul(screening.factor.to(round.device)).nan_to_num_(0, 0, 0)
     momentum = state[MOMENTUM].lerp_(gradient, rates.fresh)
 
-    exact, views = weights, round.packing.views
+    exact = weights
     if ROUNDING_ERROR in state:  # The round is then stepped as one weight in float32.
         flat = round.packing.flatten(weights).to(round.dtype)
-        exact, views = [flat.addcmul_(flat, state[ROUNDING_ERROR], value=UNIT)], _whole
+        exact = [flat.addcmul_(flat, state[ROUNDING_ERROR], value=UNIT)]
     if mode.decay == GIVEN_DECAY:
         torch._foreach_mul_(exact, torch.rsub(rates.decay * round.decays[0], 1))
 
@@ -145,14 +145,15 @@ def _step_round(
         norm = None if mode.is_named else screening.norm.to(round.device)
         steps = _adam_steps(round, state, adam.to(round.device, round.dtype), norm, rates.rate)
 
-    torch._foreach_sub_(exact, views(steps))
+    torch._foreach_sub_(exact, _parts(round, state, steps))
     state[COUNT].add_(screening.is_sound.to(round.device))
     if ROUNDING_ERROR in state:
         _round_to_16_bits(round, weights, exact[0], state[ROUNDING_ERROR], screening.is_sound)
 
 
-def _whole(flat: Tensor) -> list[Tensor]:
-    return [flat]
+def _parts(round: Round, state: Tensors, flat: Tensor) -> list[Tensor]:
+    """Views that match the weights as they are stepped, which 16-bit ones are in one piece."""
+    return [flat] if ROUNDING_ERROR in state else round.packing.views(flat)
 
 
 def shrink_moments(states: Sequence[Tensors], factor: Tensor) -> None:
@@ -198,7 +199,7 @@ def _decay(
     rare token's row does decay between its occurrences, or it would keep what it has memorised.
     """
     live = _are_live(state[MOMENTUM]).to(round.dtype)
-    parts = _whole(live) if ROUNDING_ERROR in state else round.packing.views(live)
+    parts = _parts(round, state, live)
     torch._foreach_mul_(parts, weights)
     if screening.slopes is None:
         slopes = _slopes(round, gradient, live)

@@ -147,14 +147,14 @@ def _plenty(start: Start, data: Data, weight_of_repeats: Tensor | float = 1.0) -
     return (targets / USUAL_TARGETS).pow(0.25).clamp(MIN_GAIN, MAX_GAIN)
 
 
-def lifts_of(scales: Scales, start: Start, data: Data, fraction: Fraction) -> Tensor:
+def _lifts(scales: Scales, start: Start, data: Data, fraction: Fraction) -> Tensor:
     """How many times the shared fraction each matrix takes. A trained one takes no more."""
     # The output's movement grows with the width, but that of an embedding's step does not.
     of_lookups = EMBEDDING_RATE * fraction.ceiling / fraction.shared
     # A row that few examples reach would learn them by heart, whatever the other layers do.
     of_lookups = of_lookups / (1 + data.repeats) ** (1 / 3)
-    others = SCALE_FREE_RATE**scales.is_scale_free
-    return of_lookups.where(start.is_lookup, others) ** (1 - start.layers)
+    of_others = SCALE_FREE_RATE**scales.is_scale_free
+    return of_lookups.where(start.is_lookup, of_others) ** (1 - start.layers)
 
 
 def gain_of(scales: Scales, start: Start, data: Data) -> Tensor:
@@ -203,7 +203,7 @@ class StepSize:
         fraction = fraction_of(scales, start, run_length)
         gain = gain_of(scales, start, data).where(scales.is_measured(), 1 / MAX_CUT / MAX_GAIN)
         shared = fraction.shared * gain
-        fractions = shared * lifts_of(scales, start, data, fraction)
+        fractions = shared * _lifts(scales, start, data, fraction)
         fractions = fractions * _unslowed(scales, start, data)
         lengths = fractions * fraction.cuts * radial.lifts_of(scales)
         # A new head has few weights, for which even scarce targets are enough.
