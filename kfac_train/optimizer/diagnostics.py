@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from kfac_train.curvature.diagnostics import PhaseTimer, measure_layer
-from kfac_train.optimizer.factors import DAMPING
 from kfac_train.optimizer.matrices import FACTORS
 from kfac_train.optimizer.plan import Bucket, Round
 from kfac_train.optimizer.step import GRADIENT, STEP
@@ -43,13 +42,16 @@ class Diagnosis:
     def _measure(self, bucket: Bucket, tensors: Tensors) -> None:
         """A low-rank factor's condition is that within its basis. Shards give one at refreshes."""
         columns = [bucket.read(tensors[name]) for name in (GRADIENT, STEP)]
+        dampings = []
         for axis in bucket.piece.axes if bucket.rule.factors and FACTORS in tensors else ():
             factor = bucket.slot.views(bucket.slots(tensors[FACTORS]), axis)["factor"]
+            factor, damping = bucket.rule.factor_on(axis).damped(factor)
+            dampings.append(damping)
             is_diagonal = factor.shape[1] != factor.shape[2]
             columns.append(factor.mT[..., None] if is_diagonal else factor[:, None])
         by_layer = zip(*(column.chunk(len(bucket.layers)) for column in columns))
         for layer, (gradient, step, *factors) in zip(bucket.layers, by_layer):
-            shifts = [factor.new_full((len(factor),), DAMPING) for factor in factors]
+            shifts = [own.new_full((len(own),), shift) for own, shift in zip(factors, dampings)]
             if gradient.any():
                 length = step.float().square().mean().sqrt()
                 self.found |= measure_layer(layer.name, gradient, step, length, factors, shifts)

@@ -2,7 +2,7 @@
 
 A factor is a running average of a layer's input covariance A, or of the covariance G of its output
 gradients. Each batch's is scaled to a mean eigenvalue of 1, so the scale of the loss never reaches
-it. Its root is (factor + DAMPING)^(-1/4), up to a constant. Roots are no part of the state, as they
+it. Its root is (factor + damping)^(-1/4), up to a constant. Roots are no part of the state, as they
 follow from it. A state of zeros means that nothing is known yet, and its root whitens nothing.
 
 Every method works on a batch of B matrices. `axis` is the axis of the matrices that the factor
@@ -20,7 +20,9 @@ from kfac_train.curvature.factors import Side, SketchedSide, cosine_basis
 from kfac_train.optimizer.roots import rounds_for
 from kfac_train.optimizer.tensors import Tensors, widest_dtype
 
-DAMPING = 0.1
+# A dense factor is damped by the first share of its own diagonal, plus the second number. The other
+# forms do not know each feature's variance apart from the rest, and add the first number itself.
+DAMPING, LEAST_DAMPING = 0.1, 0.003
 
 Shapes = dict[str, tuple[int, int]]
 
@@ -98,8 +100,12 @@ class Factor(ABC):
     def multiply(self, state: Tensors, x: Tensor, axis: int) -> Tensor:
         """x times the factor."""
 
+    def damped(self, core: Tensor) -> tuple[Tensor, float]:
+        """The damped `state["factor"]`, as a matrix and a multiple of the identity to add to it."""
+        return core, DAMPING
+
     def root_trace(self, state: Tensors, of_core: Tensor | None) -> Tensor:
-        """tr(F · (F + DAMPING)^-½), which is about that of F's square root.
+        """tr(F · (F + damping)^-½), which is about that of F's square root.
 
         Without `of_core`, F is taken to be diagonal, as a head's G nearly is.
         """
@@ -131,8 +137,13 @@ class DenseFactor(Factor):
         return 2 * self.size
 
     def refresh_flops(self, samples: float) -> float:
+        """It leaves out a few rounds. Stored states depend on the rules that this count picks."""
         rounds = len(rounds_for(self.size, DAMPING, torch.float32))
         return 2 * samples * self.size**2 + 8 * (rounds - 1) * self.size**3
+
+    def damped(self, core: Tensor) -> tuple[Tensor, float]:
+        """One damping for all would hide the faint features beside a few with large units."""
+        return core.addcmul(core, _identity_like(core), value=DAMPING), LEAST_DAMPING
 
     def refreshed(
         self, state: Tensors, sums: Tensor, probe: Tensor | None, decay: float

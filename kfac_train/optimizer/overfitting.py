@@ -6,6 +6,7 @@ All of these measures are zero on fresh data. docs/method.md gives the reasons.
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from kfac_train.optimizer.scales import PERSISTENT, Scales
@@ -21,10 +22,12 @@ REPEAT_DECAY, HEAD_DECAY = 0.4, 2.0
 MATRIX_SHARE, TABLE_SHARE = 0.35, 2.0
 # Where a batch seems to hold more of the data than this, the task more likely has few inputs.
 MAX_DATA_SHARE = 0.5
+# Beyond this rank of the inputs, the capacity already tells how much can be learned by heart.
+MAX_INPUT_RANK = 16.0
 # Overconfidence changes the decay by at most the square of this factor, in either direction.
 MAX_OVERCONFIDENCE = 3.0
-# A regression's restraint follows the share of its error that is left, up to this.
-MAX_RESTRAINT = 0.35
+# A regression's restraint follows the root of the share of its error that is left, up to this.
+MAX_RESTRAINT = 0.6
 
 
 class Data(NamedTuple):
@@ -48,6 +51,17 @@ def repeats_of(epochs: Tensor, targets_per_weight: Tensor) -> Tensor:
     return (epochs - 1) / EPOCHS_PER_REPEAT / (1 + plenty)
 
 
+def sparsity(scales: Scales) -> Tensor:
+    """How thinly the examples cover the space of inputs. It is about 1 for a small table.
+
+    Where inputs have few dimensions, an example has close neighbours, and what is learned from it
+    carries over to them. A wide net's size hides that, but its narrowest layer's inputs show it.
+    """
+    rank = scales.input_rank.where(scales.input_rank > 0, torch.inf).amin()
+    product = rank.clamp_max(MAX_INPUT_RANK) * scales.data_share.clamp_max(MAX_DATA_SHARE)
+    return product.sqrt()
+
+
 def overconfidence(scales: Scales, is_lookup: Tensor) -> Tensor:
     """The margin that a new model could have learned by heart, over the one that it has.
 
@@ -60,6 +74,7 @@ def overconfidence(scales: Scales, is_lookup: Tensor) -> Tensor:
     # A margin within a batch's noise of zero proves no overconfidence.
     squared_margin = scales.margin.square() + 1 / scales.targets
     ratio = capacity * share / (scales.targets * squared_margin**0.75)
+    ratio = ratio * sparsity(scales).clamp_min(1)
     return ratio.where((ratio > 0) & ratio.isfinite(), 1) ** scales.is_likelihood()
 
 
@@ -91,24 +106,27 @@ def cooling(scales: Scales, data: Data) -> Tensor:
 
 
 def slowing(scales: Scales, data: Data, how_trained: Tensor) -> Tensor:
-    """What is left to learn is mostly noise. Decay would wear a trained model away, so it slows."""
-    of_error = scales.error_left() ** (data.repeats / (1 + data.repeats) / 2)
-    return of_error / passes(data) ** how_trained
+    """A regression's close fit needs short steps, and decay would wear a trained model away."""
+    power = (1 - scales.is_likelihood()) * data.repeats / (1 + data.repeats) / 2
+    return scales.error_left() ** power / passes(data) ** how_trained
 
 
 def decay_multiple(scales: Scales, data: Data, spread: Tensor, overconfidence: Tensor) -> Tensor:
     """For a hidden matrix.
 
     A classifier's grows with the share of its error that it has fitted, and with overconfidence. A
-    regression loses little by fitting noise, so its data must be scarce. Its decay fades with the
-    error, where the weights must be large, and where gradients agree.
+    regression loses little by fitting noise, so its data must be scarce. Its decay fades where the
+    weights must be large, and where gradients agree. It fades with the error too, but only by the
+    root, because fitting noise also lowers the error.
     """
     error = scales.error_left()
     bounded = overconfidence.clamp(1 / MAX_OVERCONFIDENCE, MAX_OVERCONFIDENCE)
     of_logits = (1 - error) * bounded.square()
+    of_values = error.sqrt().clamp_max(MAX_RESTRAINT) * scarcity(data.repeats) * sparsity(scales)
     # Later layers take what earlier ones have memorised for a signal, so the lower quartile counts.
     agreement = scales.persistence.sort().values[(len(scales.persistence) - 1) // 4]
-    of_values = error.clamp_max(MAX_RESTRAINT) * scarcity(data.repeats) / spread.square()
-    of_values = of_values * (1 - agreement / PERSISTENT).clamp(0, 1)
+    # Counting all of chance would stall a task with a few exact targets, which must be memorised.
+    agreement = agreement - scales.chance() / 2
+    of_values = of_values * (1 - agreement / PERSISTENT).clamp(0, 1) / spread.square()
     strength = (REPEAT_DECAY * data.repeats.sqrt()).clamp_max(1)
     return strength * of_values.lerp(of_logits, scales.is_likelihood())

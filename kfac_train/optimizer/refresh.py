@@ -14,7 +14,7 @@ from kfac_train.curvature.ranks import Ranks
 from kfac_train.curvature.stacks import stacked_sums
 from kfac_train.optimizer import radial, repeats, scales
 from kfac_train.optimizer.attachment import Attachment
-from kfac_train.optimizer.factors import DAMPING, DiagonalFactor
+from kfac_train.optimizer.factors import DiagonalFactor
 from kfac_train.optimizer.matrices import FACTORS, NEURONS, SLOT_HEADER
 from kfac_train.optimizer.outputs import Output
 from kfac_train.optimizer.overfitting import LeftOut
@@ -63,9 +63,9 @@ def make_roots(round: Round, factors: Tensor) -> dict[tuple[Bucket, int], Tensor
                 state = bucket.slot.views(bucket.slots(factors), axis)
                 sides.append((bucket, axis, bucket.rule.factor_on(axis), state, left_out))
     cores = [(own, state) for *_, own, state, _ in sides if not isinstance(own, DiagonalFactor)]
-    matrices, dims = [state["factor"] for _, state in cores], [own.size for own, _ in cores]
+    damped = [own.damped(state["factor"]) for own, state in cores]
     with true_float32():
-        solved = iter(roots_of(matrices, dims, DAMPING, round.product_dtype))
+        solved = iter(roots_of(damped, [own.size for own, _ in cores], round.product_dtype))
     for bucket, axis, factor, state, left_out in sides:
         of_core = factors if isinstance(factor, DiagonalFactor) else next(solved)
         of_cores[bucket, axis] = of_core
@@ -203,15 +203,16 @@ class Refresh:
                 is_scale_free=is_scale_free.to(blank),
                 mean_square=squares,
                 radial_share=scales.radial_shares(matrices, gradient, gradients_rms * squares**0.5),
+                input_rank=torch.zeros_like(is_head),
                 spectral_size=sizes,
             )
         if FACTORS not in state:
             return ()
         with self._timer.phase("decomposition"):
-            self._scale_by_root_traces(share, own[FACTORS], make_roots(round, own[FACTORS]))
+            self._note_root_traces(share, own[FACTORS], make_roots(round, own[FACTORS]))
         return (FACTORS,)
 
-    def _scale_by_root_traces(
+    def _note_root_traces(
         self, share: Share, factors: Tensor, of_cores: Mapping[tuple[Bucket, int], Tensor]
     ) -> None:
         for bucket in share.buckets:
@@ -220,6 +221,8 @@ class Refresh:
                 state = bucket.slot.views(bucket.slots(factors), axis)
                 trace = factor.root_trace(state, of_cores.get((bucket, axis)))
                 torch._foreach_mul_([found.root_trace, found.gradients_root_trace], [trace, trace])
+                if axis != bucket.rule.neuron_axis:
+                    found.input_rank.addcmul_(trace, trace, value=1 / factor.size)
 
     def _update_factors(
         self, bucket: Bucket, factors: Tensor, gradient: Tensor, is_head: Tensor

@@ -79,18 +79,18 @@ def _by_eigenvalues(factors: Tensor, damping: float) -> Tensor | None:
 
 
 def roots_of(
-    factors: Sequence[Tensor], dims: Sequence[int], damping: float, dtype: torch.dtype
+    damped: Sequence[tuple[Tensor, float]], dims: Sequence[int], dtype: torch.dtype
 ) -> list[Tensor]:
-    """The roots of several stacks of factors. Stacks of one size share their operations.
+    """The roots of stacks of factors, each with its damping. Like stacks share their operations.
 
-    Each stack's eigenvalues are at most its entry of `dims`. A root that the iteration has spoilt
+    Each stack's eigenvalues are at most about its entry of `dims`. A root that the iteration has spoilt
     is replaced by the identity, so every root is bounded.
     """
-    alike = defaultdict(list)
-    for index, (stack, dim) in enumerate(zip(factors, dims)):
-        alike[stack.shape[1], rounds_for(dim, damping, stack.dtype)].append(index)
+    factors, alike = [stack for stack, _ in damped], defaultdict(list)
+    for index, ((stack, damping), dim) in enumerate(zip(damped, dims)):
+        alike[stack.shape[1], damping, rounds_for(dim, damping, stack.dtype)].append(index)
     found: dict[int, Tensor] = {}
-    for (size, rounds), members in alike.items():
+    for (size, damping, rounds), members in alike.items():
         joined = torch.cat([factors[index] for index in members])
         roots = _by_eigenvalues(joined, damping) if batching.is_on_host(joined) else None
         if roots is None:

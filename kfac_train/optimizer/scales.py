@@ -66,6 +66,8 @@ class Scales(NamedTuple):
     capacity: Tensor
     # The square of the gradient's part along the weight, over that along a random direction.
     radial_share: Tensor
+    # The most directions that its inputs have filled, counted as tr(A^½)² / tr(A).
+    input_rank: Tensor
     # The e-folds that radial steps had added at the last refresh.
     growth: Tensor
     # The rest are the same for all weights, and `of_model` makes each a single number.
@@ -171,6 +173,7 @@ class Measured(NamedTuple):
     is_scale_free: Tensor
     mean_square: Tensor
     radial_share: Tensor
+    input_rank: Tensor
     # It is zero where `may_lack_sizes` has said that it is not needed.
     spectral_size: Tensor
 
@@ -291,6 +294,7 @@ def _with_weights(before: Scales, measured: Measured, batch: Batch) -> Scales:
         is_scale_free=measured.is_scale_free.maximum(before.is_scale_free),
         capacity=_averaged(before.capacity, _capacities(measured, batch.output.energy)),
         radial_share=_averaged(before.radial_share, measured.radial_share),
+        input_rank=measured.input_rank.fmax(before.input_rank),
     )
 
 

@@ -18,7 +18,7 @@ from kfac_train.optimizer.overfitting import Data, LeftOut
 from kfac_train.optimizer.scales import PERSISTENT, Scales
 
 # The benchmarks key their stored runs by it. Raise it when results change by more than rounding.
-RULE_VERSION = 7
+RULE_VERSION = 8
 # No matrix's length is above this share of its reference, whatever has been measured.
 MAX_FRACTION = 0.5
 # The movement of the output and the ceiling of the fraction, in a run of the usual length.
@@ -142,17 +142,15 @@ def fraction_of(scales: Scales, start: Start, run_length: float) -> Fraction:
 
 def _plenty(start: Start, data: Data, weight_of_repeats: Tensor | float = 1.0) -> Tensor:
     """Many targets make the gradient less noisy, but a target that comes again is no evidence."""
-    least = USUAL_TARGETS * torch.where(start.model < 0.5, 1, MIN_TRAINED_GAIN**4)
+    least = USUAL_TARGETS * MIN_TRAINED_GAIN ** (4 * start.model)
     targets = data.targets_per_weight.maximum(least) / (1 + data.repeats * weight_of_repeats)
     return (targets / USUAL_TARGETS).pow(0.25).clamp(MIN_GAIN, MAX_GAIN)
 
 
-def _lifts(scales: Scales, start: Start, data: Data, fraction: Fraction) -> Tensor:
+def _lifts(scales: Scales, start: Start, fraction: Fraction) -> Tensor:
     """How many times the shared fraction each matrix takes. A trained one takes no more."""
     # The output's movement grows with the width, but that of an embedding's step does not.
     of_lookups = EMBEDDING_RATE * fraction.ceiling / fraction.shared
-    # A row that few examples reach would learn them by heart, whatever the other layers do.
-    of_lookups = of_lookups / (1 + data.repeats) ** (1 / 3)
     of_others = SCALE_FREE_RATE**scales.is_scale_free
     return of_lookups.where(start.is_lookup, of_others) ** (1 - start.layers)
 
@@ -166,15 +164,20 @@ def gain_of(scales: Scales, start: Start, data: Data) -> Tensor:
     return _plenty(start, data, scales.are_logits()) * boost * slowing.clamp_min(1 / MAX_CUT)
 
 
-def _unslowed(scales: Scales, start: Start, data: Data) -> Tensor:
-    """Decay holds a new head back, so it need not slow down as the trained layers under it do."""
-    is_new_head = scales.is_head * (1 - start.layers)
-    return overfitting.passes(data).clamp_max(MAX_CUT) ** (start.model * is_new_head)
+def _head_lifts(scales: Scales, start: Start, data: Data) -> tuple[Tensor, Tensor]:
+    """What a new head on a trained body gets back of the cuts for repeats.
+
+    Decay holds it back, so it need not slow down with the body. That factor scales its decay too.
+    It has few weights, so even scarce targets are enough, and that factor scales only its step.
+    """
+    degree = start.model * scales.is_head * (1 - start.layers)
+    of_plenty = _plenty(start, data, 0) / _plenty(start, data, scales.are_logits())
+    return overfitting.passes(data).clamp_max(MAX_CUT) ** degree, of_plenty**degree
 
 
 def overconfidence_of(scales: Scales, start: Start) -> Tensor:
     """The size of a trained matrix says nothing about what it has learned from this data."""
-    return overfitting.overconfidence(scales, start.is_lookup) ** (1 - start.model)
+    return overfitting.overconfidence(scales, start.is_lookup) ** (1 - start.model).square()
 
 
 def repeat_decays(scales: Scales, start: Start, data: Data) -> Tensor:
@@ -203,19 +206,16 @@ class StepSize:
         fraction = fraction_of(scales, start, run_length)
         gain = gain_of(scales, start, data).where(scales.is_measured(), 1 / MAX_CUT / MAX_GAIN)
         shared = fraction.shared * gain
-        fractions = shared * _lifts(scales, start, data, fraction)
-        fractions = fractions * _unslowed(scales, start, data)
-        lengths = fractions * fraction.cuts * radial.lifts_of(scales)
-        # A new head has few weights, for which even scarce targets are enough.
-        of_heads = _plenty(start, data, 0) / _plenty(start, data, scales.are_logits())
-        lengths = lengths * of_heads ** (scales.is_head * (1 - start.layers))
+        unslowed, of_plenty = _head_lifts(scales, start, data)
+        fractions = shared * _lifts(scales, start, fraction) * unslowed
+        lengths = fractions * fraction.cuts * radial.lifts_of(scales) * of_plenty
         lengths = lengths.clamp_max(MAX_FRACTION) * start.references
         fractions = fractions.clamp_max(MAX_FRACTION)
         most = (data.epochs * scales.are_logits()).clamp(*FORGETTING) / run_length
         most = most.clamp_max(1 / MAX_CUT)
         of_repeats = fractions * repeat_decays(scales, start, data)
         # Step over decay sets the weights' size, so the step gives way where decay is at its limit.
-        lengths = lengths / (of_repeats * scales.is_likelihood() / most).clamp(1, MAX_GAIN)
+        lengths = lengths / (of_repeats / most).clamp(1, MAX_GAIN)
         decays = of_repeats.maximum(fractions * self._usual_decays(scales, start, data))
         decays = decays + self.cooling(scales, start, data) / run_length
         least = start.entry_reference * _plenty(start, data).clamp_max(1)

@@ -56,8 +56,11 @@ class DenseCovariance:
         fresh = samples.T @ samples / samples.square().sum(0).mean()
         self.matrix = fresh if self.matrix is None else (self.matrix + fresh) / 2
 
+    def damping(self):
+        return DAMPING * self.matrix.diag() + 0.003
+
     def root(self):
-        return power(self.matrix + DAMPING * eye(len(self.matrix)), -1 / 4)
+        return power(self.matrix + self.damping() * eye(len(self.matrix)), -1 / 4)
 
 
 class Unwhitened(DenseCovariance):
@@ -70,6 +73,9 @@ class NystromCovariance(DenseCovariance):
 
     def __init__(self, size, rank):
         self.basis = cosines(size, rank)
+
+    def damping(self):
+        return DAMPING
 
     def add(self, samples):
         super().add(samples)

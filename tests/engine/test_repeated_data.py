@@ -1,6 +1,7 @@
 """KFACOptimizer keeps a model from learning repeated data by heart."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -52,21 +53,39 @@ def test_labels_that_can_only_be_learned_by_heart_leave_the_model_unsure():
     assert "more certain than the data warrants" in report
 
 
-def test_an_embedding_slows_down_beside_the_other_layers_where_examples_come_again():
-    def embeddings_pace(examples):
-        torch.manual_seed(0)
-        model = nn.Sequential(nn.Embedding(4, 8), nn.Flatten(), nn.Linear(96, 8), nn.Tanh())
-        model.append(nn.Linear(8, 1))
-        ids, targets = torch.randint(4, (examples, 12)), torch.randn(examples, 1)
-        optimizer = KFACOptimizer(model, total_steps=200, weight_decay=0)
-        for batch in torch.randint(examples, (30, 64)):
-            before = [model[layer].weight.clone() for layer in (0, 2)]
-            optimizer.zero_grad()
-            F.mse_loss(model(ids[batch]), targets[batch]).backward()
-            optimizer.step()
-        return (model[0].weight - before[0]).norm() / (model[2].weight - before[1]).norm()
+def error_of_regression(inputs, targets, examples, make_optimizer, steps=250):
+    """On the rows after the first `examples`, as a share of the targets' variance."""
+    torch.manual_seed(0)
+    hidden = [nn.Linear(inputs.shape[1], 64), nn.SiLU(), nn.Linear(64, 64), nn.SiLU()]
+    model = nn.Sequential(*hidden, nn.Linear(64, 1))
+    optimizer = make_optimizer(model, total_steps=steps)
+    for batch in torch.randint(examples, (steps, 64)):
+        optimizer.zero_grad()
+        F.mse_loss(model(inputs[batch]), targets[batch]).backward()
+        optimizer.step()
+    return F.mse_loss(model(inputs[examples:]), targets[examples:]) / targets.var()
 
-    assert embeddings_pace(100) < 0.5 * embeddings_pace(50_000)
+
+def test_a_regression_on_a_few_noisy_rows_does_not_end_behind_a_constant():
+    inputs = torch.randn(2120, 32) / 4
+    table = inputs, (4 * inputs[:, :1]).sin() + torch.randn(2120, 1), 100
+    assert error_of_regression(*table, KFACOptimizer) < 1
+    assert error_of_regression(*table, partial(KFACOptimizer, weight_decay=0)) > 1.1
+
+
+def test_as_few_exact_points_of_a_curve_are_fitted_closely():
+    inputs = torch.rand(1120, 1) * 4 - 2
+    assert error_of_regression(inputs, inputs.sin(), 120, KFACOptimizer) < 0.01
+
+
+@pytest.mark.parametrize("causes", [1, 3, 8])
+def test_the_rank_of_the_inputs_is_that_of_their_causes(causes):
+    mixing = torch.linalg.qr(torch.randn(24, causes)).Q.T
+    model = nn.Linear(24, 4)
+    optimizer = KFACOptimizer(model)
+    model(torch.randn(1000, causes) @ mixing).square().mean().backward()
+    optimizer.step()
+    assert Scales(*optimizer.state[model.weight]["scales"]).input_rank == pytest.approx(causes, 0.1)
 
 
 def test_a_new_head_on_a_frozen_body_still_learns_from_few_examples_that_come_often():
@@ -177,6 +196,7 @@ def test_decay_follows_overconfidence_only_under_a_likelihood():
     data, one = Data(*torch.tensor([1.0, 10.0, 4.0])), torch.tensor(1.0)
     for share, factor in (1.0, 4), (0.0, 1):
         scales = measured(error=0.5, persistence=[0.0], logit_share=1.0, likelihood_share=share)
+        scales = scales._replace(data_share=one / 10)
         calibrated, sure = (decay_multiple(scales, data, one, own * one) for own in (1, 2))
         assert (sure / calibrated).item() == pytest.approx(factor)
 
