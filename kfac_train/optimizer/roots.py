@@ -83,8 +83,8 @@ def roots_of(
 ) -> list[Tensor]:
     """The roots of stacks of factors, each with its damping. Like stacks share their operations.
 
-    Each stack's eigenvalues are at most about its entry of `dims`. A root that the iteration has spoilt
-    is replaced by the identity, so every root is bounded.
+    Each stack's eigenvalues are at most about its entry of `dims`. A root that the iteration has
+    spoilt is replaced by the identity, so every root is bounded.
     """
     factors, alike = [stack for stack, _ in damped], defaultdict(list)
     for index, ((stack, damping), dim) in enumerate(zip(damped, dims)):

@@ -5,7 +5,7 @@
     embedding   U = M · L²
     Muon        U = polar(M), where curvature is switched off
 
-L = (G + 0.1)^(-1/4) and R = (A + 0.1)^(-1/4), where G and A are K-FAC's factors (Martens and
+L = G^(-1/4) and R = A^(-1/4), where G and A are K-FAC's factors, after damping (Martens and
 Grosse, arXiv 1503.05671). L² makes the gradient's noise equal in all directions of the outputs, so
 that large singular values stand for signal. R² does a part of the levelling that `clip` leaves out.
 An embedding has no polar step, with which it learns more slowly than under AdamW. Nor is the factor

@@ -273,6 +273,19 @@ def test_roots(size, rows, mean, damping):
         assert_close(root.double(), exact, rtol=0, atol=tolerance)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("size", [5, 300])
+@pytest.mark.parametrize(("rows", "mean"), [(1, 0), (3, 5), (400, 0), (400, 30)])
+def test_the_iteration_finds_the_root_of_features_with_very_uneven_units(size, rows, mean, dtype):
+    x = (torch.randn(rows, size).double() + mean) * (3 * torch.randn(size)).exp()
+    exact = DenseCovariance()
+    exact.add(x)
+    matrix, damping = DenseFactor(size).damped(exact.matrix.float()[None])
+    root = inverse_fourth_root(matrix, damping, rounds_for(size, damping, torch.float32), dtype)
+    half = power(exact.root(), -1 / 2)
+    assert torch.linalg.matrix_norm(half @ root[0].double() @ half - eye(size), 2) < 0.1
+
+
 @pytest.mark.parametrize("size", [5, 27, 144, 300])
 @pytest.mark.parametrize(("rows", "noise"), [(1, 0), (3, 0), (400, 0.1), (400, 100)])
 def test_roots_in_bfloat16_are_near_in_every_direction(size, rows, noise):
