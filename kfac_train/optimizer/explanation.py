@@ -4,11 +4,11 @@ from torch import Tensor
 
 from kfac_train.optimizer.scales import Scales
 from kfac_train.optimizer.step_size import (
+    DECAY,
     Fraction,
     Start,
     StepSize,
     fraction_of,
-    gain_of,
     overconfidence_of,
     repeat_decays,
 )
@@ -38,6 +38,14 @@ def _of_fraction(fraction: Fraction, names: list[str]) -> list[str]:
     return lines
 
 
+def _slowing(step_size: StepSize, table: Tensor, run_length: float) -> Tensor:
+    """The median matrix's step, over what it would be if no example had come again."""
+    fresh = table.clone()
+    Scales(*fresh.unbind(1)).data_share.zero_()
+    now, otherwise = (step_size.automatic(own, run_length).lengths for own in (table, fresh))
+    return (now / otherwise).median()
+
+
 def explain(step_size: StepSize, table: Tensor, run_length: float, names: list[str]) -> list[str]:
     """`table` and `names` have an entry for each matrix."""
     if not len(table) or table.is_meta or not table.any():
@@ -46,7 +54,6 @@ def explain(step_size: StepSize, table: Tensor, run_length: float, names: list[s
     start, data = step_size.start_of(scales), step_size.data_of(scales, run_length)
     fraction = fraction_of(scales, start, run_length)
     lines = [_of_start(start, names), *_of_fraction(fraction, names)]
-    gain = gain_of(scales, start, data)
     if count := int((scales.is_scale_free * (1 - start.layers) * ~start.is_lookup > 0.5).sum()):
         lines.append(f"A norm cancels the scale of {count} of the matrices, so they step further.")
     for verb, factors in (("doubled", scales.growth.exp()), ("halved", (-scales.growth).exp())):
@@ -54,13 +61,12 @@ def explain(step_size: StepSize, table: Tensor, run_length: float, names: list[s
             lines.append(f"Radial steps have more than {verb} the size of {_listed(changed)}.")
     if scales.shortfall() > 0:
         lines.append("Successive gradients agree, so the step is lengthened.")
-    is_decayed = repeat_decays(scales, start, data).amax() > 0.1
+    is_decayed = repeat_decays(scales, start, data).amax() > 2 * DECAY
     if data.epochs < 2 and not is_decayed:
         return [*lines, "Too few examples have come again to show that the data repeats."]
     epochs = data.epochs.clamp_max(run_length)
     lines.append(f"The data repeats, about {epochs:.0f} times in {run_length:,} steps.")
-    fresh = data._replace(repeats=0 * data.repeats)
-    if (slowing := gain / gain_of(scales, start, fresh)) < 0.9:
+    if (slowing := _slowing(step_size, table, run_length)) < 0.9:
         lines.append(f"That shortens most steps to {slowing:.2f} of their length.")
     if step_size.left_out(table, run_length).levelling > 0.5:
         lines.append("Examples are scarce, so the step keeps mostly to the gradient's direction.")

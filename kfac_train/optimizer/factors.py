@@ -137,7 +137,7 @@ class DenseFactor(Factor):
         return 2 * self.size
 
     def refresh_flops(self, samples: float) -> float:
-        """It leaves out a few rounds. Stored states depend on the rules that this count picks."""
+        """It is up to two rounds short. Stored states depend on the rules that it picks."""
         rounds = len(rounds_for(self.size, DAMPING, torch.float32))
         return 2 * samples * self.size**2 + 8 * (rounds - 1) * self.size**3
 

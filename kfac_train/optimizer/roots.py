@@ -39,7 +39,7 @@ def stretches(lowest: float, tolerance: float) -> tuple[float, ...]:
 
 
 def rounds_for(dim: int, damping: float, dtype: torch.dtype) -> tuple[float, ...]:
-    """A factor over `dim` features with a mean eigenvalue of 1 has none above `dim`."""
+    """A factor over `dim` features with a mean eigenvalue of 1 has none much above `dim`."""
     return stretches(damping / (dim + damping), 3 * torch.finfo(dtype).eps ** 0.5)
 
 

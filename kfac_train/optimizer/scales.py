@@ -66,7 +66,8 @@ class Scales(NamedTuple):
     capacity: Tensor
     # The square of the gradient's part along the weight, over that along a random direction.
     radial_share: Tensor
-    # The most directions that its inputs have filled, counted as tr(A^½)² / tr(A).
+    # The most directions that its inputs have filled, counted as tr(A^½)² / tr(A). Ids have no
+    # directions, so an embedding counts those of the gradients at its vectors.
     input_rank: Tensor
     # The e-folds that radial steps had added at the last refresh.
     growth: Tensor

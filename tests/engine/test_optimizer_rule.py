@@ -17,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from kfac_train import KFACOptimizer
 from kfac_train.optimizer import ladder
 from kfac_train.optimizer.factors import DenseFactor, LowRankFactor
-from kfac_train.optimizer.roots import inverse_fourth_root, rounds_for
+from kfac_train.optimizer.roots import inverse_fourth_root, roots_of, rounds_for
 from kfac_train.optimizer.rules import FULL, LOW, Rule, clip
 from kfac_train.optimizer.rules import polar as newton_schulz
 
@@ -238,9 +238,9 @@ def test_the_trace_of_a_factors_root(rank):
     if rank:
         core = exact.basis.T @ exact.matrix @ exact.basis
         factor, state = LowRankFactor(10, rank), {"factor": core[None]}
-    of_core = power(state["factor"][0] + DAMPING * eye(rank or 10), -1 / 4)[None]
-    values = torch.linalg.eigvalsh(exact.matrix)
-    assert_close(factor.root_trace(state, of_core)[0], (values / (values + DAMPING).sqrt()).sum())
+    [of_core] = roots_of([factor.damped(state["factor"])], [10], torch.float64)
+    expected = (exact.matrix @ exact.root() @ exact.root()).trace()
+    assert_close(factor.root_trace(state, of_core)[0], expected)
 
 
 class Table(nn.Module):

@@ -1,6 +1,7 @@
 """KFACOptimizer keeps a model from learning repeated data by heart."""
 
 import copy
+import re
 from functools import partial
 
 import pytest
@@ -71,6 +72,26 @@ def test_a_regression_on_a_few_noisy_rows_does_not_end_behind_a_constant():
     table = inputs, (4 * inputs[:, :1]).sin() + torch.randn(2120, 1), 100
     assert error_of_regression(*table, KFACOptimizer) < 1
     assert error_of_regression(*table, partial(KFACOptimizer, weight_decay=0)) > 1.1
+
+
+def test_the_report_counts_the_step_that_gives_way_to_a_decay_at_its_limit():
+    def trained(examples):
+        torch.manual_seed(0)
+        inputs, targets = torch.randn(examples, 32), torch.randn(examples, 1)
+        model = nn.Sequential(nn.Linear(32, 64), nn.SiLU(), nn.Linear(64, 1))
+        optimizer = KFACOptimizer(model, total_steps=10_000)
+        for batch in torch.randint(examples, (10, 64)):
+            optimizer.zero_grad()
+            F.mse_loss(model(inputs[batch]), targets[batch]).backward()
+            optimizer.step()
+        return str(optimizer.report())
+
+    few, many = trained(100), trained(200_000)
+    rate_with_few, rate_with_many = (
+        float(re.search(r"rate in use is (\S+),", report)[1]) for report in (few, many)
+    )
+    said = float(re.search(r"shortens most steps to (\S+)", few)[1])
+    assert said < 0.5 and said == pytest.approx(rate_with_few / rate_with_many, rel=0.25)
 
 
 def test_as_few_exact_points_of_a_curve_are_fitted_closely():
