@@ -26,8 +26,9 @@ MAX_DATA_SHARE = 0.5
 MAX_INPUT_RANK = 16.0
 # Overconfidence changes the decay by at most the square of this factor, in either direction.
 MAX_OVERCONFIDENCE = 3.0
-# A regression's restraint follows the root of the share of its error that is left, up to this.
-MAX_RESTRAINT = 0.6
+# A regression's restraint follows the root of the share of its error that is left, up to the first
+# number. Until it has fitted any of that error, it takes only the second share of its restraint.
+MAX_RESTRAINT, FIRST_SHARE = 0.6, 1 / 3
 
 
 class Data(NamedTuple):
@@ -123,6 +124,8 @@ def decay_multiple(scales: Scales, data: Data, spread: Tensor, overconfidence: T
     bounded = overconfidence.clamp(1 / MAX_OVERCONFIDENCE, MAX_OVERCONFIDENCE)
     of_logits = (1 - error) * bounded.square()
     of_values = error.sqrt().clamp_max(MAX_RESTRAINT) * scarcity(data.repeats) * sparsity(scales)
+    # Weights must be free to grow at first. An absolute error's gradient never shows any fit.
+    of_values = of_values * (1 - (1 - FIRST_SHARE) * error**8)
     # Later layers take what earlier ones have memorised for a signal, so the lower quartile counts.
     agreement = scales.persistence.sort().values[(len(scales.persistence) - 1) // 4]
     # Counting all of chance would stall a task with a few exact targets, which must be memorised.
