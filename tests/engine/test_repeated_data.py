@@ -109,6 +109,17 @@ def test_the_rank_of_the_inputs_is_that_of_their_causes(causes):
     assert Scales(*optimizer.state[model.weight]["scales"]).input_rank == pytest.approx(causes, 0.1)
 
 
+@pytest.mark.parametrize("pairs", [100, 100_000])
+def test_ids_that_a_loop_gives_to_two_tables_count_as_one_example(pairs):
+    tables = nn.ModuleList(nn.Embedding(400, 4) for _ in range(2))
+    optimizer, ids = KFACOptimizer(tables, total_steps=100), torch.randint(400, (2, pairs))
+    for batch in torch.randint(pairs, (10, 64)):
+        optimizer.zero_grad()
+        (tables[0](ids[0, batch]) * tables[1](ids[1, batch])).sum(1).square().mean().backward()
+        optimizer.step()
+    assert ("The data repeats" in str(optimizer.report())) == (pairs == 100)
+
+
 def test_a_new_head_on_a_frozen_body_still_learns_from_few_examples_that_come_often():
     body = nn.Sequential(nn.Linear(8, 256), nn.Tanh(), nn.Linear(256, 32), nn.LayerNorm(32))
     model = nn.Sequential(body.requires_grad_(False), nn.Linear(32, 4))

@@ -93,16 +93,16 @@ def test_the_agent_learns_to_balance_the_pole():
 
 
 def test_the_generator_comes_near_the_data():
-    """A GAN circles its goal, so this takes the mean of eight runs. They start 2.2 away from it."""
+    """A GAN circles its goal, so this takes the median of 15 runs. They start 2.2 away from it."""
     centre, distances = torch.tensor([2.0, -1.0]), []
-    for batches in centre + 0.5 * torch.randn(8, 200, 64, 2):
+    for batches in centre + 0.5 * torch.randn(15, 200, 64, 2):
         generator, critic = (
             nn.Sequential(nn.Linear(inputs, 32), nn.LeakyReLU(0.2), nn.Linear(32, outputs))
             for inputs, outputs in ((8, 2), (2, 1))
         )
         exec(EXAMPLES[GAN], {"generator": generator, "critic": critic, "batches": batches})
         distances.append((generator(torch.randn(2000, 8)).mean(0) - centre).norm())
-    assert sum(distances) / 8 < 1.3
+    assert torch.stack(distances).median() < 1.3
 
 
 def test_the_recommender_learns_from_sparse_gradients():

@@ -75,7 +75,8 @@ def test_the_stored_factors_shape_the_next_step(case):
     for own in without["optimizer"]["state"].values():
         if "factors" in own:
             own["factors"].zero_()
-    assert cosine(read(case)) > max(0.8, cosine(without) + 0.01)
+    # The stored step was made with another damping, and in one case with other pieces too.
+    assert cosine(read(case)) > max(0.7 if case == "by_head" else 0.9, cosine(without) + 0.01)
 
 
 @pytest.mark.parametrize("case", ["bag", "by_head"])

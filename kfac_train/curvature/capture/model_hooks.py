@@ -196,10 +196,8 @@ class ModelHooks:
                 self.parallel_wrappers.add(wrapper)
             # A loop may call the model's parts one by one. Checkpointing does so too, in backward.
             for recorder in self.recorders if torch._C._current_graph_task_id() < 0 else ():
-                if recorder.hash_inputs is not None and (
-                    recorder.are_inputs_old or not recorder.inputs
-                ):
-                    recorder.inputs, recorder.are_inputs_old = _data_in((args, kwargs)), False
+                if recorder.hash_inputs is not None:
+                    recorder.note_inputs_of_part(_data_in((args, kwargs)))
             self.outputs.begin_pass()
             self.uses.__enter__()
         running.append(module)

@@ -73,6 +73,18 @@ class Recorder:
             if statistics.packed is not None or statistics.samples_offered:
                 statistics.clear()
 
+    def note_inputs_of_part(self, data: list[Tensor]) -> None:
+        """The first part's data counts, and so do the ids that later parts are given.
+
+        An example of a recommender is a user and an item. Either alone would repeat on any data.
+        """
+        if self.are_inputs_old or not self.inputs:
+            self.inputs, self.are_inputs_old = data, False
+        else:
+            known, examples = set(map(id, self.inputs)), len(self.inputs[0])
+            ids = [own for own in data if not own.is_floating_point() and len(own) == examples]
+            self.inputs += [own for own in ids if id(own) not in known]
+
     def live_weight(self, layer: Layer) -> Tensor:
         """The parameter that the module holds now. Under sharding it is the gathered one."""
         parameters, name = self._holders.get(layer, ({}, ""))
