@@ -3,7 +3,7 @@
     python -m benchmarks.drawn DATA [--seeds tuning]
 
 Choose constants on the range "tuning" alone. Once a rule has been changed for what "fresh" showed,
-that range is used up: move it on to seeds that have never been run. Seeds from 3800 on are unused.
+that range is used up: move it on to seeds that have never been run. Seeds from 4200 on are unused.
 """
 
 import argparse
