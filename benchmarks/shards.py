@@ -178,7 +178,7 @@ def figures_of(cluster: Cluster, plan: Plan, peak: int) -> list[list[Any]]:
     state = sum(
         entry.shape.numel() * entry.dtype.itemsize / (shard_count(weight) if entry.follows else 1)
         for weight in layout.group_of
-        for entry in entries_of(weight, layout.matrices.get(weight), is_first=False).values()
+        for entry in entries_of(layout, weight, layout.matrices.get(weight)).values()
     )
     as_owner = [sum(r.owner_bytes(share) for r, share in zip(rounds, own)) for own in by_rank]
 

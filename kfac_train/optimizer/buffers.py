@@ -22,6 +22,7 @@ from kfac_train.optimizer.plan import Plan, Round
 from kfac_train.optimizer.repeats import SKETCH
 from kfac_train.optimizer.scales import SCALES
 from kfac_train.optimizer.state import (
+    OVERSHOOT,
     ROUNDING_ERROR,
     VERSION,
     Entry,
@@ -151,7 +152,7 @@ class Buffers:
             state.clear()
             state |= upgraded
         state.setdefault("steps_taken", 0)
-        entries = entries_of(parameter, matrix, parameter is self._first)
+        entries = entries_of(layout, parameter, matrix, parameter is self._first)
         is_on_rung = not matrix or rung_in(state) == matrix.rung
         for key in list(state):
             if isinstance(key, str) and _OF_A_PIECE.fullmatch(key):
@@ -159,7 +160,7 @@ class Buffers:
                 is_known = parameter not in self._attachment.bare or self._fits(state, key, entries)
                 if not (is_on_rung and is_known and key in entries):
                     del state[key]
-            elif key in (ROUNDING_ERROR, NORMS, SKETCH) and key not in entries:
+            elif key in (OVERSHOOT, ROUNDING_ERROR, NORMS, SKETCH) and key not in entries:
                 del state[key]
         if matrix and not is_on_rung:
             state |= matrix.rung._asdict() | {"is_planned": False}

@@ -50,7 +50,7 @@ def exported(layout: Layout, weight: Tensor, state: dict[str, Any]) -> dict[str,
     largest: dict[str, Entry] = {}
     for rung in {choice[layout.position[weight]] for choice in layout.ladder.choices}:
         matrix = MatrixWeight(layout.layers_of[weight], rung)
-        for key, entry in entries_of(weight, matrix, is_first=False).items():
+        for key, entry in entries_of(layout, weight, matrix).items():
             if entry.follows == "rows" and len(entry.shape) == 2:
                 largest[key] = max(largest.get(key, entry), entry)
     for key, entry in sorted(largest.items()):
@@ -130,7 +130,7 @@ def _checked(
         state = migration.from_packed(layers, state)
 
     matrix = MatrixWeight(layers, rung) if layers and (rung := rung_in(state)) else None
-    entries = entries_of(parameter, matrix, is_first=SKIPS in state)
+    entries = entries_of(layout, parameter, matrix, is_first=SKIPS in state)
     for key, entry in entries.items():
         if state.get(key) is not None:
             state[key] = fitted(key, state[key], entry.shape, entry.follows == "rows")

@@ -46,7 +46,13 @@ def _slowing(step_size: StepSize, table: Tensor, run_length: float) -> Tensor:
     return (now / otherwise).median()
 
 
-def explain(step_size: StepSize, table: Tensor, run_length: float, names: list[str]) -> list[str]:
+def explain(
+    step_size: StepSize,
+    table: Tensor,
+    run_length: float,
+    names: list[str],
+    has_automatic_decay: bool,
+) -> list[str]:
     """`table` and `names` have an entry for each matrix."""
     if not len(table) or table.is_meta or not table.any():
         return []
@@ -70,10 +76,17 @@ def explain(step_size: StepSize, table: Tensor, run_length: float, names: list[s
         lines.append(f"That shortens most steps to {slowing:.2f} of their length.")
     if step_size.left_out(table, run_length).levelling > 0.5:
         lines.append("Examples are scarce, so the step keeps mostly to the gradient's direction.")
+    if not has_automatic_decay:
+        return [*lines, "The weight decay was given, so it is not raised."]
     if is_decayed:
         lines.append("The model could learn it by heart, so the automatic decay is raised.")
         if overconfidence_of(scales, start) > 1:
             lines.append("That holds back an output that is more certain than the data warrants.")
+    if (overshoot := step_size.automatic(table, run_length).overshoot) > 0.5:
+        lines.append(
+            f"To find a flat minimum, the automatic step overshoots by {overshoot:.1f} times its "
+            "length, and the next step takes that back."
+        )
     if step_size.cooling(scales, start, data).amax() > 0.1:
         lines.append("The pretrained head decays, so that its logits stay narrow.")
     return lines

@@ -40,8 +40,8 @@ MAX_GROWTH = 2.0
 FRESH_NORM, USUAL_MEANS, JUMP_FADING = 1 / 8, 2.4, 0.01
 # Matrices take their whole step unless the mean is below the jump by more than this factor.
 QUIET = 3.0
-# The limit stays within these bounds, so that the moments' squares fit in float32.
-NORM_LIMITS = 1e-10, 1e15
+# The yardstick stays within these bounds, so that the moments' squares fit in float32.
+NORM_LIMITS = 1e-12, 1e13
 # The `stacklevel` of the user's line in `KFACOptimizer.step`, past torch's three wrappers.
 CALLER_OF_STEP = 5
 # Larger buffers are masks and tables, and too costly to copy in every step.
@@ -56,8 +56,8 @@ class Screening(NamedTuple):
     factor: Tensor | None
     # The gradient's norm, up to the limit.
     norm: Tensor
-    # The share of their step that matrices take.
-    pace: Tensor
+    # The share of their step that vectors take, which is `is_sound`, and then that of matrices.
+    paces: Tensor
     # In a sharded model, each parameter's radial slope, which is summed with the norm.
     slopes: Tensor | None
 
@@ -85,8 +85,8 @@ def _summed_over_shards(
     return sums[0].sqrt(), None if slopes is None else sums[1:]
 
 
-def _pace(norms: Tensor, norm: Tensor, is_sound: Tensor, weight: Tensor) -> Tensor:
-    """Note a gradient's norm, and return the share of their step that matrices are to take.
+def _set_pace(norms: Tensor, norm: Tensor, weight: Tensor, is_sound: Tensor, pace: Tensor) -> None:
+    """Note a gradient's norm, and write the share of their step that matrices are to take.
 
     A direction ignores the gradient's size, so many quiet batches would outvote the few that hold a
     rare class. Steps therefore shrink after a jump, as Adam's do, to no less than `weight`, which
@@ -95,7 +95,7 @@ def _pace(norms: Tensor, norm: Tensor, is_sound: Tensor, weight: Tensor) -> Tens
     _, mean, jump = norms.unbind()
     beyond = norm.sub(mean.lerp_(norm, weight), alpha=USUAL_MEANS)
     jump.addcmul_(jump, is_sound, value=-JUMP_FADING).clamp_min_(beyond)
-    return weight.addcdiv_(mean, jump, value=QUIET).fmin(is_sound)
+    torch.fmin(weight.addcdiv_(mean, jump, value=QUIET), is_sound, out=pace)
 
 
 def screen(
@@ -121,14 +121,16 @@ def screen(
         norm, slopes = _summed_over_shards(plan, gradients, norms.to(wide), slopes)
 
     norm, in_a_row = norm.to(largest.device), counts[IN_A_ROW:DRIFTS]
+    paces = largest.new_empty(2)
+    is_sound, pace = paces.unbind()
+    torch.lt(norm, math.inf, out=is_sound)
     is_alone = loss_scale is None and found_inf is None and not plan.replicas
     if is_on_host and is_alone and 0 < norm.item() <= largest.item():
         in_a_row.zero_()  # A CPU can see that the batch is ordinary, which saves the rest.
-        one, norm = torch.ones_like(largest), norm.to(largest.dtype)
-        pace = _pace(state[NORMS], norm, one, one * FRESH_NORM)
-        return Screening(one, None, norm, pace, slopes)
+        norm = norm.to(largest.dtype)
+        _set_pace(state[NORMS], norm, is_sound * FRESH_NORM, is_sound, pace)
+        return Screening(is_sound, None, norm, paces, slopes)
 
-    is_sound = torch.lt(norm, math.inf, out=torch.empty_like(largest))
     if found_inf is not None:
         is_sound *= found_inf.to(largest.device).view(()) == 0
     if plan.replicas:
@@ -143,19 +145,18 @@ def screen(
     in_a_row.mul_(skip)
 
     is_first = torch.eq(largest, 0, out=torch.empty_like(largest))
-    limit = largest.add(is_first, alpha=NORM_LIMITS[1]).mul_(MAX_OUTLIER).clamp_(*NORM_LIMITS)
+    yardstick = largest.add(is_first, alpha=NORM_LIMITS[1]).clamp_(*NORM_LIMITS)
     unscaled = norm if loss_scale is None else norm / loss_scale.to(norm).view(())
-    clipped = unscaled.fmin(limit)
-    counted = torch.mul(clipped, is_sound, out=torch.empty_like(largest))
-    noted = limit.mul_(MAX_GROWTH / MAX_OUTLIER).clamp_max_(counted)
+    limited = torch.fmin(unscaled.view(1), yardstick * plan.norm_limits.to(largest))
+    counted, noted = torch.mul(limited, is_sound, out=torch.empty_like(paces)).unbind()
     largest.clamp_min_(noted)
     kept = counted / unscaled
     factor = kept.clamp_min(1 / MAX_OUTLIER).mul_(kept)
     factor = factor if loss_scale is None else factor.div_(loss_scale.to(norm).view(()))
     is_needed = not is_on_host or factor.item() != 1
-    pace = _pace(state[NORMS], noted, is_sound, is_first.lerp_(is_sound, FRESH_NORM))
+    _set_pace(state[NORMS], noted, is_first.lerp_(is_sound, FRESH_NORM), is_sound, pace)
     slopes = None if slopes is None else slopes * factor.to(slopes.device)
-    return Screening(is_sound, factor if is_needed else None, clipped, pace, slopes)
+    return Screening(is_sound, factor if is_needed else None, limited[0], paces, slopes)
 
 
 def shrink_first_outliers(state: Tensors, norm: Tensor) -> Tensor:

@@ -29,7 +29,15 @@ from kfac_train.optimizer.matrices import (
 )
 from kfac_train.optimizer.radial import GROWTH, SLOPES
 from kfac_train.optimizer.scales import SCALES, from_version_3
-from kfac_train.optimizer.state import MOMENTUM, SQUARES, VERSION, StateMisfit, fitted, rung_in
+from kfac_train.optimizer.state import (
+    MOMENTUM,
+    OVERSHOOT,
+    SQUARES,
+    VERSION,
+    StateMisfit,
+    fitted,
+    rung_in,
+)
 from kfac_train.optimizer.tensors import Tensors, whole, working_dtype
 
 # The versions of earlier states. Version 3 packed all of a weight's factors, with their roots,
@@ -186,8 +194,9 @@ def labelled(state_dict: dict[str, Any]) -> dict[str, Any]:
 
     def label(own: dict[str, Any]) -> dict[str, Any]:
         # A weight outside the model took AdamW's step then, as one with few samples did.
-        newer = ("version", FACTORS, NEURONS, SINGULAR_VECTORS, "moments", SKIPS, SLOPES, GROWTH)
+        newer = ("version", FACTORS, NEURONS, SINGULAR_VECTORS, "moments", SKIPS)
         own = {key: value for key, value in own.items() if not str(key).startswith(newer)}
+        own = {key: value for key, value in own.items() if key not in (SLOPES, GROWTH, OVERSHOOT)}
         return own | {"few_rows": True} if SQUARES in own else own
 
     state = {key: label(own) for key, own in state_dict["state"].items()}

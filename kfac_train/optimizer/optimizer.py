@@ -252,7 +252,7 @@ class KFACOptimizer(torch.optim.Optimizer):
         if all(map(schedule.is_named, self.param_groups)):
             return report
         number, names = steps_taken(self.state), binding.attachment.names
-        reasons = binding.sizes.explanation(self.state, number, names)
+        reasons = binding.sizes.explanation(self.param_groups, self.state, number, names)
         return dataclasses.replace(report, notes=(*reasons, *report.notes))
 
     def request_diagnostics(self) -> None:

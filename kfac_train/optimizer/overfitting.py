@@ -26,6 +26,10 @@ MAX_DATA_SHARE = 0.5
 MAX_INPUT_RANK = 16.0
 # Overconfidence changes the decay by at most the square of this factor, in either direction.
 MAX_OVERCONFIDENCE = 3.0
+# Where examples are scarce, matrices overshoot by this many steps times the overconfidence.
+OVERSHOOT_STEPS = 1.5
+# A trained model with no margin takes this share of the power by which repeats slow it.
+LEAST_SLOWING = 0.3
 # A regression's restraint follows the root of the share of its error that is left, up to the first
 # number. Until it has fitted any of that error, it takes only the second share of its restraint.
 MAX_RESTRAINT, FIRST_SHARE = 0.6, 1 / 3
@@ -100,16 +104,30 @@ def left_out(scales: Scales, data: Data, overconfidence: Tensor) -> LeftOut:
     return LeftOut(whitening, whitening.square() * scales.is_likelihood())
 
 
+def overshoot(scales: Scales, data: Data, overconfidence: Tensor) -> Tensor:
+    """How many steps too far the matrices go, until the next step takes that back.
+
+    Gradients are then taken beside the weights, along the last batches' noise, which favours flat
+    minima. A regression's precise fit suffers by it.
+    """
+    multiple = OVERSHOOT_STEPS * overconfidence.clamp_max(MAX_OVERCONFIDENCE)
+    return multiple * scarcity(data.repeats) * scales.is_likelihood()
+
+
 def cooling(scales: Scales, data: Data) -> Tensor:
     """The e-folds that a trained head loses in a run at the peak, as it fits what repeats."""
     fitted = (1 - scales.error_left()).sqrt()
     return scarcity(data.repeats) * (HEAD_DECAY * fitted).clamp_max(1) * scales.is_likelihood()
 
 
-def slowing(scales: Scales, data: Data, how_trained: Tensor) -> Tensor:
-    """A regression's close fit needs short steps, and decay would wear a trained model away."""
+def slowing(scales: Scales, data: Data, how_trained: Tensor, of_head: Tensor) -> Tensor:
+    """A regression's close fit needs short steps, and decay would wear a trained model away.
+
+    A trained head's margin stays near zero until the model begins to learn examples by heart.
+    """
     power = (1 - scales.is_likelihood()) * data.repeats / (1 + data.repeats) / 2
-    return scales.error_left() ** power / passes(data) ** how_trained
+    spared = (1 - LEAST_SLOWING - 2 * scales.margin).clamp_min(0) * of_head * scales.is_likelihood()
+    return scales.error_left() ** power / passes(data) ** (how_trained * (1 - spared))
 
 
 def decay_multiple(scales: Scales, data: Data, spread: Tensor, overconfidence: Tensor) -> Tensor:

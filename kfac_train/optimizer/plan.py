@@ -18,6 +18,7 @@ from kfac_train.curvature.batching import cpu_has_bfloat16, to_device
 from kfac_train.curvature.factors import cosine_basis
 from kfac_train.curvature.ranks import Ranks
 from kfac_train.optimizer.distributor import Distributor, ReplicaDistributor
+from kfac_train.optimizer.guard import MAX_GROWTH, MAX_OUTLIER
 from kfac_train.optimizer.job import Job
 from kfac_train.optimizer.ladder import flops_of
 from kfac_train.optimizer.layout import Layout
@@ -214,6 +215,7 @@ class Round:
         self.lengths = torch.zeros(len(weights), dtype=self.dtype, device=self.device)
         self.decay_table = self.lengths.new_zeros(2, len(weights))
         self.decays, self.radial_rates = self.decay_table.unbind()
+        self.overshoot_multiple = self.lengths.new_zeros(())  # `Sizes` writes it too.
         self.zero = self.lengths.new_zeros(())
         self.least_square = self.zero + LEAST_SQUARE
         self.span = slice(0)  # Among the plan's parameters.
@@ -326,6 +328,7 @@ class Plan:
     def __init__(self, layout: Layout, ranks: Ranks | None) -> None:
         """`ranks` train this model together, as replicas or with a shard each."""
         self.layout = layout
+        self.norm_limits = to_device([MAX_OUTLIER, MAX_GROWTH], layout.device, layout.dtype)
         self.shards = ranks if isinstance(ranks, Job) else None
         self.replicas = None if self.shards else ranks
         distributor = ReplicaDistributor(self.replicas) if self.replicas else Distributor()

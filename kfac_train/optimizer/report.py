@@ -98,7 +98,7 @@ def build_report(
     for parameter in layout.group_of:
         matrix = matrices.get(parameter)
         rules[matrix.pieces[0].rule.name if matrix else ADAMW] += parameter.numel()
-        for name, entry in entries_of(parameter, matrix, is_first=False).items():
+        for name, entry in entries_of(layout, parameter, matrix).items():
             sizes[name.startswith(FACTORS)] += _own_numel(parameter, entry) * entry.dtype.itemsize
         if matrix and not plan:  # Until there are owners, each rank is given an even share.
             sizes[True] += root_bytes(matrix) // shard_count(parameter)

@@ -33,7 +33,7 @@ MAX_LENGTHENING = 5.0
 USUAL_GRADIENT = 1e-3
 NO_DECAY, GIVEN_DECAY, AUTOMATIC_DECAY = range(3)
 # The columns of `Sizes.controls` that a skipped step zeroes, and those that only Adam reads.
-RATES, ADAM = slice(4), slice(4, None)
+RATES, ADAM = slice(5), slice(5, None)
 
 
 class Mode(NamedTuple):
@@ -79,8 +79,9 @@ class WholeModel:
         self.table = self.ranks.sum_numbers(blank.index_copy_(0, self._own, table.to(blank)))
 
     def automatic(self, run_length: float) -> PeakStep:
-        lengths, decays, rates, vectors = self.layout.step_size.automatic(self.table, run_length)
-        return PeakStep(lengths[self._own], decays[self._own], rates[self._own], vectors.median())
+        peak = self.layout.step_size.automatic(self.table, run_length)
+        lengths, decays, rates = (own[self._own] for own in peak[:3])
+        return PeakStep(lengths, decays, rates, peak.vector_lengths.median(), peak.overshoot)
 
 
 class Sizes:
@@ -95,8 +96,8 @@ class Sizes:
     def controls(self, groups: Groups, modes: Sequence[Mode], number: int) -> Tensor:
         """A row for each group.
 
-        It has the rate, rate × decay, 1 − β₁, 1 − β₂, eps, log β₁ and log β₂. With an automatic
-        rate, eps is in units of the gradient's norm.
+        It has the rate, rate × decay, whether the rate is above 0, 1 − β₁, 1 − β₂, eps, log β₁ and
+        log β₂. With an automatic rate, eps is in units of the gradient's norm.
         """
         layout, rows, on_device = self._layout, [], []
         rates = schedule.rates_of(groups, number, self.settings.total_steps)
@@ -106,19 +107,23 @@ class Sizes:
                 rate = 1.0
             first, second = map(float, group["betas"])
             decay, eps = _weight_decay(group, mode.is_named), float(group["eps"])
-            rows += [rate, rate * (1 if decay is None else decay), 1 - first, 1 - second]
+            rows += [rate, rate * (1 if decay is None else decay), rate > 0, 1 - first, 1 - second]
             rows += [eps / (1 if mode.is_named else USUAL_GRADIENT * layout.weight_count**0.5)]
             rows += [math.log(first or 1e-30), math.log(second or 1e-30)]
         controls = to_device(rows, layout.device, layout.dtype).view(len(groups), -1)
         for index, rate in on_device:
             controls[index, :2].mul_(rate.to(layout.device))
+            torch.gt(controls[index, 0], 0, out=controls[index, 2])
         return controls
 
     def _last_refresh_before(self, number: int) -> int:
         return schedule.last_refresh(max(0, number - 1), self.settings.update_freq)
 
     def _lengths(self, groups: Groups, states: States, number: int) -> tuple[Tensor, ...]:
-        """Each parameter's length, decay and radial rate, for a rate of 1, by `Layout.position`."""
+        """Each parameter's length, decay and radial rate, and then the overshoot of all.
+
+        They are for a rate of 1, and in the order of `Layout.position`.
+        """
         layout, settings = self._layout, self.settings
         number = self._last_refresh_before(number)
         run_length = schedule.run_length(number, settings.total_steps)
@@ -147,7 +152,8 @@ class Sizes:
             named[:matrices] = self._named_length(groups, peak.lengths, number)
             is_named = of_groups([mode.is_named for mode in modes])
             lengths, decays = named.where(is_named, lengths), decays.masked_fill(is_named, 1)
-        return lengths, decays, radial.within_period(radial_rates, settings.update_freq)
+        radial_rates = radial.within_period(radial_rates, settings.update_freq)
+        return lengths, decays, radial_rates, peak.overshoot
 
     def _named_length(self, groups: Groups, automatic: Tensor, number: int) -> Tensor:
         """AdamW's length is too short for these directions, so it is lengthened, within limits.
@@ -177,12 +183,13 @@ class Sizes:
         if key == self.written_for:
             return
         self.written_for = key
-        lengths, decays, radial_rates = self._lengths(groups, states, number)
+        lengths, decays, radial_rates, overshoot = self._lengths(groups, states, number)
         for round in plan.rounds:
             round.lengths.copy_(lengths[round.positions])
             round.decays.copy_(decays[round.positions])
             round.radial_rates.copy_(radial_rates[round.positions])
             if round.shares:
+                round.overshoot_multiple.copy_(overshoot)
                 share = round.own
                 own = lengths[share.positions].to(share.device) * share.root_widths
                 share.neuron_lengths.copy_(own[share.matrix_of_neuron])
@@ -193,7 +200,9 @@ class Sizes:
             layout, table = self.whole_model.layout, self.whole_model.table
         return layout.step_size.left_out(table, run_length)
 
-    def explanation(self, states: States, number: int, names: Mapping[Tensor, str]) -> list[str]:
+    def explanation(
+        self, groups: Groups, states: States, number: int, names: Mapping[Tensor, str]
+    ) -> list[str]:
         layout, table = self._layout, table_of(self._layout, states)
         if self.whole_model:
             layout, table = self.whole_model.layout, self.whole_model.table
@@ -201,7 +210,8 @@ class Sizes:
             self._last_refresh_before(number), self.settings.total_steps
         )
         own = [names.get(weight, "another rank's weight") for weight in layout.layers_of]
-        return explain(layout.step_size, table, run_length, own)
+        has_automatic_decay = any(mode.decay == AUTOMATIC_DECAY for mode in modes_of(groups))
+        return explain(layout.step_size, table, run_length, own, has_automatic_decay)
 
     def rate_in_use(self, groups: Groups, states: States, number: int) -> float:
         layout, groups = self._layout, [schedule.noted(group, number) for group in groups]

@@ -19,6 +19,7 @@ from kfac_train.optimizer.tensors import as_sharded, working_dtype
 
 VERSION = 4
 MOMENTUM, SQUARES, COUNT, ROUNDING_ERROR = "exp_avg", "exp_avg_sq", "step", "rounding_error"
+OVERSHOOT = "overshoot"
 States = MutableMapping[Tensor, dict[str, Any]]
 
 
@@ -36,7 +37,9 @@ class Entry(NamedTuple):
     follows: str | None = None
 
 
-def entries_of(parameter: Tensor, matrix: MatrixWeight | None, is_first: bool) -> dict[str, Entry]:
+def entries_of(
+    layout: Layout, parameter: Tensor, matrix: MatrixWeight | None, is_first: bool = False
+) -> dict[str, Entry]:
     dtype, shape = working_dtype(parameter.dtype), parameter.shape
     if matrix is None:
         entries = {name: Entry(shape, dtype, "parameter") for name in (MOMENTUM, SQUARES)}
@@ -46,6 +49,8 @@ def entries_of(parameter: Tensor, matrix: MatrixWeight | None, is_first: bool) -
         entries = {MOMENTUM: Entry(shape, momentum, "parameter")}
         entries[SCALES] = Entry(torch.Size([SCALE_COUNT]), dtype)
         entries[SLOPES] = entries[GROWTH] = Entry(torch.Size(), dtype)
+        if layout.step_size.may_overshoot:
+            entries[OVERSHOOT] = Entry(shape, dtype, "parameter")
         for piece in matrix.pieces:
             for name, own in piece.shapes().items():
                 entries[name + piece.suffix] = Entry(torch.Size(own), dtype, "rows")

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from kfac_train.curvature import batching
 from kfac_train.optimizer import radial, rules
 from kfac_train.optimizer.guard import Screening, screen
 from kfac_train.optimizer.matrices import FACTORS, NEURONS, SINGULAR_VECTORS
 from kfac_train.optimizer.plan import Bucket, Plan, Round, Share
 from kfac_train.optimizer.sizes import ADAM, AUTOMATIC_DECAY, GIVEN_DECAY, RATES, Mode
-from kfac_train.optimizer.state import COUNT, MOMENTUM, ROUNDING_ERROR, SQUARES
+from kfac_train.optimizer.state import COUNT, MOMENTUM, OVERSHOOT, ROUNDING_ERROR, SQUARES
 from kfac_train.optimizer.tensors import SMALLEST_NORM, Tensors, plain
 
 GRADIENT, STEP = "gradient", "step of the weights"
@@ -52,6 +53,8 @@ class Rates(NamedTuple):
     rate: Tensor
     # The rate times the weight decay.
     decay: Tensor
+    # It is 0 at a rate of 0, and otherwise 1.
+    is_moving: Tensor
     # 1 − β₁ and 1 − β₂.
     fresh: Tensor
     fresh_squares: Tensor
@@ -83,7 +86,7 @@ def take_step(
     if plan.shards and any(mode.decay == AUTOMATIC_DECAY for mode in modes):
         slopes = _slopes_of_shards(plan, gradients)
     screening = screen(plan, gradients, states[plan.first_round], loss_scale, found_inf, slopes)
-    all_rates = controls[:, RATES] * screening.is_sound
+    all_rates, paced = (controls[:, RATES] * screening.paces.view(2, 1, 1)).unbind()
     for round, state in zip(plan.rounds, states):
         given, mode = gradients[round.span], modes[round.group]
         absent = [index for index, gradient in enumerate(given) if gradient is None]
@@ -97,6 +100,8 @@ def take_step(
         for index in absent:
             given[index] = torch.zeros_like(weights[index])
         rates = Rates(*all_rates[round.group].to(round.device, round.dtype).unbind())
+        if round.shares:
+            rates = rates._replace(rate=paced[round.group, 0].to(round.device, round.dtype))
         adam = controls[round.group, ADAM]
         _step_round(round, state, weights, given, mode, rates, adam, screening, watchers)  # type: ignore[arg-type]
         if spared:
@@ -137,9 +142,10 @@ def _step_round(
         flats[STEP] = torch.lerp(momentum, gradient, rates.fresh, out=reused)  # Nesterov's.
         del gradient, reused
         flats[STEP] = flats[STEP].to(round.product_dtype)
-        rates = rates._replace(rate=rates.rate * screening.pace.to(round.device))
         _matrix_steps(round, state, flats, lines, rates, watchers)
         steps = flats.pop(STEP).to(round.dtype)
+        if mode.decay == AUTOMATIC_DECAY and OVERSHOOT in state:
+            _overshoot(steps, state[OVERSHOOT], round.overshoot_multiple, rates.is_moving)
     else:
         state[SQUARES].lerp_(gradient.square(), rates.fresh_squares)
         norm = None if mode.is_named else screening.norm.to(round.device)
@@ -149,6 +155,16 @@ def _step_round(
     state[COUNT].add_(screening.is_sound.to(round.device))
     if ROUNDING_ERROR in state:
         _round_to_16_bits(round, weights, exact[0], state[ROUNDING_ERROR], screening.is_sound)
+
+
+def _overshoot(steps: Tensor, excess: Tensor, multiple: Tensor, is_moving: Tensor) -> None:
+    """Go `multiple` steps too far, and take back the last step's `excess`."""
+    # The product is several times as fast as `any`.
+    if batching.is_on_host(multiple) and not (multiple or excess.dot(excess)):
+        return
+    surplus = excess.addcmul(steps, multiple, value=-1)
+    excess.addcmul_(surplus, is_moving, value=-1)
+    steps.addcmul_(surplus, is_moving, value=-1)
 
 
 def _parts(round: Round, state: Tensors, flat: Tensor) -> list[Tensor]:
@@ -172,7 +188,7 @@ def _tensors_of(
     Other ranks' shards may have a gradient, and all ranks must keep the same radial state.
     """
     numbers = [COUNT] if is_sharded else [COUNT, radial.SLOPES, radial.GROWTH]
-    kinds = [kind for kind in (MOMENTUM, SQUARES, ROUNDING_ERROR) if kind in state]
+    kinds = [kind for kind in (MOMENTUM, SQUARES, OVERSHOOT, ROUNDING_ERROR) if kind in state]
     lists: list[Any] = [
         weights,
         *(state[kind] for kind in numbers if kind in state),

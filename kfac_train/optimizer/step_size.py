@@ -18,7 +18,7 @@ from kfac_train.optimizer.overfitting import Data, LeftOut
 from kfac_train.optimizer.scales import PERSISTENT, Scales
 
 # The benchmarks key their stored runs by it. Raise it when results change by more than rounding.
-RULE_VERSION = 8
+RULE_VERSION = 9
 # No matrix's length is above this share of its reference, whatever has been measured.
 MAX_FRACTION = 0.5
 # The movement of the output and the ceiling of the fraction, in a run of the usual length.
@@ -57,6 +57,8 @@ DECAY, WIDE = 0.04, 768
 # Over a whole run at the peak, decay may take the first of these many e-folds from a weight. To
 # hold logits it may take one for each epoch, up to the second. No step takes over a sixteenth.
 FORGETTING = 10.0, 40.0
+# An overshoot needs a copy of the last step, which is kept only where it fits in 4 MB.
+MAX_OVERSHOT_WEIGHTS = 1 << 20
 
 
 class Shapes(NamedTuple):
@@ -82,6 +84,8 @@ class PeakStep(NamedTuple):
     radial_rates: Tensor
     # AdamW's rate for the vectors: one for all, or one for each in the order of `Layout.vectors`.
     vector_lengths: Tensor
+    # By how many of its steps every matrix goes too far, until the next step.
+    overshoot: Tensor
 
 
 class Start(NamedTuple):
@@ -155,12 +159,12 @@ def _lifts(scales: Scales, start: Start, fraction: Fraction) -> Tensor:
     return of_lookups.where(start.is_lookup, of_others) ** (1 - start.layers)
 
 
-def gain_of(scales: Scales, start: Start, data: Data) -> Tensor:
+def _gain(scales: Scales, start: Start, data: Data) -> Tensor:
     """It multiplies every step."""
     boost = MAX_GAIN ** (scales.shortfall() / PERSISTENT).clamp_max(1)
     # Gradients also agree while a model learns its examples by heart.
     boost = boost ** (1 / overconfidence_of(scales, start).clamp_min(1))
-    slowing = overfitting.slowing(scales, data, start.model)
+    slowing = overfitting.slowing(scales, data, start.model, start.output)
     return _plenty(start, data, scales.are_logits()) * boost * slowing.clamp_min(1 / MAX_CUT)
 
 
@@ -188,9 +192,17 @@ def repeat_decays(scales: Scales, start: Start, data: Data) -> Tensor:
     return multiple * (1 - start.output) * (1 - start.layers)
 
 
+def overshoot_of(scales: Scales, start: Start, data: Data, lengths: Tensor) -> Tensor:
+    """Going too far and coming back add up to no more than the longest step that is allowed."""
+    wanted = overfitting.overshoot(scales, data, overconfidence_of(scales, start))
+    most = MAX_FRACTION / 2 / (lengths / start.references).amax()
+    return wanted.fmin(most) * (1 - start.model)
+
+
 class StepSize:
     def __init__(self, shapes: Shapes, device: torch.device, dtype: torch.dtype) -> None:
         self._shapes = shapes
+        self.may_overshoot = shapes.weight_count <= MAX_OVERSHOT_WEIGHTS
         self._usual_sizes = to_device(list(map(_usual_size, shapes.fan_ins)), device, dtype)
         self._are_embeddings = to_device(shapes.are_embeddings, device, torch.bool)
         self._widths = to_device([min(1, n / WIDE) for n in shapes.fan_ins], device, dtype)
@@ -200,11 +212,12 @@ class StepSize:
         if not len(table):  # Vectors alone step as they would beside the model's usual matrix.
             ceiling = min(CEILING * _shortness(run_length), MAX_FRACTION)
             length = VECTOR_RATE * ceiling * _usual_size(self._shapes.usual_fan_in)
-            return PeakStep(self._widths, self._widths, self._widths, table.new_full((), length))
+            none = self._widths
+            return PeakStep(none, none, none, table.new_full((), length), table.new_zeros(()))
         scales = Scales.of_model(table)
         start, data = self.start_of(scales), self.data_of(scales, run_length)
         fraction = fraction_of(scales, start, run_length)
-        gain = gain_of(scales, start, data).where(scales.is_measured(), 1 / MAX_CUT / MAX_GAIN)
+        gain = _gain(scales, start, data).where(scales.is_measured(), 1 / MAX_CUT / MAX_GAIN)
         shared = fraction.shared * gain
         unslowed, of_plenty = _head_lifts(scales, start, data)
         fractions = shared * _lifts(scales, start, fraction) * unslowed
@@ -223,7 +236,8 @@ class StepSize:
             VECTOR_RATE * shared.clamp_max(MAX_FRACTION) * least.fmax(start.references.median())
         )
         rates = radial.rates_of(scales, data, _shortness(run_length)) * (1 - start.model)
-        return PeakStep(lengths, decays.minimum(most), rates, vectors)
+        overshoot = overshoot_of(scales, start, data, lengths) * self.may_overshoot
+        return PeakStep(lengths, decays.minimum(most), rates, vectors, overshoot)
 
     def cooling(self, scales: Scales, start: Start, data: Data) -> Tensor:
         """Of a trained head, unless it is tied and so would shrink the model's inputs too."""

@@ -51,13 +51,14 @@ def peak_step(scales, run_length=300, is_mostly_frozen=False):
 @given(SEEDS, st.sampled_from([1, 300, 10**7]), st.booleans())
 def test_no_measurement_takes_a_length_past_half_its_reference(seed, run_length, is_frozen):
     scales = any_scales(seed)
-    lengths, decays, radial_rates, vectors = peak_step(scales, run_length, is_frozen)
+    lengths, decays, radial_rates, vectors, overshoot = peak_step(scales, run_length, is_frozen)
     sizes = scales.first_rms.maximum(USUAL)
     references = sizes.sqrt() * sizes.median().sqrt()
     if is_frozen:
         references = references.where(scales.first_rms > USUAL / 100, 4 * references)
     references[0].clamp_min_(0.1)  # It is an embedding.
     assert (lengths >= 0).all() and (lengths <= 0.5001 * references).all()
+    assert overshoot >= 0 and (overshoot * lengths <= 0.2501 * references).all()
     assert 0 < vectors <= 1.5001 * max(references.median(), 0.1)
     assert (decays >= 0).all() and (decays <= min(1 / 16, 40.001 / run_length)).all()
     assert (radial_rates >= 0).all() and (radial_rates <= 0.1601).all()
