@@ -52,6 +52,7 @@ def explain(
     run_length: float,
     names: list[str],
     has_automatic_decay: bool,
+    will_end: bool,
 ) -> list[str]:
     """`table` and `names` have an entry for each matrix."""
     if not len(table) or table.is_meta or not table.any():
@@ -82,7 +83,7 @@ def explain(
         lines.append("The model could learn it by heart, so the automatic decay is raised.")
         if overconfidence_of(scales, start) > 1:
             lines.append("That holds back an output that is more certain than the data warrants.")
-    if (overshoot := step_size.automatic(table, run_length).overshoot) > 0.5:
+    if will_end and (overshoot := step_size.automatic(table, run_length).overshoot) > 0.5:
         lines.append(
             f"To find a flat minimum, the automatic step overshoots by {overshoot:.1f} times its "
             "length, and the next step takes that back."

@@ -15,8 +15,7 @@ from kfac_train.optimizer.scales import PERSISTENT, Scales
 # the second number.
 EPOCHS_PER_REPEAT, SCARCE_TARGETS = 2.0, 0.5
 # The decay's multiple of a matrix's fraction is this times the root of the repeats, and at most 1.
-# A head of logits takes the second number times as much, since behind a norm only it limits them.
-REPEAT_DECAY, HEAD_DECAY = 0.4, 2.0
+REPEAT_DECAY = 0.4
 # Layers can stand in for each other, which K-FAC's sum over them ignores. So a matrix counts with
 # the first share of its capacity. Nothing stands in for a table's row, which takes the second.
 MATRIX_SHARE, TABLE_SHARE = 0.35, 2.0
@@ -79,7 +78,6 @@ def overconfidence(scales: Scales, is_lookup: Tensor) -> Tensor:
     # A margin within a batch's noise of zero proves no overconfidence.
     squared_margin = scales.margin.square() + 1 / scales.targets
     ratio = capacity * share / (scales.targets * squared_margin**0.75)
-    ratio = ratio * sparsity(scales).clamp_min(1)
     return ratio.where((ratio > 0) & ratio.isfinite(), 1) ** scales.is_likelihood()
 
 
@@ -117,7 +115,7 @@ def overshoot(scales: Scales, data: Data, overconfidence: Tensor) -> Tensor:
 def cooling(scales: Scales, data: Data) -> Tensor:
     """The e-folds that a trained head loses in a run at the peak, as it fits what repeats."""
     fitted = (1 - scales.error_left()).sqrt()
-    return scarcity(data.repeats) * (HEAD_DECAY * fitted).clamp_max(1) * scales.is_likelihood()
+    return scarcity(data.repeats) * (2 * fitted).clamp_max(1) * scales.is_likelihood()
 
 
 def slowing(scales: Scales, data: Data, how_trained: Tensor, of_head: Tensor) -> Tensor:

@@ -153,7 +153,11 @@ class Sizes:
             is_named = of_groups([mode.is_named for mode in modes])
             lengths, decays = named.where(is_named, lengths), decays.masked_fill(is_named, 1)
         radial_rates = radial.within_period(radial_rates, settings.update_freq)
-        return lengths, decays, radial_rates, peak.overshoot
+        return lengths, decays, radial_rates, peak.overshoot * self._will_end(number)
+
+    def _will_end(self, number: int) -> bool:
+        """Only a schedule that falls to zero takes the last overshoot out of the weights."""
+        return number < (self.settings.total_steps or 0)
 
     def _named_length(self, groups: Groups, automatic: Tensor, number: int) -> Tensor:
         """AdamW's length is too short for these directions, so it is lengthened, within limits.
@@ -211,7 +215,9 @@ class Sizes:
         )
         own = [names.get(weight, "another rank's weight") for weight in layout.layers_of]
         has_automatic_decay = any(mode.decay == AUTOMATIC_DECAY for mode in modes_of(groups))
-        return explain(layout.step_size, table, run_length, own, has_automatic_decay)
+        return explain(
+            layout.step_size, table, run_length, own, has_automatic_decay, self._will_end(number)
+        )
 
     def rate_in_use(self, groups: Groups, states: States, number: int) -> float:
         layout, groups = self._layout, [schedule.noted(group, number) for group in groups]

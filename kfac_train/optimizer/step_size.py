@@ -35,8 +35,8 @@ USUAL_SPREAD = 3.0
 TRAINED_PEAK, MAX_PEAK = 1.3, 4.0
 # A trained layer's reference falls by this power of the model's peak.
 CAUTION = 2.5
-# A trained output may move less far by the first factor, or with frozen weights by the second.
-OUTPUT_CAUTION, FROZEN_CAUTION = 4.0, 2.5
+# A trained output may move less far by this factor.
+OUTPUT_CAUTION = 4.0
 # At steps as long as their references, the adapters that start at zero move the output this far.
 ADAPTER_MOVEMENT = 4.0
 # A run with more targets for each weight than the first number takes longer steps, by the fourth
@@ -162,8 +162,6 @@ def _lifts(scales: Scales, start: Start, fraction: Fraction) -> Tensor:
 def _gain(scales: Scales, start: Start, data: Data) -> Tensor:
     """It multiplies every step."""
     boost = MAX_GAIN ** (scales.shortfall() / PERSISTENT).clamp_max(1)
-    # Gradients also agree while a model learns its examples by heart.
-    boost = boost ** (1 / overconfidence_of(scales, start).clamp_min(1))
     slowing = overfitting.slowing(scales, data, start.model, start.output)
     return _plenty(start, data, scales.are_logits()) * boost * slowing.clamp_min(1 / MAX_CUT)
 
@@ -188,7 +186,6 @@ def repeat_decays(scales: Scales, start: Start, data: Data) -> Tensor:
     """Decay would wear away a trained matrix, and the layers that feed a trained head."""
     overconfidence = overconfidence_of(scales, start)
     multiple = overfitting.decay_multiple(scales, data, _spread(scales), overconfidence)
-    multiple = multiple * overfitting.HEAD_DECAY ** (scales.is_head * scales.is_likelihood())
     return multiple * (1 - start.output) * (1 - start.layers)
 
 
@@ -231,10 +228,8 @@ class StepSize:
         lengths = lengths / (of_repeats / most).clamp(1, MAX_GAIN)
         decays = of_repeats.maximum(fractions * self._usual_decays(scales, start, data))
         decays = decays + self.cooling(scales, start, data) / run_length
-        least = start.entry_reference * _plenty(start, data).clamp_max(1)
-        vectors = (
-            VECTOR_RATE * shared.clamp_max(MAX_FRACTION) * least.fmax(start.references.median())
-        )
+        of_vectors = start.entry_reference.fmax(start.references.median())
+        vectors = VECTOR_RATE * shared.clamp_max(MAX_FRACTION) * of_vectors
         rates = radial.rates_of(scales, data, _shortness(run_length)) * (1 - start.model)
         overshoot = overshoot_of(scales, start, data, lengths) * self.may_overshoot
         return PeakStep(lengths, decays.minimum(most), rates, vectors, overshoot)
@@ -276,7 +271,7 @@ class StepSize:
             # A new head hides how far the layers before it move, so it allows no lift.
             lift = lift.clamp_min(1 / MAX_CUT).minimum(MAX_GAIN**output)
             references = references * lift.where(movements > 0, 1)
-        caution = (FROZEN_CAUTION if self._shapes.is_mostly_frozen else OUTPUT_CAUTION) ** output
+        caution = OUTPUT_CAUTION**output
         return Start(references, model, own * model, output, caution, least, is_lookup)
 
     def data_of(self, scales: Scales, run_length: float) -> Data:

@@ -80,9 +80,16 @@ def test_a_schedule_that_ends_at_zero_leaves_next_to_none_of_it_in_the_weights()
 
 
 @pytest.mark.parametrize(
-    "case", [{"weight_decay": 0}, {"lr": 1e-3}, {"is_regression": True}, {"examples": 500_000}]
+    "case",
+    [
+        {"total_steps": None},
+        {"weight_decay": 0},
+        {"lr": 1e-3},
+        {"is_regression": True},
+        {"examples": 500_000},
+    ],
 )
-def test_only_the_automatic_decay_of_a_classifier_on_repeated_data_has_it(case):
+def test_it_needs_a_classifier_on_repeated_data_with_total_steps_and_the_automatic_decay(case):
     run = Run(**case).train(30)
     assert not run.excess().any()
     assert "overshoots" not in str(run.optimizer.report())
