@@ -125,7 +125,7 @@ class Sizes:
         They are for a rate of 1, and in the order of `Layout.position`.
         """
         layout, settings = self._layout, self.settings
-        number = self._last_refresh_before(number)
+        will_end, number = self._will_end(number), self._last_refresh_before(number)
         run_length = schedule.run_length(number, settings.total_steps)
         if self.whole_model:
             peak = self.whole_model.automatic(run_length)
@@ -153,7 +153,7 @@ class Sizes:
             is_named = of_groups([mode.is_named for mode in modes])
             lengths, decays = named.where(is_named, lengths), decays.masked_fill(is_named, 1)
         radial_rates = radial.within_period(radial_rates, settings.update_freq)
-        return lengths, decays, radial_rates, peak.overshoot * self._will_end(number)
+        return lengths, decays, radial_rates, peak.overshoot * will_end
 
     def _will_end(self, number: int) -> bool:
         """Only a schedule that falls to zero takes the last overshoot out of the weights."""
@@ -183,7 +183,7 @@ class Sizes:
     ) -> None:
         """Bring the plan's lengths up to date. Set `written_for` to `None` when scales change."""
         peaks = [schedule.peak_of(g) for g, mode in zip(groups, modes) if mode.is_named]
-        key = plan, modes, peaks, self._last_refresh_before(number)
+        key = plan, modes, peaks, self._last_refresh_before(number), self._will_end(number)
         if key == self.written_for:
             return
         self.written_for = key
@@ -193,7 +193,8 @@ class Sizes:
             round.decays.copy_(decays[round.positions])
             round.radial_rates.copy_(radial_rates[round.positions])
             if round.shares:
-                round.overshoot_multiple.copy_(overshoot)
+                has_overshoot = modes[round.group].decay == AUTOMATIC_DECAY
+                round.overshoot_multiple.copy_(overshoot * has_overshoot)
                 share = round.own
                 own = lengths[share.positions].to(share.device) * share.root_widths
                 share.neuron_lengths.copy_(own[share.matrix_of_neuron])

@@ -86,7 +86,8 @@ def take_step(
     if plan.shards and any(mode.decay == AUTOMATIC_DECAY for mode in modes):
         slopes = _slopes_of_shards(plan, gradients)
     screening = screen(plan, gradients, states[plan.first_round], loss_scale, found_inf, slopes)
-    all_rates, paced = (controls[:, RATES] * screening.paces.view(2, 1, 1)).unbind()
+    paces = screening.paces.to(controls.device).view(2, 1, 1)
+    all_rates, paced = (controls[:, RATES] * paces).unbind()
     for round, state in zip(plan.rounds, states):
         given, mode = gradients[round.span], modes[round.group]
         absent = [index for index, gradient in enumerate(given) if gradient is None]
@@ -144,7 +145,7 @@ def _step_round(
         flats[STEP] = flats[STEP].to(round.product_dtype)
         _matrix_steps(round, state, flats, lines, rates, watchers)
         steps = flats.pop(STEP).to(round.dtype)
-        if mode.decay == AUTOMATIC_DECAY and OVERSHOOT in state:
+        if OVERSHOOT in state:
             _overshoot(steps, state[OVERSHOOT], round.overshoot_multiple, rates.is_moving)
     else:
         state[SQUARES].lerp_(gradient.square(), rates.fresh_squares)

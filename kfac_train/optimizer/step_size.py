@@ -57,7 +57,7 @@ DECAY, WIDE = 0.04, 768
 # Over a whole run at the peak, decay may take the first of these many e-folds from a weight. To
 # hold logits it may take one for each epoch, up to the second. No step takes over a sixteenth.
 FORGETTING = 10.0, 40.0
-# An overshoot needs a copy of the last step, which is kept only where it fits in 4 MB.
+# An overshoot needs a copy of the last step, so only a model with few trained weights takes it.
 MAX_OVERSHOT_WEIGHTS = 1 << 20
 
 

@@ -14,6 +14,8 @@ from accelerator_cases import CASES, MODELS, STAGES, UPDATERS
 from optimizer_runs import use_a_low_rung
 from pretend_device import DEVICE, PretendDevice, recording
 
+from kfac_train import KFACOptimizer
+
 
 class Training:
     def __init__(self, case, device):
@@ -105,9 +107,22 @@ def check_the_device():
     return result
 
 
+def train_a_scalar_on_the_host():
+    """It is the first parameter, so the optimizer's own counts lie beside it."""
+    scale, layer = torch.nn.Parameter(torch.tensor(1.0)), torch.nn.Linear(8, 3).to(DEVICE)
+    model = torch.nn.ModuleList([layer])
+    model.scale = scale
+    optimizer = KFACOptimizer(model, total_steps=20)
+    for _ in range(4):
+        optimizer.zero_grad()
+        (scale * layer(torch.randn(16, 8).to(DEVICE))).square().mean().backward()
+        optimizer.step()
+    return scale.item()
+
+
 if __name__ == "__main__":
     with PretendDevice():
-        results = {"device": check_the_device()}
+        results = {"device": check_the_device(), "scalar": train_a_scalar_on_the_host()}
         for case in sys.argv[2:] or CASES:
             try:
                 with pytest.MonkeyPatch.context() as monkeypatch:

@@ -53,6 +53,10 @@ def test_the_device_notices_each_kind_of_fault(results):
     }
 
 
+def test_a_scalar_on_the_host_is_trained_beside_matrices_on_the_device(results):
+    assert 0 < results["scalar"] < 1
+
+
 @each_case
 def test_training_gives_the_numbers_of_the_cpu(result, case):
     assert_same_training(result, "device", case)

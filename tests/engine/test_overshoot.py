@@ -1,6 +1,7 @@
 """On scarce labels, matrices go too far in each step, and the next step takes that back."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -127,3 +128,13 @@ def test_a_resumed_run_takes_back_what_the_saved_one_overshot():
         torch.manual_seed(1)
         run.train(10)
     assert whole.excess().any() and torch.equal(whole.weight, resumed.weight)
+
+
+@pytest.mark.parametrize("cause", ["a given decay", "the end of the run"])
+def test_the_first_step_without_it_takes_back_what_is_left(cause):
+    run = Run(total_steps=50).train(30 if cause == "a given decay" else 50)
+    if cause == "a given decay":
+        run.optimizer.param_groups[0]["weight_decay"] = 0
+    assert run.excess().any()
+    with warnings.catch_warnings(action="ignore"):  # About the steps past the end.
+        assert not run.train(1).excess().any()
