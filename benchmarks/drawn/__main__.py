@@ -68,7 +68,7 @@ def main() -> None:
         marks = ["second loss"] if dice.choices["second loss"] else []
         for kind in ("all", data, *marks, dice.choices["family"]):
             kinds[kind].append(list(verdicts.values()))
-        if verdicts["Behind the defaults"]:
+        if verdicts["Behind the defaults"] or verdicts["Behind tuned AdamW"]:
             lost.append([str(seed), *(f"{loss:.4g}" for loss in losses), str(dice)])
     rows = [[kind, len(own), *map(sum, zip(*own))] for kind, own in kinds.items()]
     counts = table(["Kind", "Problems", *verdicts], [list(map(str, row)) for row in rows])
