@@ -38,12 +38,11 @@ def _of_fraction(fraction: Fraction, names: list[str]) -> list[str]:
     return lines
 
 
-def _slowing(step_size: StepSize, table: Tensor, run_length: float) -> Tensor:
+def _slowing(lengths: Tensor, step_size: StepSize, table: Tensor, run_length: float) -> Tensor:
     """The median matrix's step, over what it would be if no example had come again."""
     fresh = table.clone()
     Scales(*fresh.unbind(1)).data_share.zero_()
-    now, otherwise = (step_size.automatic(own, run_length).lengths for own in (table, fresh))
-    return (now / otherwise).median()
+    return (lengths / step_size.automatic(fresh, run_length).lengths).median()
 
 
 def explain(
@@ -73,7 +72,8 @@ def explain(
         return [*lines, "Too few examples have come again to show that the data repeats."]
     epochs = data.epochs.clamp_max(run_length)
     lines.append(f"The data repeats, about {epochs:.0f} times in {run_length:,} steps.")
-    if (slowing := _slowing(step_size, table, run_length)) < 0.9:
+    peak = step_size.automatic(table, run_length)
+    if (slowing := _slowing(peak.lengths, step_size, table, run_length)) < 0.9:
         lines.append(f"That shortens most steps to {slowing:.2f} of their length.")
     if step_size.left_out(table, run_length).levelling > 0.5:
         lines.append("Examples are scarce, so the step keeps mostly to the gradient's direction.")
@@ -83,10 +83,10 @@ def explain(
         lines.append("The model could learn it by heart, so the automatic decay is raised.")
         if overconfidence_of(scales, start) > 1:
             lines.append("That holds back an output that is more certain than the data warrants.")
-    if will_end and (overshoot := step_size.automatic(table, run_length).overshoot) > 0.5:
+    if will_end and peak.overshoot > 0.5:
         lines.append(
-            f"To find a flat minimum, the automatic step overshoots by {overshoot:.1f} times its "
-            "length, and the next step takes that back."
+            f"To find a flat minimum, the automatic step overshoots by {peak.overshoot:.1f} times "
+            "its length, and the next step takes that back."
         )
     if step_size.cooling(scales, start, data).amax() > 0.1:
         lines.append("The pretrained head decays, so that its logits stay narrow.")

@@ -147,7 +147,7 @@ def screen(
     is_first = torch.eq(largest, 0, out=torch.empty_like(largest))
     yardstick = largest.add(is_first, alpha=NORM_LIMITS[1]).clamp_(*NORM_LIMITS)
     unscaled = norm if loss_scale is None else norm / loss_scale.to(norm).view(())
-    limited = torch.fmin(unscaled.view(1), yardstick * plan.norm_limits.to(largest))
+    limited = torch.fmin(unscaled.view(1), yardstick * plan.norm_multiples.to(largest))
     counted, noted = torch.mul(limited, is_sound, out=torch.empty_like(paces)).unbind()
     largest.clamp_min_(noted)
     kept = counted / unscaled

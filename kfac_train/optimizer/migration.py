@@ -192,11 +192,12 @@ def labelled(state_dict: dict[str, Any]) -> dict[str, Any]:
     if not is_old or any(own.get("steps_taken") for own in states):
         return state_dict
 
+    of_decay = SLOPES, GROWTH, OVERSHOOT
+
     def label(own: dict[str, Any]) -> dict[str, Any]:
         # A weight outside the model took AdamW's step then, as one with few samples did.
-        newer = ("version", FACTORS, NEURONS, SINGULAR_VECTORS, "moments", SKIPS)
+        newer = ("version", FACTORS, NEURONS, SINGULAR_VECTORS, "moments", SKIPS, *of_decay)
         own = {key: value for key, value in own.items() if not str(key).startswith(newer)}
-        own = {key: value for key, value in own.items() if key not in (SLOPES, GROWTH, OVERSHOOT)}
         return own | {"few_rows": True} if SQUARES in own else own
 
     state = {key: label(own) for key, own in state_dict["state"].items()}

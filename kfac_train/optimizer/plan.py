@@ -328,7 +328,8 @@ class Plan:
     def __init__(self, layout: Layout, ranks: Ranks | None) -> None:
         """`ranks` train this model together, as replicas or with a shard each."""
         self.layout = layout
-        self.norm_limits = to_device([MAX_OUTLIER, MAX_GROWTH], layout.device, layout.dtype)
+        # The guard's two limits on a gradient's norm, as multiples of the largest so far.
+        self.norm_multiples = to_device([MAX_OUTLIER, MAX_GROWTH], layout.device, layout.dtype)
         self.shards = ranks if isinstance(ranks, Job) else None
         self.replicas = None if self.shards else ranks
         distributor = ReplicaDistributor(self.replicas) if self.replicas else Distributor()
