@@ -27,7 +27,8 @@ TRIALS = 20
 def llama(
     data: Path, width: int = 48, layers: int = 2, rows: int = 16, steps: int = 200
 ) -> Problem:
-    make_model = partial(Llama, context=32, layers=layers, width=width, heads=max(2, width // 48))
+    heads = max(2, width // (64 if width % 48 else 48))
+    make_model = partial(Llama, context=32, layers=layers, width=width, heads=heads)
     return text.characters(data / text.SHAKESPEARE, make_model, 32, rows, steps)
 
 
@@ -43,7 +44,9 @@ def resnet(data: Path) -> Problem:
     return dataclasses.replace(problem, draw_batch=draw_batch)
 
 
-WIDTHS = {f"width-{n}": Entry(f"Width {n}", partial(llama, width=n)) for n in (48, 96, 192, 384)}
+WIDTHS = {
+    f"width-{n}": Entry(f"Width {n}", partial(llama, width=n)) for n in (48, 96, 192, 384, 512)
+}
 RUNGS = WIDTHS | {
     "depth-8": Entry("Eight layers of width 32", partial(llama, width=32, layers=8)),
     "batch-4096": Entry("A large batch", partial(llama, rows=128)),
