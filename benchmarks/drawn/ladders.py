@@ -22,6 +22,7 @@ from kfac_train.models.resnet import CifarResNet
 
 RESNET_IMAGES, RESNET_EPOCHS, RESNET_BATCH = 4000, 20, 100
 TRIALS = 20
+AT_A_LOW_RANK = "width-384", "width-512"
 
 
 def llama(
@@ -65,7 +66,9 @@ def main() -> None:
         for name in options.problems
     }
     ratios = ratio_table(rungs, ["muon"], not options.no_timing)
-    show([ratios, loss_table(rungs, ["ours", "muon"])])
+    widths = {title: races for title, races in rungs.items() if races.name in AT_A_LOW_RANK}
+    at_full_rank = [loss_table(widths, ["ours", "full-rank", "muon"])] if widths else []
+    show([ratios, loss_table(rungs, ["ours", "muon"]), *at_full_rank])
 
 
 if __name__ == "__main__":

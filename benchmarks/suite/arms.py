@@ -32,6 +32,10 @@ def unscheduled(model: nn.Module, total_steps: int) -> Optimizer:
     return KFACOptimizer(model)
 
 
+def full_rank(model: nn.Module, total_steps: int) -> Optimizer:
+    return KFACOptimizer(model, total_steps=total_steps, full_rank=True)
+
+
 def default_adamw(model: nn.Module, total_steps: int) -> Optimizer:
     return AdamW(_trainable(model), fused=True)
 
@@ -60,5 +64,6 @@ ARMS = {
     "prodigy": Arm("Prodigy", prodigy),
     "schedule-free": Arm("Tuned schedule-free AdamW", schedule_free, max_trials=6),
     "unscheduled": Arm("Ours, without total_steps", unscheduled, RULE_VERSION),
+    "full-rank": Arm("Ours, with full_rank=True", full_rank, RULE_VERSION),
     "default": Arm("AdamW's defaults", default_adamw),
 }

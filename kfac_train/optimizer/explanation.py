@@ -1,5 +1,7 @@
 """What the rule of `step_size.py` has concluded, in plain words. It waits for the device."""
 
+from typing import NamedTuple
+
 from torch import Tensor
 
 from kfac_train.optimizer.scales import Scales
@@ -9,9 +11,18 @@ from kfac_train.optimizer.step_size import (
     Start,
     StepSize,
     fraction_of,
+    memory_of,
     overconfidence_of,
     repeat_decays,
 )
+
+
+class Automatic(NamedTuple):
+    """What the user has left to the rule, in at least one group."""
+
+    decay: bool
+    momentum: bool
+    schedule: bool
 
 
 def _listed(names: list[str]) -> str:
@@ -46,12 +57,7 @@ def _slowing(lengths: Tensor, step_size: StepSize, table: Tensor, run_length: fl
 
 
 def explain(
-    step_size: StepSize,
-    table: Tensor,
-    run_length: float,
-    names: list[str],
-    has_automatic_decay: bool,
-    will_end: bool,
+    step_size: StepSize, table: Tensor, run_length: float, names: list[str], automatic: Automatic
 ) -> list[str]:
     """`table` and `names` have an entry for each matrix."""
     if not len(table) or table.is_meta or not table.any():
@@ -67,6 +73,8 @@ def explain(
             lines.append(f"Radial steps have more than {verb} the size of {_listed(changed)}.")
     if scales.shortfall() > 0:
         lines.append("Successive gradients agree, so the step is lengthened.")
+    if automatic.momentum and (memory := memory_of(scales)) > 1.2:
+        lines.append(f"The steps oscillate, so momentum remembers {memory:.1f} times as many.")
     is_decayed = repeat_decays(scales, start, data).amax() > 2 * DECAY
     if data.epochs < 2 and not is_decayed:
         return [*lines, "Too few examples have come again to show that the data repeats."]
@@ -77,13 +85,13 @@ def explain(
         lines.append(f"That shortens most steps to {slowing:.2f} of their length.")
     if step_size.left_out(table, run_length).levelling > 0.5:
         lines.append("Examples are scarce, so the step keeps mostly to the gradient's direction.")
-    if not has_automatic_decay:
+    if not automatic.decay:
         return [*lines, "The weight decay was given, so it is not raised."]
     if is_decayed:
         lines.append("The model could learn it by heart, so the automatic decay is raised.")
         if overconfidence_of(scales, start) > 1:
             lines.append("That holds back an output that is more certain than the data warrants.")
-    if will_end and peak.overshoot > 0.5:
+    if automatic.schedule and peak.overshoot > 0.5:
         lines.append(
             f"To find a flat minimum, the automatic step overshoots by {peak.overshoot:.1f} times "
             "its length, and the next step takes that back."

@@ -145,9 +145,11 @@ def screen(
     in_a_row.mul_(skip)
 
     is_first = torch.eq(largest, 0, out=torch.empty_like(largest))
-    yardstick = largest.add(is_first, alpha=NORM_LIMITS[1]).clamp_(*NORM_LIMITS)
+    multiples, lowest, highest = plan.norm_limits.to(largest).unbind()
+    # The first gradient has no yardstick, so it gets the highest limits.
+    limits = is_first.addr(largest.view(1), multiples, beta=MAX_OUTLIER * NORM_LIMITS[1])[0]
     unscaled = norm if loss_scale is None else norm / loss_scale.to(norm).view(())
-    limited = torch.fmin(unscaled.view(1), yardstick * plan.norm_multiples.to(largest))
+    limited = torch.fmin(unscaled.view(1), limits.clamp_(lowest, highest))
     counted, noted = torch.mul(limited, is_sound, out=torch.empty_like(paces)).unbind()
     largest.clamp_min_(noted)
     kept = counted / unscaled

@@ -18,7 +18,7 @@ from kfac_train.optimizer.binding import Binding, identity_of, steps_taken
 from kfac_train.optimizer.guard import SkipAlarm
 from kfac_train.optimizer.misuse import MisuseChecks, is_empty_step
 from kfac_train.optimizer.report import OptimizerReport, build_report
-from kfac_train.optimizer.sizes import DEFAULT_WEIGHT_DECAY
+from kfac_train.optimizer.sizes import DEFAULT_BETAS, DEFAULT_WEIGHT_DECAY
 
 
 class KFACOptimizer(torch.optim.Optimizer):
@@ -36,7 +36,8 @@ class KFACOptimizer(torch.optim.Optimizer):
             parameters or groups, as for any torch optimizer.
         lr: A rate, as for AdamW. By default, or with 1.0, the steps are sized from curvature, and
             whatever is later written to a group's `lr` gives only the schedule's shape.
-        betas: The decay of momentum, and of second moments.
+        betas: The decay of momentum, and of second moments. With an automatic rate, the default
+            momentum of matrices rises as far as 0.95 while their steps oscillate.
         eps: For AdamW's steps.
         weight_decay: As for AdamW. By default it is 0.01 with a rate, and is chosen without one.
         total_steps: The length of the run. With it, the warm-up and the decay need no scheduler.
@@ -64,7 +65,7 @@ class KFACOptimizer(torch.optim.Optimizer):
         self,
         model: nn.Module | ParamsT | None = None,
         lr: float | Tensor | None = None,
-        betas: tuple[float, float] = (0.8, 0.99),
+        betas: tuple[float, float] = DEFAULT_BETAS,
         eps: float = 1e-8,
         weight_decay: float | None = None,
         *,

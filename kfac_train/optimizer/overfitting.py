@@ -29,8 +29,8 @@ MAX_OVERCONFIDENCE = 3.0
 OVERSHOOT_STEPS = 1.5
 # A trained model with no margin takes this share of the power by which repeats slow it.
 LEAST_SLOWING = 0.3
-# A regression's restraint follows the root of the share of its error that is left, up to the first
-# number. Until it has fitted any of that error, it takes only the second share of its restraint.
+# A regression's restraint follows the share of its error that is left, up to the first number.
+# Until it has fitted any of that error, it takes only the second share of its restraint.
 MAX_RESTRAINT, FIRST_SHARE = 0.6, 1 / 3
 
 
@@ -123,7 +123,7 @@ def slowing(scales: Scales, data: Data, how_trained: Tensor, of_head: Tensor) ->
 
     A trained head's margin stays near zero until the model begins to learn examples by heart.
     """
-    power = (1 - scales.is_likelihood()) * data.repeats / (1 + data.repeats) / 2
+    power = (1 - scales.is_likelihood()) * data.repeats / (1 + data.repeats)
     spared = (1 - LEAST_SLOWING - 2 * scales.margin).clamp_min(0) * of_head * scales.is_likelihood()
     return scales.error_left() ** power / passes(data) ** (how_trained * (1 - spared))
 
@@ -133,13 +133,13 @@ def decay_multiple(scales: Scales, data: Data, spread: Tensor, overconfidence: T
 
     A classifier's grows with the share of its error that it has fitted, and with overconfidence. A
     regression loses little by fitting noise, so its data must be scarce. Its decay fades where the
-    weights must be large, and where gradients agree. It fades with the error too, but only by the
-    root, because fitting noise also lowers the error.
+    weights must be large, and where gradients agree. It fades with the error too, which is all that
+    the model could still take for noise.
     """
     error = scales.error_left()
     bounded = overconfidence.clamp(1 / MAX_OVERCONFIDENCE, MAX_OVERCONFIDENCE)
     of_logits = (1 - error) * bounded.square()
-    of_values = error.sqrt().clamp_max(MAX_RESTRAINT) * scarcity(data.repeats) * sparsity(scales)
+    of_values = error.clamp_max(MAX_RESTRAINT) * scarcity(data.repeats) * sparsity(scales)
     # Weights must be free to grow at first. An absolute error's gradient never shows any fit.
     of_values = of_values * (1 - (1 - FIRST_SHARE) * error**8)
     # Later layers take what earlier ones have memorised for a signal, so the lower quartile counts.

@@ -18,7 +18,7 @@ from kfac_train.curvature.batching import cpu_has_bfloat16, to_device
 from kfac_train.curvature.factors import cosine_basis
 from kfac_train.curvature.ranks import Ranks
 from kfac_train.optimizer.distributor import Distributor, ReplicaDistributor
-from kfac_train.optimizer.guard import MAX_GROWTH, MAX_OUTLIER
+from kfac_train.optimizer.guard import MAX_GROWTH, MAX_OUTLIER, NORM_LIMITS
 from kfac_train.optimizer.job import Job
 from kfac_train.optimizer.ladder import flops_of
 from kfac_train.optimizer.layout import Layout
@@ -215,7 +215,8 @@ class Round:
         self.lengths = torch.zeros(len(weights), dtype=self.dtype, device=self.device)
         self.decay_table = self.lengths.new_zeros(2, len(weights))
         self.decays, self.radial_rates = self.decay_table.unbind()
-        self.overshoot_multiple = self.lengths.new_zeros(())  # `Sizes` writes it too.
+        # `Sizes` writes these too. Momentum remembers `memory` times as many steps as its β says.
+        self.overshoot_multiple, self.memory = self.lengths.new_zeros(()), self.lengths.new_ones(())
         self.zero = self.lengths.new_zeros(())
         self.least_square = self.zero + LEAST_SQUARE
         self.span = slice(0)  # Among the plan's parameters.
@@ -328,8 +329,10 @@ class Plan:
     def __init__(self, layout: Layout, ranks: Ranks | None) -> None:
         """`ranks` train this model together, as replicas or with a shard each."""
         self.layout = layout
-        # The guard's two limits on a gradient's norm, as multiples of the largest so far.
-        self.norm_multiples = to_device([MAX_OUTLIER, MAX_GROWTH], layout.device, layout.dtype)
+        # The guard's two limits on a gradient's norm, as multiples of the largest so far, and then
+        # the lowest and the highest values that they may have.
+        limits = [own * unit for unit in (1, *NORM_LIMITS) for own in (MAX_OUTLIER, MAX_GROWTH)]
+        self.norm_limits = to_device(limits, layout.device, layout.dtype).view(3, 2)
         self.shards = ranks if isinstance(ranks, Job) else None
         self.replicas = None if self.shards else ranks
         distributor = ReplicaDistributor(self.replicas) if self.replicas else Distributor()

@@ -179,13 +179,14 @@ class Refresh:
         weights = round.distributor.to_owner(round, {WEIGHTS: flat.to(round.product_dtype)})
         are_heads = self._batch.is_head[share.positions].to(share.device, round.dtype)
         counts = [bucket.count for bucket in share.buckets]
+        beta = 1 - (1 - self._betas[round.group]) / round.memory
         for bucket, is_head in zip(share.buckets, are_heads.split(counts)):
             gradient = bucket.read(own[GRADIENT]).to(round.product_dtype)
             traces = blank = torch.zeros_like(is_head)
             if bucket.rule.factors:
                 with self._timer.phase("decomposition"), true_float32():
                     traces = self._update_factors(bucket, own[FACTORS], gradient, is_head)
-            beta, momentum = self._betas[round.group], bucket.read(own[STEP])
+            momentum = bucket.read(own[STEP])
             persistence = scales.persistence_of(momentum, gradient, beta, self._number)
             matrices = bucket.read(weights[WEIGHTS])
             squares, is_scale_free, sizes = scales.mean_squares(matrices), blank, blank

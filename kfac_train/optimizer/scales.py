@@ -246,13 +246,13 @@ def radial_shares(weights: Tensor, gradient: Tensor, norms: Tensor) -> Tensor:
     return (slopes / norms).square().nan_to_num(0, 0) / weights[0].numel()
 
 
-def persistence_of(look_ahead: Tensor, gradient: Tensor, beta: float, step: int) -> Tensor:
+def persistence_of(look_ahead: Tensor, gradient: Tensor, beta: Tensor, step: int) -> Tensor:
     """Nesterov's look-ahead is (1 − β²) times the gradient, and β² times the earlier momentum."""
     if step < FIRST_STEPS:
         return gradient.new_zeros(len(gradient), dtype=working_dtype(gradient.dtype))
     stride = math.ceil(gradient[0].numel() / PERSISTENCE_ENTRIES) | 1
     look_ahead, gradient = look_ahead[:, ::stride], gradient[:, ::stride]
-    earlier = to_unit_norm(look_ahead.sub(gradient, alpha=1 - beta**2))
+    earlier = to_unit_norm(look_ahead.addcmul(gradient, beta.square() - 1))
     products = earlier.mul_(to_unit_norm(gradient.clone())).sum(2)
     return products.to(working_dtype(products.dtype)).sum(1)
 

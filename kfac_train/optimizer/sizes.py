@@ -15,7 +15,7 @@ from kfac_train.curvature.batching import to_device
 from kfac_train.curvature.ranks import Ranks
 from kfac_train.optimizer import radial, schedule
 from kfac_train.optimizer.attachment import Groups, OptimizerSettings
-from kfac_train.optimizer.explanation import explain
+from kfac_train.optimizer.explanation import Automatic, explain
 from kfac_train.optimizer.layout import Layout
 from kfac_train.optimizer.overfitting import LeftOut
 from kfac_train.optimizer.plan import Plan
@@ -25,7 +25,7 @@ from kfac_train.optimizer.step_size import PeakStep
 
 # AdamW's steps have about this length, in units of its rate.
 ADAMW_LENGTH = 0.2
-DEFAULT_WEIGHT_DECAY = 0.01
+DEFAULT_BETAS, DEFAULT_WEIGHT_DECAY = (0.8, 0.99), 0.01
 # A named rate's steps are lengthened toward the automatic ones by at most this factor. They are
 # then as long as the rate itself, as AdamW's are while its gradients agree.
 MAX_LENGTHENING = 5.0
@@ -37,10 +37,11 @@ RATES, ADAM = slice(5), slice(5, None)
 
 
 class Mode(NamedTuple):
-    """The settings of a group that decide which operations a step has."""
+    """The settings of a group that decide which parts of the automatic rule it follows."""
 
     is_named: bool
     decay: int
+    has_automatic_momentum: bool
 
 
 def _weight_decay(group: dict[str, Any], is_named: bool) -> float | None:
@@ -53,7 +54,8 @@ def modes_of(groups: Groups) -> list[Mode]:
     for group in groups:
         decay = _weight_decay(group, is_named := schedule.is_named(group))
         kind = AUTOMATIC_DECAY if decay is None else GIVEN_DECAY if decay else NO_DECAY
-        modes.append(Mode(is_named, kind))
+        has_default_momentum = float(group["betas"][0]) == DEFAULT_BETAS[0]
+        modes.append(Mode(is_named, kind, has_default_momentum and not is_named))
     return modes
 
 
@@ -81,7 +83,7 @@ class WholeModel:
     def automatic(self, run_length: float) -> PeakStep:
         peak = self.layout.step_size.automatic(self.table, run_length)
         lengths, decays, rates = (own[self._own] for own in peak[:3])
-        return PeakStep(lengths, decays, rates, peak.vector_lengths.median(), peak.overshoot)
+        return PeakStep(lengths, decays, rates, peak.vector_lengths.median(), *peak[4:])
 
 
 class Sizes:
@@ -120,7 +122,7 @@ class Sizes:
         return schedule.last_refresh(max(0, number - 1), self.settings.update_freq)
 
     def _lengths(self, groups: Groups, states: States, number: int) -> tuple[Tensor, ...]:
-        """Each parameter's length, decay and radial rate, and then the overshoot of all.
+        """Each parameter's length, decay and radial rate, and then the overshoot and the memory.
 
         They are for a rate of 1, and in the order of `Layout.position`.
         """
@@ -153,7 +155,7 @@ class Sizes:
             is_named = of_groups([mode.is_named for mode in modes])
             lengths, decays = named.where(is_named, lengths), decays.masked_fill(is_named, 1)
         radial_rates = radial.within_period(radial_rates, settings.update_freq)
-        return lengths, decays, radial_rates, peak.overshoot * will_end
+        return lengths, decays, radial_rates, peak.overshoot * will_end, peak.memory
 
     def _will_end(self, number: int) -> bool:
         """Only a schedule that falls to zero takes the last overshoot out of the weights."""
@@ -187,14 +189,15 @@ class Sizes:
         if key == self.written_for:
             return
         self.written_for = key
-        lengths, decays, radial_rates, overshoot = self._lengths(groups, states, number)
+        lengths, decays, radial_rates, overshoot, memory = self._lengths(groups, states, number)
         for round in plan.rounds:
             round.lengths.copy_(lengths[round.positions])
             round.decays.copy_(decays[round.positions])
             round.radial_rates.copy_(radial_rates[round.positions])
             if round.shares:
-                has_overshoot = modes[round.group].decay == AUTOMATIC_DECAY
-                round.overshoot_multiple.copy_(overshoot * has_overshoot)
+                mode = modes[round.group]
+                round.overshoot_multiple.copy_(overshoot * (mode.decay == AUTOMATIC_DECAY))
+                round.memory.copy_(memory**mode.has_automatic_momentum)
                 share = round.own
                 own = lengths[share.positions].to(share.device) * share.root_widths
                 share.neuron_lengths.copy_(own[share.matrix_of_neuron])
@@ -215,10 +218,13 @@ class Sizes:
             self._last_refresh_before(number), self.settings.total_steps
         )
         own = [names.get(weight, "another rank's weight") for weight in layout.layers_of]
-        has_automatic_decay = any(mode.decay == AUTOMATIC_DECAY for mode in modes_of(groups))
-        return explain(
-            layout.step_size, table, run_length, own, has_automatic_decay, self._will_end(number)
+        modes = modes_of(groups)
+        automatic = Automatic(
+            decay=any(mode.decay == AUTOMATIC_DECAY for mode in modes),
+            momentum=any(mode.has_automatic_momentum for mode in modes),
+            schedule=self._will_end(number),
         )
+        return explain(layout.step_size, table, run_length, own, automatic)
 
     def rate_in_use(self, groups: Groups, states: States, number: int) -> float:
         layout, groups = self._layout, [schedule.noted(group, number) for group in groups]

@@ -60,6 +60,14 @@ class Rates(NamedTuple):
     fresh_squares: Tensor
 
 
+class LiveLines(NamedTuple):
+    """1 for each line of a rank's matrices that has a gradient, and 0 for the others."""
+
+    neurons: Tensor
+    # For each bucket, the lines that run across its neurons.
+    across: list[Tensor | None]
+
+
 class Watcher(Protocol):
     """What a refresh, or a request for diagnostics, adds to a step."""
 
@@ -102,7 +110,8 @@ def take_step(
             given[index] = torch.zeros_like(weights[index])
         rates = Rates(*all_rates[round.group].to(round.device, round.dtype).unbind())
         if round.shares:
-            rates = rates._replace(rate=paced[round.group, 0].to(round.device, round.dtype))
+            rate = paced[round.group, 0].to(round.device, round.dtype)
+            rates = rates._replace(rate=rate, fresh=rates.fresh / round.memory)
         adam = controls[round.group, ADAM]
         _step_round(round, state, weights, given, mode, rates, adam, screening, watchers)  # type: ignore[arg-type]
         if spared:
@@ -256,20 +265,21 @@ def _slopes_of_shards(plan: Plan, gradients: Sequence[Tensor | None]) -> Tensor:
     return slopes
 
 
-def _live_lines(round: Round, is_live: Tensor) -> list[tuple[Tensor, Tensor | None]]:
-    """For each bucket, 1 for each neuron and for each line across them that has a gradient.
+def _live_lines(round: Round, is_live: Tensor) -> LiveLines:
+    """Lines without a gradient take no step, or whitening would mix their neighbours' into them.
 
-    The others take no step. Otherwise whitening would go on mixing their neighbours' steps into
-    them. An embedding's tokens are live together, as a token keeps moving between its occurrences.
+    An embedding's tokens are live together, as a token keeps moving between its occurrences.
     """
-    lines: list[tuple[Tensor, Tensor | None]] = []
+    lines = LiveLines(is_live.new_empty(round.own.sizes[NEURONS]), [])
     for bucket in round.own.buckets:
         rule, entries = bucket.rule, bucket.read(is_live)
+        neurons = lines.neurons[bucket.spans[NEURONS]].view(bucket.count, -1)
         if rule.kind == rules.EMBEDDING:
-            lines.append((entries.amax((1, 2))[:, None].expand(-1, rule.neurons).reshape(-1), None))
+            neurons.copy_(entries.amax((1, 2))[:, None])
+            lines.across.append(None)
         else:
-            across = entries.amax(rule.neuron_axis, True).to(round.product_dtype)
-            lines.append((entries.amax(3 - rule.neuron_axis).view(-1), across))
+            torch.amax(entries, 3 - rule.neuron_axis, out=neurons)
+            lines.across.append(entries.amax(rule.neuron_axis, True).to(round.product_dtype))
     return lines
 
 
@@ -301,7 +311,7 @@ def _matrix_steps(
     round: Round,
     state: Tensors,
     flats: Tensors,
-    lines: list[tuple[Tensor, Tensor | None]] | None,
+    lines: LiveLines | None,
     rates: Rates,
     watchers: Sequence[Watcher],
 ) -> None:
@@ -321,7 +331,7 @@ def _matrix_steps(
         changed += watcher.before(round, state, wholes)
 
     if share.buckets:
-        live_neurons, live_across = zip(*lines or _live_lines(round, _are_live(wholes[GRADIENT])))
+        live_neurons, live_across = lines or _live_lines(round, _are_live(wholes[GRADIENT]))
         norm = torch.linalg.vector_norm(wholes[STEP])
         wholes[STEP].div_(torch.rsub(norm, SMALLEST_NORM / WORKING_NORM, alpha=-1 / WORKING_NORM))
         vectors = None
@@ -390,7 +400,7 @@ def _neuron_scales(
     share: Share,
     moments: Tensor,
     norms: Tensor,
-    live_neurons: Sequence[Tensor],
+    live_neurons: Tensor,
     fresh_squares: Tensor,
 ) -> Tensor:
     """Divide each neuron by its running norm, as NorMuon does (arXiv 2510.05491).
@@ -398,7 +408,7 @@ def _neuron_scales(
     An idle matrix, such as an expert that no token chose, keeps its moments.
     """
     means, index = share.neurons.means, share.matrix_of_neuron
-    is_live = torch.cat(list(live_neurons)).to(moments.dtype)
+    is_live = live_neurons.to(moments.dtype)
     squares = norms.to(moments.dtype).square_().mul_(is_live)
     mean = means(squares, start=IDLE)
     of_matrix = mean.index_select(0, index)

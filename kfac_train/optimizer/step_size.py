@@ -18,7 +18,7 @@ from kfac_train.optimizer.overfitting import Data, LeftOut
 from kfac_train.optimizer.scales import PERSISTENT, Scales
 
 # The benchmarks key their stored runs by it. Raise it when results change by more than rounding.
-RULE_VERSION = 9
+RULE_VERSION = 10
 # No matrix's length is above this share of its reference, whatever has been measured.
 MAX_FRACTION = 0.5
 # The movement of the output and the ceiling of the fraction, in a run of the usual length.
@@ -39,11 +39,10 @@ CAUTION = 2.5
 OUTPUT_CAUTION = 4.0
 # At steps as long as their references, the adapters that start at zero move the output this far.
 ADAPTER_MOVEMENT = 4.0
-# A run with more targets for each weight than the first number takes longer steps, by the fourth
-# root of the ratio. Targets that repeat shorten them again, down to the second.
-USUAL_TARGETS, MIN_GAIN = 1.5, 0.4
-# Noise can only wear a trained model, so with fewer targets its steps shorten too, down to this.
-MIN_TRAINED_GAIN = 0.6
+# Steps follow the fourth root of a run's targets for each weight, over this number.
+USUAL_TARGETS = 1.5
+# Few targets shorten them down to the first factor, and targets that repeat down to the second.
+MIN_FRESH_GAIN, MIN_GAIN = 0.6, 0.4
 # Vectors step at this many times the median matrix's length, and embeddings at this many ceilings.
 VECTOR_RATE, EMBEDDING_RATE = 3.0, 2.0
 # An entry of either reaches one activation, however wide the model is. So in a new model their
@@ -86,6 +85,8 @@ class PeakStep(NamedTuple):
     vector_lengths: Tensor
     # By how many of its steps every matrix goes too far, until the next step.
     overshoot: Tensor
+    # The factor by which the matrices' momentum remembers more steps than the default β says.
+    memory: Tensor
 
 
 class Start(NamedTuple):
@@ -144,10 +145,10 @@ def fraction_of(scales: Scales, start: Start, run_length: float) -> Fraction:
     return Fraction(shared, floor, ceiling, cuts)
 
 
-def _plenty(start: Start, data: Data, weight_of_repeats: Tensor | float = 1.0) -> Tensor:
+def _plenty(data: Data, weight_of_repeats: Tensor | float) -> Tensor:
     """Many targets make the gradient less noisy, but a target that comes again is no evidence."""
-    least = USUAL_TARGETS * MIN_TRAINED_GAIN ** (4 * start.model)
-    targets = data.targets_per_weight.maximum(least) / (1 + data.repeats * weight_of_repeats)
+    least = USUAL_TARGETS * MIN_FRESH_GAIN**4
+    targets = data.targets_per_weight.clamp_min(least) / (1 + data.repeats * weight_of_repeats)
     return (targets / USUAL_TARGETS).pow(0.25).clamp(MIN_GAIN, MAX_GAIN)
 
 
@@ -163,7 +164,13 @@ def _gain(scales: Scales, start: Start, data: Data) -> Tensor:
     """It multiplies every step."""
     boost = MAX_GAIN ** (scales.shortfall() / PERSISTENT).clamp_max(1)
     slowing = overfitting.slowing(scales, data, start.model, start.output)
-    return _plenty(start, data, scales.are_logits()) * boost * slowing.clamp_min(1 / MAX_CUT)
+    return _plenty(data, scales.are_logits()) * boost * slowing.clamp_min(1 / MAX_CUT)
+
+
+def memory_of(scales: Scales) -> Tensor:
+    """Gradients that oppose the momentum come from oscillation, which a longer average cancels."""
+    excess = -scales.persistence.mean() - PERSISTENT
+    return MAX_GAIN ** (excess / PERSISTENT).clamp(0, 1)
 
 
 def _head_lifts(scales: Scales, start: Start, data: Data) -> tuple[Tensor, Tensor]:
@@ -173,7 +180,7 @@ def _head_lifts(scales: Scales, start: Start, data: Data) -> tuple[Tensor, Tenso
     It has few weights, so even scarce targets are enough, and that factor scales only its step.
     """
     degree = start.model * scales.is_head * (1 - start.layers)
-    of_plenty = _plenty(start, data, 0) / _plenty(start, data, scales.are_logits())
+    of_plenty = _plenty(data, 0) / _plenty(data, scales.are_logits())
     return overfitting.passes(data).clamp_max(MAX_CUT) ** degree, of_plenty**degree
 
 
@@ -209,8 +216,8 @@ class StepSize:
         if not len(table):  # Vectors alone step as they would beside the model's usual matrix.
             ceiling = min(CEILING * _shortness(run_length), MAX_FRACTION)
             length = VECTOR_RATE * ceiling * _usual_size(self._shapes.usual_fan_in)
-            none = self._widths
-            return PeakStep(none, none, none, table.new_full((), length), table.new_zeros(()))
+            none, zero = self._widths, table.new_zeros(())
+            return PeakStep(none, none, none, zero + length, zero, zero + 1)
         scales = Scales.of_model(table)
         start, data = self.start_of(scales), self.data_of(scales, run_length)
         fraction = fraction_of(scales, start, run_length)
@@ -232,7 +239,7 @@ class StepSize:
         vectors = VECTOR_RATE * shared.clamp_max(MAX_FRACTION) * of_vectors
         rates = radial.rates_of(scales, data, _shortness(run_length)) * (1 - start.model)
         overshoot = overshoot_of(scales, start, data, lengths) * self.may_overshoot
-        return PeakStep(lengths, decays.minimum(most), rates, vectors, overshoot)
+        return PeakStep(lengths, decays.minimum(most), rates, vectors, overshoot, memory_of(scales))
 
     def cooling(self, scales: Scales, start: Start, data: Data) -> Tensor:
         """Of a trained head, unless it is tied and so would shrink the model's inputs too."""

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from kfac_train import KFACOptimizer
 from kfac_train.curvature.capture.logits import margin_of
-from kfac_train.optimizer.overfitting import Data, decay_multiple
+from kfac_train.optimizer.overfitting import Data, decay_multiple, slowing
 from kfac_train.optimizer.scales import CHANCE_MARGIN, SCALE_COUNT, Scales
 
 
@@ -274,3 +274,29 @@ def test_logits_are_told_from_a_regressions_output(name, how):
         optimizer.step()
     are_logits = Scales(*optimizer.state[model[0].weight]["scales"]).are_logits()
     assert are_logits == 0 if name in ("squared", "skewed", "absolute") else are_logits > 0.7
+
+
+def test_a_trained_head_is_slowed_further_as_its_margin_grows():
+    data, one = Data(*torch.tensor([1.0, 10.0, 4.5])), torch.tensor(1.0)
+
+    def slowed(margin, head_is_trained):
+        scales = measured(error=0.5, margin=margin, logit_share=1.0, likelihood_share=1.0)
+        return slowing(scales, data, one, head_is_trained * one).item()
+
+    assert slowed(0.0, True) == pytest.approx(10**-0.3)
+    assert slowed(0.0, True) > slowed(0.2, True) > slowed(0.4, True) == pytest.approx(0.1)
+    assert slowed(0.0, False) == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.GELU])
+def test_a_regression_fits_one_small_batch_exactly(activation):
+    """It is the first check that many people make of a new model."""
+    inputs, targets = torch.randn(8, 16), torch.randn(8, 2)
+    hidden = [nn.Linear(16, 64), activation(), nn.Linear(64, 64), activation()]
+    model = nn.Sequential(*hidden, nn.Linear(64, 2))
+    optimizer = KFACOptimizer(model, total_steps=400)
+    for _ in range(400):
+        optimizer.zero_grad()
+        F.mse_loss(model(inputs), targets).backward()
+        optimizer.step()
+    assert F.mse_loss(model(inputs), targets) < 1e-5

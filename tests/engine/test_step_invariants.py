@@ -51,7 +51,9 @@ def peak_step(scales, run_length=300, is_mostly_frozen=False):
 @given(SEEDS, st.sampled_from([1, 300, 10**7]), st.booleans())
 def test_no_measurement_takes_a_length_past_half_its_reference(seed, run_length, is_frozen):
     scales = any_scales(seed)
-    lengths, decays, radial_rates, vectors, overshoot = peak_step(scales, run_length, is_frozen)
+    peak = peak_step(scales, run_length, is_frozen)
+    lengths, decays, radial_rates, vectors, overshoot, memory = peak
+    assert 1 <= memory <= 4
     sizes = scales.first_rms.maximum(USUAL)
     references = sizes.sqrt() * sizes.median().sqrt()
     if is_frozen:
