@@ -1,23 +1,36 @@
 """What the rule would choose for published runs that we cannot train, beside their tuned Muon.
 
-    python -m benchmarks.drawn.at_scale
+    python -m benchmarks.drawn.at_scale DATA
 
 The rule is given the square matrices of a new Llama, as torch starts them. The output's movement
 is taken to leave the step at its ceiling, as it does at each width and depth of the ladders.
+Momentum follows the persistence of gradients, which only training shows. So that is measured on the
+ladders' smallest Llama at three batches, and is extrapolated in the logarithm of the batch.
 """
 
-import inspect
+import argparse
+import itertools
+import math
+import statistics
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from benchmarks.drawn.ladders import CONTEXT, llama
+from benchmarks.suite.command_line import use_one_thread
+from benchmarks.suite.problem import training_steps, untrained
+from benchmarks.suite.tables import show
 from kfac_train import KFACOptimizer
 from kfac_train.comparison.report import table
-from kfac_train.optimizer.scales import SCALE_COUNT, Scales
-from kfac_train.optimizer.step_size import Shapes, StepSize
+from kfac_train.optimizer.scales import SCALE_COUNT, SCALES, Scales
+from kfac_train.optimizer.sizes import DEFAULT_BETAS
+from kfac_train.optimizer.step_size import Shapes, StepSize, horizon_of
 
 # As measured on the ladders.
 TARGETS_PER_TOKEN = 3.3
+# Persistence is read at these batches, soon after the warm-up of the shortest published run.
+PROBED_TOKENS, PROBED_STEP = (512, 4096, 32_768), 320
 
 
 class Published(NamedTuple):
@@ -53,14 +66,36 @@ def chosen(run: Published) -> tuple[float, float]:
     return peak.lengths.item() * run.width**0.5, 1 / peak.decays.item()
 
 
+def measured_persistence(data: Path, tokens: int) -> float:
+    problem = llama(data, rows=tokens // CONTEXT)
+    model = untrained(problem, seed=1)
+    optimizer = KFACOptimizer(model, total_steps=min(run.steps for run in RUNS.values()))
+    for _ in itertools.islice(training_steps(problem, model, optimizer), PROBED_STEP + 1):
+        pass
+    rows = [state[SCALES] for state in optimizer.state.values() if SCALES in state]
+    return Scales.of_model(torch.stack(rows)).persistence.mean().item()
+
+
+def momentum_at(persistence: float) -> str:
+    scales = Scales(*torch.zeros(SCALE_COUNT))._replace(persistence=torch.tensor(persistence))
+    return f"{1 - (1 - DEFAULT_BETAS[0]) / horizon_of(scales):.2f}"
+
+
 def main() -> None:
-    momentum, rows = inspect.signature(KFACOptimizer).parameters["betas"].default[0], []
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    data, rows = parser.parse_args().data, []
+    use_one_thread()
+    found = {tokens: measured_persistence(data, tokens) for tokens in PROBED_TOKENS}
+    ladder = [[f"{tokens:,}", f"{own:.2f}", momentum_at(own)] for tokens, own in found.items()]
+    trend = statistics.linear_regression(list(map(math.log, found)), list(found.values()))
     for name, run in RUNS.items():
         rate, steps = chosen(run)
         decays = [f"{1 / (run.rate * run.decay):,.0f}", f"{steps:,.0f}"]
-        rows.append([name, f"{run.rate}", f"{rate:.2g}", *decays, f"{run.momentum}", f"{momentum}"])
-    header = ["Its rate", "Ours", "Its decay's steps", "Ours", "Its momentum", "Ours"]
-    print(table(["Run", *header], rows))
+        momentum = momentum_at(trend.intercept + trend.slope * math.log(run.tokens))
+        rows.append([name, f"{run.rate}", f"{rate:.2g}", *decays, f"{run.momentum}", momentum])
+    header = ["Run", "Its rate", "Ours", "Its decay's steps", "Ours", "Its momentum", "Ours"]
+    show([table(["Tokens a step", "Persistence", "Our momentum"], ladder), table(header, rows)])
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from kfac_train.models.llama import Llama
 from kfac_train.models.resnet import CifarResNet
 
 RESNET_IMAGES, RESNET_EPOCHS, RESNET_BATCH = 4000, 20, 100
-TRIALS = 20
+CONTEXT, TRIALS = 32, 20
 AT_A_LOW_RANK = "width-384", "width-512"
 
 
@@ -29,8 +29,8 @@ def llama(
     data: Path, width: int = 48, layers: int = 2, rows: int = 16, steps: int = 200
 ) -> Problem:
     heads = max(2, width // (64 if width % 48 else 48))
-    make_model = partial(Llama, context=32, layers=layers, width=width, heads=heads)
-    return text.characters(data / text.SHAKESPEARE, make_model, 32, rows, steps)
+    make_model = partial(Llama, context=CONTEXT, layers=layers, width=width, heads=heads)
+    return text.characters(data / text.SHAKESPEARE, make_model, CONTEXT, rows, steps)
 
 
 def resnet(data: Path) -> Problem:

@@ -11,14 +11,14 @@ from kfac_train.optimizer.step_size import (
     Start,
     StepSize,
     fraction_of,
-    memory_of,
+    horizon_of,
     overconfidence_of,
     repeat_decays,
 )
 
 
 class Automatic(NamedTuple):
-    """What the user has left to the rule, in at least one group."""
+    """What the user has left to the rule, in at least one group that has matrices."""
 
     decay: bool
     momentum: bool
@@ -73,8 +73,8 @@ def explain(
             lines.append(f"Radial steps have more than {verb} the size of {_listed(changed)}.")
     if scales.shortfall() > 0:
         lines.append("Successive gradients agree, so the step is lengthened.")
-    if automatic.momentum and (memory := memory_of(scales)) > 1.2:
-        lines.append(f"The steps oscillate, so momentum remembers {memory:.1f} times as many.")
+    if automatic.momentum and (horizon := horizon_of(scales)) > 1.2:
+        lines.append(f"The weights oscillate, so momentum averages {horizon:.1f} times as long.")
     is_decayed = repeat_decays(scales, start, data).amax() > 2 * DECAY
     if data.epochs < 2 and not is_decayed:
         return [*lines, "Too few examples have come again to show that the data repeats."]

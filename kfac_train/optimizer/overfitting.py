@@ -133,8 +133,8 @@ def decay_multiple(scales: Scales, data: Data, spread: Tensor, overconfidence: T
 
     A classifier's grows with the share of its error that it has fitted, and with overconfidence. A
     regression loses little by fitting noise, so its data must be scarce. Its decay fades where the
-    weights must be large, and where gradients agree. It fades with the error too, which is all that
-    the model could still take for noise.
+    weights must be large, and where gradients agree. It fades with the error too, since no more
+    noise than that error is left to fit.
     """
     error = scales.error_left()
     bounded = overconfidence.clamp(1 / MAX_OVERCONFIDENCE, MAX_OVERCONFIDENCE)

@@ -215,8 +215,9 @@ class Round:
         self.lengths = torch.zeros(len(weights), dtype=self.dtype, device=self.device)
         self.decay_table = self.lengths.new_zeros(2, len(weights))
         self.decays, self.radial_rates = self.decay_table.unbind()
-        # `Sizes` writes these too. Momentum remembers `memory` times as many steps as its β says.
-        self.overshoot_multiple, self.memory = self.lengths.new_zeros(()), self.lengths.new_ones(())
+        # `Sizes` writes these too. The momentum's 1 − β is divided by the horizon.
+        self.overshoot_multiple = self.lengths.new_zeros(())
+        self.horizon = self.lengths.new_ones(())
         self.zero = self.lengths.new_zeros(())
         self.least_square = self.zero + LEAST_SQUARE
         self.span = slice(0)  # Among the plan's parameters.

@@ -179,7 +179,7 @@ class Refresh:
         weights = round.distributor.to_owner(round, {WEIGHTS: flat.to(round.product_dtype)})
         are_heads = self._batch.is_head[share.positions].to(share.device, round.dtype)
         counts = [bucket.count for bucket in share.buckets]
-        beta = 1 - (1 - self._betas[round.group]) / round.memory
+        beta = 1 - (1 - self._betas[round.group]) / round.horizon
         for bucket, is_head in zip(share.buckets, are_heads.split(counts)):
             gradient = bucket.read(own[GRADIENT]).to(round.product_dtype)
             traces = blank = torch.zeros_like(is_head)

@@ -54,7 +54,7 @@ def modes_of(groups: Groups) -> list[Mode]:
     for group in groups:
         decay = _weight_decay(group, is_named := schedule.is_named(group))
         kind = AUTOMATIC_DECAY if decay is None else GIVEN_DECAY if decay else NO_DECAY
-        has_default_momentum = float(group["betas"][0]) == DEFAULT_BETAS[0]
+        has_default_momentum = math.isclose(group["betas"][0], DEFAULT_BETAS[0], rel_tol=1e-6)
         modes.append(Mode(is_named, kind, has_default_momentum and not is_named))
     return modes
 
@@ -122,7 +122,7 @@ class Sizes:
         return schedule.last_refresh(max(0, number - 1), self.settings.update_freq)
 
     def _lengths(self, groups: Groups, states: States, number: int) -> tuple[Tensor, ...]:
-        """Each parameter's length, decay and radial rate, and then the overshoot and the memory.
+        """Each parameter's length, decay and radial rate, and then the overshoot and horizon.
 
         They are for a rate of 1, and in the order of `Layout.position`.
         """
@@ -155,7 +155,7 @@ class Sizes:
             is_named = of_groups([mode.is_named for mode in modes])
             lengths, decays = named.where(is_named, lengths), decays.masked_fill(is_named, 1)
         radial_rates = radial.within_period(radial_rates, settings.update_freq)
-        return lengths, decays, radial_rates, peak.overshoot * will_end, peak.memory
+        return lengths, decays, radial_rates, peak.overshoot * will_end, peak.horizon
 
     def _will_end(self, number: int) -> bool:
         """Only a schedule that falls to zero takes the last overshoot out of the weights."""
@@ -189,7 +189,7 @@ class Sizes:
         if key == self.written_for:
             return
         self.written_for = key
-        lengths, decays, radial_rates, overshoot, memory = self._lengths(groups, states, number)
+        lengths, decays, radial_rates, overshoot, horizon = self._lengths(groups, states, number)
         for round in plan.rounds:
             round.lengths.copy_(lengths[round.positions])
             round.decays.copy_(decays[round.positions])
@@ -197,7 +197,7 @@ class Sizes:
             if round.shares:
                 mode = modes[round.group]
                 round.overshoot_multiple.copy_(overshoot * (mode.decay == AUTOMATIC_DECAY))
-                round.memory.copy_(memory**mode.has_automatic_momentum)
+                round.horizon.copy_(horizon**mode.has_automatic_momentum)
                 share = round.own
                 own = lengths[share.positions].to(share.device) * share.root_widths
                 share.neuron_lengths.copy_(own[share.matrix_of_neuron])
@@ -218,7 +218,7 @@ class Sizes:
             self._last_refresh_before(number), self.settings.total_steps
         )
         own = [names.get(weight, "another rank's weight") for weight in layout.layers_of]
-        modes = modes_of(groups)
+        modes = modes_of([groups[self._layout.group_of[w]] for w in self._layout.layers_of])
         automatic = Automatic(
             decay=any(mode.decay == AUTOMATIC_DECAY for mode in modes),
             momentum=any(mode.has_automatic_momentum for mode in modes),

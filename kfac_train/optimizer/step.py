@@ -111,7 +111,7 @@ def take_step(
         rates = Rates(*all_rates[round.group].to(round.device, round.dtype).unbind())
         if round.shares:
             rate = paced[round.group, 0].to(round.device, round.dtype)
-            rates = rates._replace(rate=rate, fresh=rates.fresh / round.memory)
+            rates = rates._replace(rate=rate, fresh=rates.fresh / round.horizon)
         adam = controls[round.group, ADAM]
         _step_round(round, state, weights, given, mode, rates, adam, screening, watchers)  # type: ignore[arg-type]
         if spared:

@@ -23,8 +23,8 @@ RULE_VERSION = 10
 MAX_FRACTION = 0.5
 # The movement of the output and the ceiling of the fraction, in a run of the usual length.
 OUTPUT_MOVEMENT, CEILING, USUAL_STEPS = 0.1, 0.06, 300
-# No single measurement shortens all the steps by more than the first factor, or lengthens them by
-# more than the second.
+# No single measurement shortens all the steps by more than the first factor, or lengthens them or
+# the momentum's average by more than the second.
 MAX_CUT, MAX_GAIN = 16.0, 4.0
 # A layer that would move the output this many times as far as the median layer is cut on its own.
 OUTLIER = 6.0
@@ -39,7 +39,7 @@ CAUTION = 2.5
 OUTPUT_CAUTION = 4.0
 # At steps as long as their references, the adapters that start at zero move the output this far.
 ADAPTER_MOVEMENT = 4.0
-# Steps follow the fourth root of a run's targets for each weight, over this number.
+# Steps follow the fourth root of a run's targets for each weight, divided by this number.
 USUAL_TARGETS = 1.5
 # Few targets shorten them down to the first factor, and targets that repeat down to the second.
 MIN_FRESH_GAIN, MIN_GAIN = 0.6, 0.4
@@ -85,8 +85,8 @@ class PeakStep(NamedTuple):
     vector_lengths: Tensor
     # By how many of its steps every matrix goes too far, until the next step.
     overshoot: Tensor
-    # The factor by which the matrices' momentum remembers more steps than the default β says.
-    memory: Tensor
+    # The matrices' momentum averages over this many times as many steps as the default β does.
+    horizon: Tensor
 
 
 class Start(NamedTuple):
@@ -167,8 +167,11 @@ def _gain(scales: Scales, start: Start, data: Data) -> Tensor:
     return _plenty(data, scales.are_logits()) * boost * slowing.clamp_min(1 / MAX_CUT)
 
 
-def memory_of(scales: Scales) -> Tensor:
-    """Gradients that oppose the momentum come from oscillation, which a longer average cancels."""
+def horizon_of(scales: Scales) -> Tensor:
+    """From 1 to MAX_GAIN, as gradients oppose the momentum. It mirrors the boost in `_gain`.
+
+    Such gradients come from an oscillation of the weights, which a longer average cancels.
+    """
     excess = -scales.persistence.mean() - PERSISTENT
     return MAX_GAIN ** (excess / PERSISTENT).clamp(0, 1)
 
@@ -239,7 +242,8 @@ class StepSize:
         vectors = VECTOR_RATE * shared.clamp_max(MAX_FRACTION) * of_vectors
         rates = radial.rates_of(scales, data, _shortness(run_length)) * (1 - start.model)
         overshoot = overshoot_of(scales, start, data, lengths) * self.may_overshoot
-        return PeakStep(lengths, decays.minimum(most), rates, vectors, overshoot, memory_of(scales))
+        horizon = horizon_of(scales)
+        return PeakStep(lengths, decays.minimum(most), rates, vectors, overshoot, horizon)
 
     def cooling(self, scales: Scales, start: Start, data: Data) -> Tensor:
         """Of a trained head, unless it is tied and so would shrink the model's inputs too."""

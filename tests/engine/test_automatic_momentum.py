@@ -1,4 +1,4 @@
-"""Matrices' momentum remembers more steps while they oscillate."""
+"""The momentum of matrices averages over more steps while they oscillate."""
 
 import pytest
 import torch
@@ -7,25 +7,28 @@ from torch import nn
 from kfac_train import KFACOptimizer
 
 
-def momenta_in_use(sign, **settings):
-    """The weight's β and the bias's, after gradients that are multiplied by `sign` in each step."""
+def momenta_in_use(sign, of_weight=None, **settings):
+    """The weight's β and the bias's in late steps, if each gradient is `sign` times the last."""
     layer, inputs = nn.Linear(6, 4).double(), torch.randn(16, 6).double()
-    optimizer, errors = KFACOptimizer(layer, update_freq=2, **settings), torch.randn(16, 4)
-    for step in range(40):
-        if step == 39:
-            before = {p: optimizer.state[p]["exp_avg"].clone() for p in layer.parameters()}
+    groups = [{"params": [layer.weight], **(of_weight or {})}, {"params": [layer.bias]}]
+    optimizer = KFACOptimizer(layer, params=groups, **settings)
+    errors, betas, before = torch.randn(16, 4), [], {}
+    for step in range(130):
         optimizer.zero_grad()
-        (layer(inputs) * errors * sign**step * 1.1**step).sum().backward()
+        (layer(inputs) * errors * (1.05 * sign) ** step).sum().backward()
         optimizer.step()
-    betas = [
-        ((optimizer.state[p]["exp_avg"] - p.grad).norm() / (old - p.grad).norm()).item()
-        for p, old in before.items()
-    ]
-    return betas, str(optimizer.report())
+        now = {p: optimizer.state[p]["exp_avg"].clone() for p in layer.parameters()}
+        if step > 80:
+            betas.append([(now[p] - p.grad).norm() / (before[p] - p.grad).norm() for p in now])
+        before = now
+    lowest, highest = torch.tensor(betas).aminmax(dim=0)
+    assert torch.allclose(lowest, highest)
+    return lowest.tolist(), str(optimizer.report())
 
 
-def test_it_rises_for_matrices_alone_while_gradients_alternate():
-    betas, report = momenta_in_use(-1)
+@pytest.mark.parametrize("settings", [{}, {"betas": tuple(torch.tensor([0.8, 0.99]))}])
+def test_it_rises_for_matrices_alone_while_gradients_alternate(settings):
+    betas, report = momenta_in_use(-1, **settings)
     assert betas == pytest.approx([0.95, 0.8]) and "oscillate" in report
 
 
@@ -34,7 +37,7 @@ def test_it_stays_while_gradients_agree():
     assert betas == pytest.approx([0.8, 0.8]) and "oscillate" not in report
 
 
-@pytest.mark.parametrize(("settings", "beta"), [({"betas": (0.3, 0.9)}, 0.3), ({"lr": 1e-3}, 0.8)])
-def test_a_given_momentum_or_a_named_rate_keeps_it_fixed(settings, beta):
-    betas, report = momenta_in_use(-1, **settings)
-    assert betas == pytest.approx([beta, beta]) and "oscillate" not in report
+@pytest.mark.parametrize(("of_weight", "beta"), [({"betas": (0.3, 0.9)}, 0.3), ({"lr": 0.01}, 0.8)])
+def test_a_group_with_another_momentum_or_a_named_rate_keeps_its_own(of_weight, beta):
+    betas, report = momenta_in_use(-1, of_weight)
+    assert betas == pytest.approx([beta, 0.8]) and "oscillate" not in report
