@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from benchmarks.suite.problem import Problem, on_device
+from benchmarks.suite.problem import Problem, on_device, save_cache
 from benchmarks.suite.races import Races, Record
 from benchmarks.suite.tables import loss_table, ratio_table, show
 from benchmarks.suite.text import shuffled_windows
@@ -54,8 +54,7 @@ def windows() -> dict[str, Tensor]:
                 torch.tensor(own.ids, dtype=torch.long) for own in tokenizer.encode_batch(texts)
             ]
             splits[name] = shuffled_windows(torch.cat(parts), CONTEXT + 1)
-        CACHE.parent.mkdir(exist_ok=True)
-        torch.save(splits, CACHE)
+        save_cache(splits, CACHE)
     return dict(torch.load(CACHE))
 
 

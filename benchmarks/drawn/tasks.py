@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from benchmarks.drawn import nets
 from benchmarks.drawn.dice import Dice
 from benchmarks.suite.images import cifar
-from benchmarks.suite.problem import Problem, split_examples, train
+from benchmarks.suite.problem import Problem, save_cache, split_examples, train
 from benchmarks.suite.text import SHAKESPEARE, WIKITEXT, shuffled_windows
 from kfac_train.comparison.race_arms import BUILT_IN
 
@@ -125,8 +125,7 @@ def _pretrained(data: Path, is_text: bool) -> nn.Module:
         )
         settings = BUILT_IN["adamw"].space.start | {"lr": 8e-3, "weight_decay": 0.1}
         adamw = functools.partial(BUILT_IN["adamw"].make, settings=settings, steps=problem.steps)
-        CACHE.mkdir(exist_ok=True)
-        torch.save(train(problem, adamw, problem.steps, seed=0).state_dict(), path)
+        save_cache(train(problem, adamw, problem.steps, seed=0).state_dict(), path)
     model.load_state_dict(torch.load(path))
     return model
 

@@ -12,7 +12,7 @@ from pyarrow import parquet
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from benchmarks.suite.problem import Problem, mixed_precision, split_examples
+from benchmarks.suite.problem import Problem, mixed_precision, save_cache, split_examples
 
 CACHE = Path("runs/suite-cifar10.pt")
 
@@ -23,8 +23,7 @@ def cifar(data: Path, side: int) -> tuple[Tensor, Tensor]:
         table = parquet.read_table(next((data / "cifar10").rglob("train*.parquet"))).to_pydict()
         files = (io.BytesIO(image["bytes"]) for image in table["img"])
         pixels = np.stack([np.asarray(Image.open(file)) for file in files])
-        CACHE.parent.mkdir(exist_ok=True)
-        torch.save((torch.from_numpy(pixels), torch.tensor(table["label"])), CACHE)
+        save_cache((torch.from_numpy(pixels), torch.tensor(table["label"])), CACHE)
     images, labels = torch.load(CACHE)
     return (F.avg_pool2d(images.permute(0, 3, 1, 2).float(), 32 // side) - 120) / 62, labels
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from kfac_train.comparison.user_loop import MakeOptimizer
 from kfac_train.curvature.batching import cpu_has_bfloat16, sent_to
+from kfac_train.runtime.files import atomic_write
 
 Batch = tuple[Tensor, ...]
 # A look at the loss waits for a GPU.
@@ -50,6 +52,13 @@ def on_device(problem: Problem, device: torch.device) -> Problem:
 def mixed_precision() -> torch.autocast:
     """The passes run in bfloat16 where that is faster, so that slow passes hide no step's cost."""
     return torch.autocast("cpu", enabled=cpu_has_bfloat16())
+
+
+def save_cache(value: object, path: Path) -> None:
+    """Another benchmark's process may read it at any moment."""
+    path.parent.mkdir(exist_ok=True)
+    with atomic_write(path) as file:
+        torch.save(value, file)
 
 
 def split_examples(
