@@ -62,7 +62,7 @@ def main() -> None:
     parts += tables_of(tuned, ["adamw"], not options.no_timing)
     parts += [forgetting(races) for races in tuned.values() if races.name == "pythia"]
     if options.further_arms:
-        parts += [loss_table(new, [arm for arm in ARMS if arm not in TUNED])]
+        parts += [loss_table(new, list(dict.fromkeys(arm for duel in DUELS for arm in duel)))]
         parts += ["\n".join(verdict(new, *duel) for duel in DUELS)]
     show(parts)
 
