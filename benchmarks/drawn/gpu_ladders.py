@@ -1,23 +1,27 @@
-"""The ladders at sizes that need a GPU: Llamas up to width 1,024, on Python source.
+"""The ladders at sizes that need a GPU: Llamas up to width 1,024, and a ResNet-18.
 
-    python -m benchmarks.drawn.gpu_ladders
+    python -m benchmarks.drawn.gpu_ladders DATA
 
-It downloads nothing, as its text is the source of torch and of the packages that torch needs. The
-passes are compiled, and run under bfloat16 autocast.
+The Llamas' text is the source of torch and of two packages that it needs. The passes are compiled,
+and run under bfloat16 autocast.
 """
 
-import argparse
 import importlib.util
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+import torchvision
 from torch import Tensor, nn
+from torch.nn import functional as F
 
+from benchmarks.suite.command_line import parser_for
+from benchmarks.suite.images import cifar
 from benchmarks.suite.problem import Problem, on_device, save_cache
+from benchmarks.suite.problems import Entry
 from benchmarks.suite.races import Races, Record
 from benchmarks.suite.tables import loss_table, ratio_table, show
 from benchmarks.suite.text import shuffled_windows
@@ -28,6 +32,7 @@ CACHE = Path("runs/python-tokens.pt")
 VOCABULARY, CONTEXT, HELD_OUT_WINDOWS = 8192, 256, 512
 # One file in this many is held out for validation, and another for the test.
 HELD_OUT_ONE_IN = 40
+HELD_OUT_IMAGES, IMAGE_BATCH, EPOCHS, MAX_SHIFT = 3000, 500, 20, 4
 TRIALS = 20
 
 
@@ -51,33 +56,54 @@ def windows() -> dict[str, Tensor]:
         tokenizer.train_from_iterator(files["train"][::8], VOCABULARY, show_progress=False)
         for name, texts in files.items():
             parts = [
-                torch.tensor(own.ids, dtype=torch.long) for own in tokenizer.encode_batch(texts)
+                torch.tensor(own.ids, dtype=torch.int16) for own in tokenizer.encode_batch(texts)
             ]
             splits[name] = shuffled_windows(torch.cat(parts), CONTEXT + 1)
         save_cache(splits, CACHE)
-    return dict(torch.load(CACHE))
+    return {name: own.long() for name, own in torch.load(CACHE).items()}
 
 
-def _loss(model: nn.Module, rows: Tensor) -> Tensor:
+def _shuffled_batches(count: int, batch: int) -> Iterator[Tensor]:
+    while True:
+        yield from torch.randperm(count)[: count // batch * batch].split(batch)
+
+
+class Epochs:
+    """Each example comes once in an epoch, and each new model starts a new epoch."""
+
+    def __init__(self, make_model: Callable[[], nn.Module], count: int, batch: int) -> None:
+        self._make_model, self._sizes = make_model, (count, batch)
+
+    def make_model(self) -> nn.Module:
+        self.indices = _shuffled_batches(*self._sizes)
+        return self._make_model()
+
+
+def _compiled_between_refreshes(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A refresh has hooks, which would have to be compiled anew for every run's model."""
+    compiled = torch.compile(loss, dynamic=False)
+    return lambda model, *batch: (loss if model._forward_hooks else compiled)(model, *batch)
+
+
+def _text_loss(model: nn.Module, rows: Tensor) -> Tensor:
     with torch.autocast(rows.device.type, torch.bfloat16):
         return -model(rows[:, :-1], rows[:, 1:])[0].mean()  # type: ignore[no-any-return]
 
 
-def llama(width: int = 256, layers: int = 4, rows: int = 32, steps: int = 600) -> Problem:
-    splits, compiled = windows(), torch.compile(_loss, dynamic=False)
-    train = splits.pop("train")
-
-    def loss(model: nn.Module, rows: Tensor) -> Tensor:
-        # A refresh has hooks, which would have to be compiled anew for every run's model.
-        return (_loss if model._forward_hooks else compiled)(model, rows)
+def llama(
+    data: Path, width: int = 256, layers: int = 4, rows: int = 32, steps: int = 600
+) -> Problem:
+    splits = windows()
+    train, shape = splits.pop("train"), {"layers": layers, "width": width, "heads": width // 64}
+    epochs = Epochs(partial(Llama, VOCABULARY, context=CONTEXT, **shape), len(train), rows)
 
     def score(model: nn.Module, rows: Tensor) -> Tensor:
-        return torch.stack([_loss(model, part) for part in rows.split(64)]).mean()
+        return torch.stack([_text_loss(model, part) for part in rows.split(64)]).mean()
 
     return Problem(
-        partial(Llama, VOCABULARY, context=CONTEXT, layers=layers, width=width, heads=width // 64),
-        lambda: (train[torch.randint(len(train), (rows,))],),
-        loss,
+        epochs.make_model,
+        lambda: (train[next(epochs.indices)],),
+        _compiled_between_refreshes(_text_loss),
         {name: (own[:HELD_OUT_WINDOWS],) for name, own in splits.items()},
         steps,
         f"{rows * CONTEXT:,} tokens",
@@ -85,24 +111,60 @@ def llama(width: int = 256, layers: int = 4, rows: int = 32, steps: int = 600) -
     )
 
 
-RUNGS: dict[str, Callable[[], Problem]] = {
-    "width-256": llama,
-    "width-512": partial(llama, width=512),
-    "width-1024": partial(llama, width=1024),
-    "large-batch": partial(llama, rows=128, steps=400),
+def _resnet18() -> nn.Module:
+    """Its first convolution is one for small images."""
+    model = torchvision.models.resnet18(num_classes=10)
+    model.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
+    return model.to(memory_format=torch.channels_last)  # type: ignore[no-any-return]
+
+
+def _image_loss(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
+    with torch.autocast(images.device.type, torch.bfloat16):
+        return F.cross_entropy(model(images), labels)
+
+
+def resnet(data: Path, device: str = "cuda") -> Problem:
+    """Every image is shifted and flipped on its own, on the GPU."""
+    pixels, labels = (part.to(device) for part in cifar(data, 32))
+    count, side = len(labels) - 2 * HELD_OUT_IMAGES, pixels.shape[-1]
+    padded = F.pad(pixels[:count], [MAX_SHIFT] * 4).permute(0, 2, 3, 1).contiguous()
+    epochs, places = Epochs(_resnet18, count, IMAGE_BATCH), torch.arange(side, device=device)
+
+    def draw_batch() -> tuple[Tensor, Tensor]:
+        index = next(epochs.indices).to(device, non_blocking=True)
+        shifts = torch.randint(2 * MAX_SHIFT + 1, (2, IMAGE_BATCH, 1), device=device)
+        rows, columns = places + shifts
+        columns = columns.where(torch.rand(IMAGE_BATCH, 1, device=device) < 0.5, columns.flip(1))
+        images = padded[index[:, None, None], rows[:, :, None], columns[:, None]]
+        return images.permute(0, 3, 1, 2), labels[index]
+
+    held_out = zip(pixels[count:].chunk(2), labels[count:].chunk(2))
+    return Problem(
+        epochs.make_model,
+        draw_batch,
+        _compiled_between_refreshes(_image_loss),
+        dict(zip(("validation", "test"), held_out)),
+        count // IMAGE_BATCH * EPOCHS,
+        f"{IMAGE_BATCH} images",
+        _image_loss,
+    )
+
+
+RUNGS = {f"width-{n}": Entry(f"Width {n:,}", partial(llama, width=n)) for n in (256, 512, 1024)} | {
+    "large-batch": Entry("Width 256, a large batch", partial(llama, rows=128, steps=300)),
+    "resnet-18": Entry("ResNet-18, for 20 augmented epochs", resnet),
 }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--problems", nargs="+", default=list(RUNGS), choices=list(RUNGS))
+    parser = parser_for(__doc__, RUNGS)
     parser.add_argument("--no-timing", action="store_true")
     options, record, device = parser.parse_args(), Record("gpu-ladders"), torch.device("cuda")
     torch._dynamo.config.recompile_limit = 4 * len(RUNGS)
-    rungs = {
-        name: Races(name, on_device(RUNGS[name](), device), record, 1, TRIALS)
-        for name in options.problems
-    }
+    rungs = {}
+    for name in options.problems:
+        problem = on_device(RUNGS[name].build(options.data), device)
+        rungs[RUNGS[name].title] = Races(name, problem, record, 1, TRIALS)
     ratios = ratio_table(rungs, ["adamw", "muon"], not options.no_timing)
     show([ratios, loss_table(rungs, ["ours", "adamw", "muon"])], device)
 

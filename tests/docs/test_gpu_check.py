@@ -36,7 +36,7 @@ def test_a_rung_of_the_gpu_ladders_learns_from_an_installed_packages_source(monk
         monkeypatch.setattr(gpu_ladders, name, value)
     for name in ("CONTEXT", "HELD_OUT_WINDOWS", "HELD_OUT_ONE_IN"):
         monkeypatch.setattr(gpu_ladders, name, 8)
-    problem = on_device(gpu_ladders.llama(width=64, layers=1, rows=8), torch.device("cpu"))
+    problem = on_device(gpu_ladders.llama(Path(), 64, layers=1, rows=8), torch.device("cpu"))
     with torch.compiler.set_stance("force_eager"):
         model = train(problem, lambda model: KFACOptimizer(model, total_steps=15), 15, seed=1)
     before = held_out_loss(problem, untrained(problem, seed=1), "test")
