@@ -5,14 +5,14 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from kfac_train.curvature.batching import to_device
 from kfac_train.curvature.capture.hooks import Capture
-from kfac_train.curvature.capture.output_taps import Reading
+from kfac_train.curvature.capture.readings import Reading, with_sums
 from kfac_train.curvature.layers.layer import Layer
 
 # A call with less than this share of the strongest call's Σ g² is a head only in proportion.
@@ -88,7 +88,9 @@ class OutputMeter:
     def _sums(self, device: torch.device) -> Tensor:
         """A row for each reading. In `x + block(x)`, that of `x` is a repeat, and is zeroed."""
         readings = self._readings()
-        sums = torch.stack([own.sums.to(device, readings[0].sums.dtype) for own in readings])
+        readings[:] = with_sums(readings)
+        rows: list[Any] = [reading.sums for reading in readings]
+        sums = torch.stack([row.to(device, rows[0].dtype) for row in rows])
         if all(reading.is_last for reading in readings):
             return sums
         is_last = to_device([reading.is_last for reading in readings], device, torch.bool)
@@ -101,4 +103,6 @@ class OutputMeter:
             self._backward_pass = reading.backward_pass
             if not self._have_gradients():  # An earlier pass was thrown away.
                 self._by_kind[True].clear()
+            for readings in self._by_kind.values():  # Samples must not pile up over batches.
+                readings[:] = with_sums(readings)
         self._by_kind[reading.is_whole_pass].append(reading)

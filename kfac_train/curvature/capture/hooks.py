@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from torch import nn
 
 from kfac_train.curvature.capture.model_hooks import TapSite, hooks_of
-from kfac_train.curvature.capture.output_taps import Reading
+from kfac_train.curvature.capture.readings import Reading
 from kfac_train.curvature.capture.recorder import Recorder
 from kfac_train.curvature.layers.discovery import Coverage
 from kfac_train.curvature.layers.layer import Layer

@@ -1,4 +1,7 @@
-"""What a few vectors of a model's output, and the gradient at them, say about it as logits."""
+"""What a few vectors of a model's output, and the gradient at them, say about it as logits.
+
+The last two axes count vectors and their values. Any axes before them count separate samples.
+"""
 
 import torch
 from torch import Tensor
@@ -13,16 +16,22 @@ LOGIT_RANGE = 30.0
 REVERSED_SHARE = 0.1
 
 
+def _total(x: Tensor) -> Tensor:
+    return x.sum((-2, -1), keepdim=True)
+
+
 def _fit_of_logs(values: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
     """The slope of the positive gradients' logarithm over the values, and whether it fits."""
-    is_wrong, logs = grad > 0, grad.where(grad > 0, 1).log()
-    x, y = ((v - (v * is_wrong).sum() / is_wrong.sum()) * is_wrong for v in (values, logs))
-    slope = (x * y).sum() / x.square().sum()
-    return slope, slope * (x * y).sum() > CLOSE_FIT * y.square().sum()
+    logs = grad.where(is_wrong := grad > 0, 1).log()
+    count = _total(is_wrong)
+    x, y = ((v - _total(v * is_wrong) / count) * is_wrong for v in (values, logs))
+    slope = (covariance := _total(x * y)) / _total(x.square())
+    return slope, slope * covariance > CLOSE_FIT * _total(y.square())
 
 
 def _is_balanced(grad: Tensor) -> Tensor:
-    return (grad.sum(1).abs().sum() < IMBALANCE * grad.abs().sum()) & (len(grad) > 1)
+    imbalance = _total(grad.sum(-1, keepdim=True).abs())
+    return (imbalance < IMBALANCE * _total(grad.abs())) & (grad.shape[-2] > 1)
 
 
 def likeness_to_logits(values: Tensor, grad: Tensor) -> Tensor:
@@ -32,11 +41,11 @@ def likeness_to_logits(values: Tensor, grad: Tensor) -> Tensor:
     error may rise with its output too, but loosely, and does not sum to zero as a softmax's does.
     A softmax ignores the mean of a vector, and a sigmoid for each label does not.
     """
-    of_softmax, is_softmax = _fit_of_logs(values - values.mean(1, keepdim=True), grad)
+    of_softmax, is_softmax = _fit_of_logs(values - values.mean(-1, keepdim=True), grad)
     is_softmax |= _is_balanced(grad)
     of_sigmoid, is_sigmoid = _fit_of_logs(F.logsigmoid(values), grad)
     slope = of_softmax.where(is_softmax, 0).fmax(of_sigmoid.where(is_sigmoid, 0))
-    return (2 * slope).nan_to_num(0).clamp(0, 1).square()
+    return (2 * slope).nan_to_num(0).clamp(0, 1).square()[..., 0, 0]
 
 
 def margin_of(values: Tensor, grad: Tensor) -> Tensor:
@@ -48,12 +57,12 @@ def margin_of(values: Tensor, grad: Tensor) -> Tensor:
     It is NaN unless the loss is a likelihood. A preference or a reward also lowers some targets,
     and then the margin says nothing about calibration.
     """
-    values = values.maximum(values.amax(1, keepdim=True) - LOGIT_RANGE)
-    axis = 0 if len(values) > 1 else 1
+    values = values.maximum(values.amax(-1, keepdim=True) - LOGIT_RANGE)
+    axis = -2 if values.shape[-2] > 1 else -1
     # Each logit is compared with the mean of the others, so the batch's size does not matter.
     count = values.shape[axis]
     values = (values - values.mean(axis, keepdim=True)) * (count / max(1, count - 1))
-    sizes = grad.abs().sum(1)
-    is_reversed = grad.amax(1) > (1 + IMBALANCE) * -grad.amin(1)
-    is_other = _is_balanced(grad) & ((sizes * is_reversed).sum() > REVERSED_SHARE * sizes.sum())
-    return (-(grad * values).sum() / sizes.sum()).masked_fill(is_other, torch.nan)
+    size = _total(sizes := grad.abs().sum(-1, keepdim=True))
+    is_reversed = grad.amax(-1, keepdim=True) > (1 + IMBALANCE) * -grad.amin(-1, keepdim=True)
+    is_other = _is_balanced(grad) & (_total(sizes * is_reversed) > REVERSED_SHARE * size)
+    return (-_total(grad * values) / size).masked_fill(is_other, torch.nan)[..., 0, 0]

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from kfac_train.curvature.capture.direct_gradients import DirectGradients, norms
-from kfac_train.curvature.capture.logits import likeness_to_logits, margin_of
+from kfac_train.curvature.capture.readings import DirectPart, Reading, Summary, summary_of, sums_of
 from kfac_train.curvature.capture.taps import (
     Listener,
     can_tap,
@@ -27,27 +27,6 @@ from kfac_train.curvature.shards import is_sharded, local
 
 # A sample has about this many values, in a number of vectors between the other two.
 SAMPLED_VALUES, MIN_VECTORS, MAX_VECTORS = 1 << 14, 16, 64
-
-
-class Reading(NamedTuple):
-    """Of one call in one backward pass, with g the direct gradient at its output."""
-
-    # The `id` of the call's module, or of the weight that it uses.
-    source: int
-    is_last: bool
-    # The fields of the optimizer's `Output`, and then Σ g² times its share of the whole gradient.
-    sums: Tensor
-    backward_pass: int
-    # It is false for a pass that computes only some gradients, such as `autograd.grad`.
-    is_whole_pass: bool
-
-
-class _Summary(NamedTuple):
-    """Of a sample of the output. `logits.py` defines the last two."""
-
-    variance: Tensor
-    likeness: Tensor | float
-    margin: Tensor
 
 
 def is_layer(module: nn.Module) -> bool:
@@ -211,7 +190,7 @@ class OutputTaps:
             if not marks.reach_inside(node, grad.numel(), send):
                 return
         if mark:
-            send(list(grad))
+            send(list(grad.clone()))  # A compiled graph reuses its buffers.
         else:
             self._send_last(call.source, heads, sample, values, grad, backward_pass)
 
@@ -234,13 +213,13 @@ class OutputTaps:
     ) -> None:
         norm, magnitude = norms(grad, (2, 1))
         energy, readings = norm.square(), []
-        sums = _sums(energy, magnitude, _summary(sample, grad))
+        sums = sums_of(energy, magnitude, summary_of(sample, _sample_like(sample, grad)))
         is_open: Any = True
         for head in heads if whole is not None else ():
             if logits := logits_of(head, whole, grad):  # type: ignore[arg-type]
                 fits = logits.fits & is_open
-                summary = _Summary(logits.variance, 1.0, logits.margin)
-                own = _sums(logits.energy, logits.magnitude, summary)
+                summary = Summary(logits.variance, 1.0, logits.margin)
+                own = sums_of(logits.energy, logits.magnitude, summary)
                 readings.append((id(head), False, own.where(fits, 0)))
                 sums, is_open = sums.where(~fits, 0), ~fits & is_open
         is_whole = torch.autograd._is_checkpoint_valid()
@@ -257,13 +236,13 @@ class OutputTaps:
         is_whole: bool,
         parts: list[Tensor],
     ) -> None:
-        summary = _summary(sample, grad)
+        if not parts:
+            return
+        pair = torch.stack([sample, _sample_like(sample, grad)]).detach()
         for part in parts:
-            norm, magnitude, whole_norm = part.detach().unbind()
-            energy, share = norm.square(), (norm / whole_norm).square().nan_to_num(0).clamp_max(1)
-            sums = _sums(energy, magnitude, summary, share)
+            direct = DirectPart(pair, part.detach())
             for listener in self.listeners:
-                listener(Reading(source, False, sums, backward_pass, is_whole))
+                listener(Reading(source, False, direct, backward_pass, is_whole))
 
 
 def _is_measurable(output: Tensor) -> bool:
@@ -271,15 +250,5 @@ def _is_measurable(output: Tensor) -> bool:
     return has_values and output.requires_grad and output.is_floating_point()
 
 
-def _sums(energy: Tensor, magnitude: Tensor, summary: _Summary, share: Any = 1) -> Tensor:
-    variance, of_logits = energy * summary.variance, energy * summary.variance * summary.likeness
-    judged = magnitude * summary.margin.isfinite()
-    lead = judged * summary.margin.nan_to_num(0, 0, 0)
-    return torch.stack([energy, variance, magnitude, of_logits, judged, lead, energy * share])
-
-
-def _summary(sample: Tensor, grad: Tensor) -> _Summary:
-    values = sample.to(torch.promote_types(sample.dtype, torch.float32))
-    grad = (grad if grad.shape == sample.shape else _sample(grad)).to(values.dtype)
-    variance = (values - values.mean(1, keepdim=True)).square().mean()
-    return _Summary(variance, likeness_to_logits(values, grad), margin_of(values, grad))
+def _sample_like(sample: Tensor, grad: Tensor) -> Tensor:
+    return grad if grad.shape == sample.shape else _sample(grad)

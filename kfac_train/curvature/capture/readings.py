@@ -1,0 +1,75 @@
+"""What the taps at a model's output report, and the sums that are made of it."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kfac_train.curvature.capture.logits import likeness_to_logits, margin_of
+
+
+class DirectPart(NamedTuple):
+    """A part of a call's gradient that came from the loss, beside what later calls sent.
+
+    A GPU cannot tell the host that it is zero, so there is one for each branching of the model.
+    They are therefore kept as they are, and summed many at a time.
+    """
+
+    # A sample of the output, stacked on the gradient at it.
+    sample: Tensor
+    # The part's 2-norm and 1-norm, and the whole gradient's 2-norm.
+    norms: Tensor
+
+
+class Reading(NamedTuple):
+    """Of one call in one backward pass, with g the direct gradient at its output."""
+
+    # The `id` of the call's module, or of the weight that it uses.
+    source: int
+    is_last: bool
+    # The fields of the optimizer's `Output`, and then Σ g² times its share of the whole gradient.
+    sums: Tensor | DirectPart
+    backward_pass: int
+    # It is false for a pass that computes only some gradients, such as `autograd.grad`.
+    is_whole_pass: bool
+
+
+class Summary(NamedTuple):
+    """Of a sample of the output. `logits.py` defines the last two."""
+
+    variance: Tensor
+    likeness: Tensor | float
+    margin: Tensor
+
+
+def summary_of(values: Tensor, grad: Tensor) -> Summary:
+    """Of (vectors, values), or of a stack of such samples."""
+    values = values.to(torch.promote_types(values.dtype, torch.float32))
+    grad = grad.to(values.dtype)
+    variance = (values - values.mean(-1, keepdim=True)).square().mean((-2, -1))
+    return Summary(variance, likeness_to_logits(values, grad), margin_of(values, grad))
+
+
+def sums_of(energy: Tensor, magnitude: Tensor, summary: Summary, share: Any = 1) -> Tensor:
+    variance, of_logits = energy * summary.variance, energy * summary.variance * summary.likeness
+    judged = magnitude * summary.margin.isfinite()
+    lead = judged * summary.margin.nan_to_num(0, 0, 0)
+    return torch.stack([energy, variance, magnitude, of_logits, judged, lead, energy * share], -1)
+
+
+def with_sums(readings: Sequence[Reading]) -> list[Reading]:
+    """The same readings, with sums in place of direct parts. Like parts share their operations."""
+    results, alike = list(readings), defaultdict[Any, dict[int, DirectPart]](dict)
+    for index, reading in enumerate(readings):
+        if isinstance(part := reading.sums, DirectPart):
+            alike[part.sample.shape, part.sample.dtype, part.sample.device][index] = part
+    for parts in alike.values():
+        samples, norms = (torch.stack(own, 1) for own in zip(*parts.values()))
+        norm, magnitude, whole_norm = norms
+        share = (norm / whole_norm).square().nan_to_num(0).clamp_max(1)
+        rows = sums_of(norm.square(), magnitude, summary_of(*samples), share)
+        for index, row in zip(parts, rows):
+            results[index] = readings[index]._replace(sums=row)
+    return results
