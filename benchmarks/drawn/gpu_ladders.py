@@ -94,8 +94,9 @@ def llama(
     data: Path, width: int = 256, layers: int = 4, rows: int = 32, steps: int = 600
 ) -> Problem:
     splits = windows()
-    train, shape = splits.pop("train"), {"layers": layers, "width": width, "heads": width // 64}
-    epochs = Epochs(partial(Llama, VOCABULARY, context=CONTEXT, **shape), len(train), rows)
+    make_model = partial(Llama, VOCABULARY, context=CONTEXT, layers=layers, width=width)
+    train = splits.pop("train")
+    epochs = Epochs(partial(make_model, heads=width // 64), len(train), rows)
 
     def score(model: nn.Module, rows: Tensor) -> Tensor:
         return torch.stack([_text_loss(model, part) for part in rows.split(64)]).mean()

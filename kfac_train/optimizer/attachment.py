@@ -33,7 +33,7 @@ class OptimizerSettings(NamedTuple):
     max_rows: int | None
     max_factor_dim: int
     skip_layers: list[str]
-    cuda_graph: bool
+    cuda_graph: bool | None
 
 
 class WatchedList(list[Tensor]):

@@ -1,18 +1,19 @@
 """Keeping the plan, the state and the hooks in line with the parameters as they now are."""
 
-import functools
 import operator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from kfac_train.curvature.batching import bypass_autograd, to_device
 from kfac_train.curvature.ranks import Ranks
-from kfac_train.optimizer import replay, state
+from kfac_train.optimizer import replay, scales, state
 from kfac_train.optimizer.attachment import Attachment, Groups, OptimizerSettings
 from kfac_train.optimizer.buffers import Buffers
 from kfac_train.optimizer.diagnostics import Diagnosis
+from kfac_train.optimizer.evidence import Evidence, LayerSums, summed_batch
 from kfac_train.optimizer.guard import SKIPS, Screening, shrink_first_outliers
 from kfac_train.optimizer.job import Job
 from kfac_train.optimizer.layout import Layout
@@ -221,34 +222,61 @@ class Binding:
             if not stepped:
                 return flats[plan.first_round][SKIPS]
             if not self._has_roots:
-                self._has_roots = True
+                self._has_roots, self.sizes.uses_graphs = True, self._may_use_graphs(plan)
                 for round, own in zip(plan.rounds, flats):
                     if FACTORS in own:
                         make_roots(round, round.whole_factors(own[FACTORS]))
             self.sizes.write(plan, groups, modes, states, number)
             inputs = Inputs(gradients, self.sizes.controls(groups, modes, number), *scaler)
-            refresh = self._start_refresh(plan, groups, states, number) if is_refresh else None
-            is_sound, _, norm, *_ = self._run(plan, flats, modes, inputs, refresh)
-            if refresh and number <= EARLY_REFRESHES[-1]:
-                shrink_moments(flats, shrink_first_outliers(flats[plan.first_round], norm))
-            if refresh:
+            if is_refresh:
                 scale = inputs.loss_scale if backward_scale is None else backward_scale
-                refresh.store_scales(flats, is_sound, scale)
+                is_sound = self._refresh(plan, buffers, groups, states, number, inputs, scale)
                 self.sizes.written_for = None
+            else:
+                is_sound = self._run(plan, flats, modes, inputs).is_sound
             if self.sizes.whole_model and is_refresh_due(number, self._settings.update_freq):
                 self._share_scales(states)
-            if refresh:
+            if is_refresh:
                 self.sizes.write(plan, groups, modes, states, number + 1)
             self.attachment.buffers.repair(is_sound)
         # The step wrote through aliases, which autograd does not know of.
         torch.autograd.graph.increment_version(stepped)
         return flats[plan.first_round][SKIPS]
 
-    def _start_refresh(self, plan: Plan, groups: Groups, states: States, number: int) -> Refresh:
-        betas, whole = [float(group["betas"][0]) for group in groups], self.sizes.whole_model
-        table, batches = table_of(self.layout, states), whole.ranks.world_size if whole else 1
-        left_out = self.sizes.left_out(table, number)
-        return Refresh(plan, self.attachment, self.ranks, betas, number, table, left_out, batches)
+    def _refresh(
+        self,
+        plan: Plan,
+        buffers: Buffers,
+        groups: Groups,
+        states: States,
+        number: int,
+        inputs: Inputs,
+        loss_scale: Tensor | None,
+    ) -> Tensor:
+        """Take a step with a refresh, and return whether it was sound."""
+        attachment, layout, whole = self.attachment, self.layout, self.sizes.whole_model
+        table, batches = table_of(layout, states), whole.ranks.world_size if whole else 1
+        recorder = attachment.observer.recorder
+        samples = JobSamples(plan.shards, layout, recorder) if plan.shards else None
+        buffers.have_sizes.send(scales.have_sizes(table))
+        absent = [weight.grad is None for weight in layout.layers_of]
+        evidence = Evidence(
+            batch=summed_batch(layout, attachment, self.ranks, samples, table, batches),
+            sums=[LayerSums.of(attachment.statistics[layer]) for layer in layout.layers],
+            old_scales=table,
+            left_out=self.sizes.left_out(table, number),
+            is_absent=to_device(absent, layout.device, torch.bool),
+            loss_scale=loss_scale,
+            betas=[float(group["betas"][0]) for group in groups],
+            number=min(number, scales.USUAL_STEP),
+            needs_sizes=not buffers.have_sizes.numbers[0],
+            batches=batches,
+        )
+        flats = buffers.flats(states)
+        is_sound, _, norm, *_ = self._run(plan, flats, modes_of(groups), inputs, evidence, samples)
+        if number <= EARLY_REFRESHES[-1]:
+            shrink_moments(flats, shrink_first_outliers(flats[plan.first_round], norm))
+        return is_sound
 
     def _run(
         self,
@@ -256,28 +284,51 @@ class Binding:
         flats: list[Tensors],
         modes: list[Mode],
         inputs: Inputs,
-        refresh: Refresh | None,
+        evidence: Evidence | None = None,
+        samples: JobSamples | None = None,
     ) -> Screening:
         """Take the step with diagnostics, as a replayed graph, or simply."""
-        watchers: list[Watcher] = [refresh] if refresh else []
-        if (timer := self.attachment.observer.timer).enabled:
+        timer = self.attachment.observer.timer
+
+        def step(inputs: Inputs, evidence: Evidence | None, *others: Watcher) -> Screening:
+            if evidence is None:
+                return take_step(plan, flats, modes, inputs, others)
+            refresh = Refresh(plan, evidence, samples, timer)
+            screening = take_step(plan, flats, modes, inputs, [refresh, *others])
+            refresh.store_scales(flats, screening.is_sound)
+            return screening
+
+        if timer.enabled:
             diagnosis = Diagnosis()
-            watchers += [diagnosis] * timer.with_layers
             with timer.phase("preconditioning"):
-                screening = take_step(plan, flats, modes, inputs, watchers)
+                screening = step(inputs, evidence, *[diagnosis] * timer.with_layers)
             seconds, timer.enabled = timer.seconds, False
             seconds["preconditioning"] -= seconds.get("decomposition", 0.0) + diagnosis.seconds
             self.diagnostics = diagnosis.found | {f"seconds/{k}": v for k, v in seconds.items()}
             return screening
-        if self._settings.cuda_graph and not (refresh or self.ranks) and self._can_replay(plan):
-            key = self._buffers, tuple(modes), tuple(map(Tensor.data_ptr, plan.parameters))
-            return self._replay.run(functools.partial(take_step, plan, flats, modes), inputs, key)
-        return take_step(plan, flats, modes, inputs, watchers)
+        if not self.sizes.uses_graphs:
+            return step(inputs, evidence)
+        leaves, form = tree_flatten(evidence)
+        count = len(inputs.gradients)
 
-    @staticmethod
-    def _can_replay(plan: Plan) -> bool:
-        devices = {round.device for round in plan.rounds}
-        return len(devices) == 1 and replay.can_capture(*devices) and not plan.layout.is_sharded
+        def step_of_leaves(own: replay.Arguments) -> Screening:
+            inputs = Inputs(list(own[:count]), *own[count : count + 3])
+            return step(inputs, tree_unflatten(own[count + 3 :], form))
+
+        key = self._buffers, tuple(modes), tuple(map(Tensor.data_ptr, plan.parameters))
+        arguments = [*inputs.gradients, *inputs[1:], *leaves]
+        kind = "refresh" if evidence else "plain"
+        return self._replay.run(kind, step_of_leaves, arguments, key, self.layout.device)
+
+    def _may_use_graphs(self, plan: Plan) -> bool:
+        device, wanted = self.layout.device, self._settings.cuda_graph
+        if wanted is False or self.ranks or not replay.can_capture(device):
+            return False
+        if self.layout.is_sharded or any(round.device != device for round in plan.rounds):
+            return False
+        # An optimizer that steps during the backward pass is there to keep no gradients.
+        is_in_backward = torch._C._current_graph_task_id() >= 0
+        return wanted or (not is_in_backward and replay.suits_graphs(device, plan.replay_bytes()))
 
     def arm_hooks(self, states: States, number: int) -> None:
         """Measure the batch of this step if it is to refresh the factors or to choose a rung."""

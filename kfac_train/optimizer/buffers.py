@@ -33,6 +33,7 @@ from kfac_train.optimizer.state import (
     rung_in,
 )
 from kfac_train.optimizer.tensors import (
+    HostCopy,
     Packing,
     Tensors,
     as_sharded,
@@ -115,6 +116,9 @@ class Buffers:
         # Roots and step lengths follow from these, so a change in place must be noticed too.
         self._sources = [slot[:2] for slot in slots if slot.key.startswith((FACTORS, SCALES))]
         self._signature = self._signature_of(states)
+        # Whether all matrices' first sizes are known. Until a GPU's answer has come, they are
+        # measured again and not used, so a late answer changes no result.
+        self.have_sizes = HostCopy(1, layout.device.type == "cuda")
 
     def are_in_place(self, states: States) -> bool:
         try:

@@ -1,6 +1,5 @@
 """Keeping a bad batch from doing harm. None of it waits for the device."""
 
-import ctypes
 import math
 import warnings
 from collections import defaultdict
@@ -14,7 +13,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from kfac_train.curvature import batching
 from kfac_train.curvature.shards import local
 from kfac_train.optimizer.ranks import have_drifted
-from kfac_train.optimizer.tensors import Tensors, widest_dtype
+from kfac_train.optimizer.tensors import HostCopy, Tensors, widest_dtype
 
 if TYPE_CHECKING:
     from kfac_train.optimizer.plan import Plan
@@ -191,21 +190,13 @@ class SkipAlarm:
     """
 
     def __init__(self) -> None:
-        self._host: Tensor | None = None
+        self._host: HostCopy | None = None
         self._has_warned = False
 
     def check(self, counts: Tensor, names: Mapping[Tensor, str]) -> None:
-        if counts.is_meta:
-            return
-        if self._host is None:
-            with torch.inference_mode(False):
-                self._host = torch.zeros(
-                    SKIP_COUNTS, dtype=torch.float32, device="cpu", pin_memory=counts.is_cuda
-                )
-            # The memory is read as it is, whether or not the latest copy has arrived.
-            self._memory = (ctypes.c_float * SKIP_COUNTS).from_address(self._host.data_ptr())
-        self._host.copy_(counts, non_blocking=counts.device.type in batching.COPIES_WITHOUT_WAITING)
-        _, in_a_row, by_scaler, drifts = self._memory
+        self._host = self._host or HostCopy(SKIP_COUNTS, counts.is_cuda)
+        self._host.send(counts)
+        _, in_a_row, by_scaler, drifts = self._host.numbers
         if drifts:
             counts[DRIFTS].zero_()
             raise RuntimeError(

@@ -47,8 +47,8 @@ class MisuseChecks:
         if binding.layout.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 "KFACOptimizer.step() cannot be captured in a CUDA graph, whose replays would "
-                "never refresh the curvature. Call it outside your graph. With cuda_graph=True it "
-                "replays a graph of its own."
+                "never refresh the curvature. Call it outside your graph. It replays graphs of its "
+                "own, which cuda_graph=True turns on for a model of any size."
             )
         if self._had_modules and attachment.has_only_flat_parameters:
             raise ValueError(

@@ -52,7 +52,8 @@ class KFACOptimizer(torch.optim.Optimizer):
         max_factor_dim: A wider factor is kept at a low rank.
         skip_layers: Regular expressions searched for in module names and class names. What they
             match takes AdamW's step.
-        cuda_graph: Whether to replay the steps between refreshes as a CUDA graph.
+        cuda_graph: Whether to replay steps as CUDA graphs. By default they are, on one NVIDIA GPU,
+            if that takes little of its memory.
         foreach, fused, capturable: AdamW's choices of kernel, which have no effect here.
         amsgrad, maximize, differentiable: AdamW's options, which must be `False`.
     """
@@ -80,7 +81,7 @@ class KFACOptimizer(torch.optim.Optimizer):
         max_rows: int | None = MAX_ROWS,
         max_factor_dim: int = MAX_FACTOR_DIM,
         skip_layers: Iterable[str] | None = None,
-        cuda_graph: bool = False,
+        cuda_graph: bool | None = None,
         foreach: bool | None = None,
         fused: bool | None = None,
         capturable: bool = False,

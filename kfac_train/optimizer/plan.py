@@ -36,12 +36,13 @@ from kfac_train.optimizer.tensors import (
     Packing,
     Segments,
     dense_like,
+    is_bfloat16_card,
     plain,
     working_dtype,
 )
 
-# The weights that a rank computes in one round. A step's temporaries are a few times as many.
-MAX_ELEMENTS = 1 << 25
+# The weights that a rank computes in one round. A refresh's temporaries are a few times as many.
+MAX_ELEMENTS, TEMPORARY_COPIES = 1 << 25, 8
 # A CPU is fastest while a round fits in its cache.
 ELEMENTS_IN_CACHE = 1 << 21
 # Under DDP every rank holds a whole round, so a round does not grow past this many shares' size.
@@ -58,10 +59,8 @@ def _product_dtype(matrix: MatrixWeight) -> torch.dtype:
     device, dtype = matrix.weight.device, working_dtype(matrix.weight.dtype)
     if device.type == "cpu":
         is_faster = cpu_has_bfloat16() and matrix.pieces[0].rule.step_flops() >= MIN_BFLOAT16_FLOPS
-    elif device.type == "cuda":
-        is_faster = torch.cuda.get_device_capability(device)[0] >= 8
     else:
-        is_faster = device.type == "meta"  # Counts of operations stand for a card's.
+        is_faster = is_bfloat16_card(device)
     return torch.bfloat16 if is_faster and dtype == torch.float32 else dtype
 
 
@@ -371,3 +370,9 @@ class Plan:
         first = next(iter(layout.group_of), None)
         holds_first = [any(weight is first for weight in own.weights) for own in self.rounds]
         self.first_round = holds_first.index(True) if holds_first else 0
+
+    def replay_bytes(self) -> int:
+        """About what CUDA graphs keep: copies of gradients and sums, and a round's temporaries."""
+        sizes = [own.packing.size * own.dtype.itemsize for own in self.rounds]
+        sums = sum(own.own.sizes[FACTORS] * own.dtype.itemsize for own in self.rounds if own.shares)
+        return sum(sizes) + sums + TEMPORARY_COPIES * max(sizes)

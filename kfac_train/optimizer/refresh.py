@@ -1,23 +1,21 @@
 """A refresh, in which a batch's statistics go into the factors, the roots and the scales."""
 
 from collections.abc import Mapping, Sequence
-from statistics import median
 
 import torch
 from torch import Tensor
 
 from kfac_train.curvature import batching
-from kfac_train.curvature.batching import to_device, true_float32
+from kfac_train.curvature.batching import true_float32
 from kfac_train.curvature.capture.statistics import Statistics
+from kfac_train.curvature.diagnostics import PhaseTimer
 from kfac_train.curvature.layers.layer import Layer
-from kfac_train.curvature.ranks import Ranks
 from kfac_train.curvature.stacks import stacked_sums
 from kfac_train.optimizer import radial, repeats, scales
 from kfac_train.optimizer.attachment import Attachment
+from kfac_train.optimizer.evidence import Evidence
 from kfac_train.optimizer.factors import DiagonalFactor
 from kfac_train.optimizer.matrices import FACTORS, NEURONS, SLOT_HEADER
-from kfac_train.optimizer.outputs import Output
-from kfac_train.optimizer.overfitting import LeftOut
 from kfac_train.optimizer.plan import Bucket, Plan, Round, Share
 from kfac_train.optimizer.roots import roots_of
 from kfac_train.optimizer.rules import EMBEDDING, Root
@@ -99,72 +97,21 @@ def _set_probes(share: Share, factors: Tensor, statistics: Mapping[Layer, Statis
 
 
 class Refresh:
-    """It watches one step. Making it sums the batch's statistics over `ranks`."""
+    """It watches one step."""
 
     def __init__(
-        self,
-        plan: Plan,
-        attachment: Attachment,
-        ranks: Ranks | None,
-        betas: Sequence[float],
-        number: int,
-        old_scales: Tensor,
-        left_out: LeftOut,
-        batches: int = 1,
+        self, plan: Plan, evidence: Evidence, samples: JobSamples | None, timer: PhaseTimer
     ) -> None:
-        """The step's gradient may be of several `batches`, of which this optimizer saw only one."""
-        self._left_out = left_out
-        self._plan, self._attachment, self._betas, self._number = plan, attachment, betas, number
-        self._timer, self._old_scales, self._batches = (
-            attachment.observer.timer,
-            old_scales,
-            batches,
-        )
-        self._statistics, recorder = attachment.statistics, attachment.observer.recorder
-        self._samples = plan.shards and JobSamples(plan.shards, plan.layout, recorder)
-        self._batch = self._sum_statistics(ranks)
-        self._needs_sizes = scales.may_lack_sizes(old_scales)
+        """A sharded model has `samples` in place of the evidence's sums."""
+        self._plan, self._evidence, self._samples, self._timer = plan, evidence, samples, timer
+        self._batch, self._number, self._batches = evidence.batch, evidence.number, evidence.batches
+        pairs = zip(plan.layout.layers, evidence.sums)
+        self._statistics = {layer: sums.as_statistics(layer) for layer, sums in pairs}
         # For each bucket of the present round, with a value for each matrix.
         self._found: dict[Bucket, scales.Measured] = {}
-        self._measured = old_scales.new_zeros(len(old_scales), len(scales.Measured._fields))
+        old = evidence.old_scales
+        self._measured = old.new_zeros(len(old), len(scales.Measured._fields))
         self._rounds: list[Round] = []
-
-    def _sum_statistics(self, ranks: Ranks | None) -> scales.Batch:
-        attachment, layout = self._attachment, self._plan.layout
-        statistics = [attachment.statistics[layer] for layer in layout.layers]
-        attachment.seen_by_hooks.update(own.layer for own in statistics if own.samples_offered)
-        attachment.has_measured = True
-        output = attachment.outputs.totals(layout.device).to(layout.dtype)
-        firsts = [own[0] for own in layout.layers_of.values()]
-        heads = attachment.outputs.heads(firsts, layout.device).to(layout.dtype)
-        if attachment.observer.recorder.saw_derivatives or not attachment.sees_output:
-            # The loss is of the output's derivatives, or of a later pipeline stage's output.
-            output, heads = torch.zeros_like(output), torch.zeros_like(heads)
-        samples = median([own.samples_offered for own in statistics if own.samples_offered] or [0])
-        count = to_device([samples], layout.device, layout.dtype)
-        if ranks and self._samples:
-            output = self._samples.counted_once(output)
-            count.copy_(self._samples.usual_count() / ranks.world_size)
-        rank, world_size = (ranks.rank, ranks.world_size) if ranks else (0, 1)
-        hashes = [part for own in statistics for part in own.hashes]
-        examples = repeats.for_sum(hashes, rank, world_size, output)
-        sums = torch.cat([heads, output, count, examples])
-        if ranks:
-            with self._timer.phase("factors"):
-                ranks.sum_packed([] if self._samples else statistics)
-                sums = ranks.sum_numbers(sums).to(layout.device)
-        heads, totals, examples = sums.split([len(heads), len(output) + 1, len(examples)])
-        *output, samples = totals * self._batches
-        examples, sketches = repeats.gathered(examples)
-        # A table that has once been a head is tied, so it must never take a lookup's longer step.
-        are_tables = to_device(
-            [layer.is_embedding for layer in firsts], layout.device, layout.dtype
-        )
-        is_tied = scales.Scales(*self._old_scales.unbind(1)).is_head * are_tables
-        is_head = (heads > world_size / 2).to(layout.dtype).maximum(is_tied)
-        losses = self._samples.batches() if self._samples else world_size * self._batches
-        examples = examples * self._batches
-        return scales.Batch(Output(*output), samples, is_head, examples, sketches, losses)
 
     def before(self, round: Round, state: Tensors, own: Tensors) -> Sequence[str]:
         share = round.own
@@ -179,7 +126,7 @@ class Refresh:
         weights = round.distributor.to_owner(round, {WEIGHTS: flat.to(round.product_dtype)})
         are_heads = self._batch.is_head[share.positions].to(share.device, round.dtype)
         counts = [bucket.count for bucket in share.buckets]
-        beta = 1 - (1 - self._betas[round.group]) / round.horizon
+        beta = 1 - (1 - self._evidence.betas[round.group]) / round.horizon
         for bucket, is_head in zip(share.buckets, are_heads.split(counts)):
             gradient = bucket.read(own[GRADIENT]).to(round.product_dtype)
             traces = blank = torch.zeros_like(is_head)
@@ -192,7 +139,7 @@ class Refresh:
             squares, is_scale_free, sizes = scales.mean_squares(matrices), blank, blank
             if self._number <= scales.SCALE_TEST_STEP:
                 is_scale_free = scales.are_scale_free(matrices, gradient, bucket.rule.neuron_axis)
-            if self._needs_sizes:
+            if self._evidence.needs_sizes:
                 sizes = scales.spectral_sizes(matrices, squares)
             of_hooks = traces.sqrt() * self._batches**0.5
             gradients_rms = scales.mean_squares(gradient).sqrt()
@@ -242,7 +189,7 @@ class Refresh:
         new = slots.clone()
         # A head's G is the covariance of the model's errors. Whitening by it would turn the step
         # away from the largest errors.
-        whitening, levelling = (own.to(new) for own in self._left_out)
+        whitening, levelling = (own.to(new) for own in self._evidence.left_out)
         new[:, 0], new[:, 1], new[:, 2] = is_head.maximum(whitening), whitening, levelling
         for index, axis in enumerate(bucket.piece.axes):
             batch, probe = sums[index], None
@@ -290,20 +237,18 @@ class Refresh:
                 means[:, scales.SUMMED :] *= share.parts_of_weights[:, None]
             self._measured[share.weight_positions] = means.to(self._measured)
 
-    def store_scales(
-        self, flats: Sequence[Tensors], is_sound: Tensor, loss_scale: Tensor | None
-    ) -> None:
+    def store_scales(self, flats: Sequence[Tensors], is_sound: Tensor) -> None:
         """Each weight's measurements come from its owner, and the other ranks add zeros."""
         plan, measured = self._plan, self._measured
         for distributor in dict.fromkeys(round.distributor for round in self._rounds):
             own = [round.positions for round in self._rounds if round.distributor is distributor]
             if distributor.size > 1:
                 measured[torch.cat(own)] = distributor.summed(measured[torch.cat(own)])
-        absent = [weight.grad is None for weight in plan.layout.layers_of]
-        is_absent = to_device(absent, measured.device, torch.bool)
+        is_absent, loss_scale = self._evidence.is_absent, self._evidence.loss_scale
         if plan.shards:  # A rank whose experts were all idle may have no gradient for them.
             is_absent = plan.shards.gathered(is_absent.float()).all(0).to(measured.device)
-        kept, batch, old = flats[plan.first_round][repeats.SKETCH], self._batch, self._old_scales
+        kept, batch = flats[plan.first_round][repeats.SKETCH], self._batch
+        old = self._evidence.old_scales
         sketch = repeats.merged(kept.to(measured.device), batch.sketch)
         kept.copy_(sketch.to(kept.device).where(is_sound.to(kept.device) > 0, kept))
         columns, share = scales.Measured(*measured.unbind(1)), repeats.share_of_data(sketch)

@@ -40,6 +40,8 @@ CHANCE_MARGIN = 1.5
 # Matrices are tested for a free scale up to this step, as the first gradients may be zero or
 # skipped. The gradient's part along the neurons must be under this share of what is usual.
 SCALE_TEST_STEP, RADIAL_SHARE = 20, 1e-3
+# From this step on, a refresh does not depend on the step's number.
+USUAL_STEP = max(FIRST_STEPS, FIRST_ERROR_STEP, SCALE_TEST_STEP) + 1
 # With fewer neurons than this, a matrix could pass that test by chance.
 MIN_TESTED_NEURONS = 4
 # However large the batch, the margin wavers by this much from step to step.
@@ -175,17 +177,15 @@ class Measured(NamedTuple):
     mean_square: Tensor
     radial_share: Tensor
     input_rank: Tensor
-    # It is zero where `may_lack_sizes` has said that it is not needed.
+    # It is zero once all weights are known to have one.
     spectral_size: Tensor
 
 
 SUMMED = Measured._fields.index("persistence")
 
 
-def may_lack_sizes(scales: Tensor) -> bool:
-    """Only a CPU can tell without a wait. On a card the sizes are measured again, and not used."""
-    sizes = Scales(*scales.unbind(1)).spectral_size
-    return not (batching.is_on_host(sizes) and bool((sizes > 0).all()))
+def have_sizes(scales: Tensor) -> Tensor:
+    return (scales[:, Scales._fields.index("spectral_size")] > 0).all()
 
 
 def _has_low_rank(matrices: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ the device in one small tensor. The lengths change at refreshes, and stay on the
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from kfac_train.optimizer.explanation import Automatic, explain
 from kfac_train.optimizer.layout import Layout
 from kfac_train.optimizer.overfitting import LeftOut
 from kfac_train.optimizer.plan import Plan
+from kfac_train.optimizer.replay import Replay, Result
 from kfac_train.optimizer.scales import SCALE_COUNT, SCALES
 from kfac_train.optimizer.state import States
 from kfac_train.optimizer.step_size import PeakStep
@@ -94,6 +95,17 @@ class Sizes:
         self.is_stage = False
         # What the plan's lengths were last written for.
         self.written_for: object = None
+        self.uses_graphs, self._replay = False, Replay()
+
+    def _evaluated(
+        self, rule: Callable[[Tensor, float], Result], table: Tensor, length: float
+    ) -> Result:
+        """The rule is hundreds of tiny operations, which are the same while the run's length is."""
+        if not (self.uses_graphs and self.settings.total_steps):
+            return rule(table, length)
+        return self._replay.run(
+            rule.__name__, lambda own: rule(*own), [table, length], (), table.device
+        )
 
     def controls(self, groups: Groups, modes: Sequence[Mode], number: int) -> Tensor:
         """A row for each group.
@@ -132,7 +144,7 @@ class Sizes:
         if self.whole_model:
             peak = self.whole_model.automatic(run_length)
         else:
-            peak = layout.step_size.automatic(table_of(layout, states), run_length)
+            peak = self._evaluated(layout.step_size.automatic, table_of(layout, states), run_length)
         matrices, modes = len(layout.layers_of), modes_of(groups)
         if self.is_stage and not all(mode.is_named for mode in modes):
             raise ValueError(
@@ -206,7 +218,7 @@ class Sizes:
         layout, run_length = self._layout, schedule.run_length(number, self.settings.total_steps)
         if self.whole_model:
             layout, table = self.whole_model.layout, self.whole_model.table
-        return layout.step_size.left_out(table, run_length)
+        return self._evaluated(layout.step_size.left_out, table, run_length)
 
     def explanation(
         self, groups: Groups, states: States, number: int, names: Mapping[Tensor, str]

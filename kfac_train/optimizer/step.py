@@ -33,6 +33,8 @@ IDLE = 1e-25
 # A 16-bit weight w stands for w · (1 + rounding_error · UNIT), which is as fine as float32. Without
 # that, a step below a 256th of a bfloat16 weight would round away.
 UNIT = 2.0**-22
+# On a GPU, `bmm` spreads a dot product over too few cores, so a longer one is taken as a sum.
+MAX_BATCHED_DOT = 1 << 15
 
 
 class Inputs(NamedTuple):
@@ -247,8 +249,12 @@ def _slopes(round: Round, gradient: Tensor, weights: Tensor) -> Tensor:
     """⟨gradient, weights⟩ for each weight, from flat buffers."""
     slopes = weights.new_empty(len(round.weights))
     outs = slopes.view(-1, 1, 1).split_with_sizes(round.run_lengths)
+    is_on_host = batching.is_on_host(weights)
     for left, right, out in zip(round.runs(gradient.to(weights.dtype)), round.runs(weights), outs):
-        torch.bmm(left[:, None], right[:, None].mT, out=out)
+        if is_on_host or left.shape[1] <= MAX_BATCHED_DOT:
+            torch.bmm(left[:, None], right[:, None].mT, out=out)
+        else:
+            torch.sum(left * right, 1, out=out.view(-1))
     return slopes
 
 

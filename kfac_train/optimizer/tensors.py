@@ -1,5 +1,6 @@
 """Helpers for tensors that may be sharded or oddly laid out, and for many that share a buffer."""
 
+import ctypes
 import itertools
 import math
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kfac_train.curvature.batching import to_device
+from kfac_train.curvature.batching import COPIES_WITHOUT_WAITING, to_device
 from kfac_train.curvature.shards import is_sharded, local, own_region, sharded_axis
 
 Tensors = dict[str, Tensor]
@@ -65,6 +66,13 @@ def widest_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
+def is_bfloat16_card(device: torch.device) -> bool:
+    """The meta device counts as one, since its counts of operations stand for a card's."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "meta"
+
+
 def to_unit_norm(x: Tensor) -> Tensor:
     """In place, for each of a stack of matrices. One whose squares underflow stays below 1."""
     return x.div_(torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).add_(SMALLEST_NORM))
@@ -75,6 +83,22 @@ def dense_like(tensor: Tensor) -> Tensor:
     if tensor.is_contiguous():
         return torch.empty(tensor.shape, device="meta")
     return torch.empty_like(torch.empty_strided(tensor.shape, tensor.stride(), device="meta"))
+
+
+class HostCopy:
+    """A few numbers that reach the host by a copy that nothing waits for. They start as zeros."""
+
+    def __init__(self, count: int, is_of_cuda: bool) -> None:
+        with torch.inference_mode(False):
+            self._host = torch.zeros(
+                count, dtype=torch.float32, device="cpu", pin_memory=is_of_cuda
+            )
+        # The memory is read as it is, whether or not the latest copy has arrived.
+        self.numbers = (ctypes.c_float * count).from_address(self._host.data_ptr())
+
+    def send(self, values: Tensor) -> None:
+        if not values.is_meta:
+            self._host.copy_(values, non_blocking=values.device.type in COPIES_WITHOUT_WAITING)
 
 
 class Packing:

@@ -2,9 +2,11 @@
 
 import contextlib
 import copy
+import gc
 import json
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from torch.testing import assert_close
 
 from kfac_train import KFACOptimizer, lm
 from kfac_train.cifar import RECIPE
+from kfac_train.optimizer import replay
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
 RANKS_CHOICES = ["--kfac-strategy=comm-opt", "--kfac-strategy=mem-opt", "--optimizer=kfac"]
@@ -146,19 +149,66 @@ def test_the_optimizer_steps_as_on_a_cpu_and_never_waits(dtype, settings, tolera
     assert distance(*results) < tolerance * distance(results[0], weights(net(dtype)))
 
 
+@pytest.fixture
+def captures(monkeypatch):
+    """It counts them. One that fails is an error."""
+    monkeypatch.setattr(replay, "capture", spy := mock.Mock(wraps=replay.capture))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "KFACOptimizer could not capture")
+        yield spy
+
+
+def steps_on_a_card(dtype=torch.float32, **settings):
+    """Each item is the weights after a step. No step but the first waits for the card."""
+    model = net(dtype).cuda()
+    optimizer = KFACOptimizer(model, total_steps=45, update_freq=3, **settings)
+    for step in range(45):
+        optimizer.zero_grad()
+        (loss_of(model, batch(step).cuda()) * (torch.nan if step in (10, 36) else 1)).backward()
+        with waits_raise(step > 0):
+            optimizer.step()
+        yield weights(model)
+
+
 @pytest.mark.filterwarnings("ignore:KFACOptimizer skipped")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_replayed_graph_takes_the_eager_steps(dtype, rung):
-    results = []
-    for cuda_graph in (False, True):
-        model = net(dtype).cuda()
-        optimizer = KFACOptimizer(model, total_steps=20, update_freq=7, cuda_graph=cuda_graph)
-        for step in range(20):
-            optimizer.zero_grad()
-            (loss_of(model, batch(step).cuda()) * (torch.nan if step == 9 else 1)).backward()
+def test_graphs_are_replayed_by_default_and_take_the_eager_steps(dtype, rung, captures):
+    *_, eager = steps_on_a_card(dtype, cuda_graph=False)
+    assert not captures.called
+    *_, replayed = steps_on_a_card(dtype)
+    assert captures.call_count >= 4
+    assert distance(eager, replayed) < 0.01 * distance(eager, weights(net(dtype).cuda()))
+
+
+@pytest.mark.filterwarnings("ignore:KFACOptimizer skipped")
+def test_graphs_outlive_those_of_another_optimizer_and_cublas_workspaces(captures):
+    *_, expected = steps_on_a_card()
+    dropped, kept = steps_on_a_card(), steps_on_a_card()
+    for _ in range(35):
+        next(dropped), next(kept)
+    del dropped
+    gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    *_, found = kept
+    assert distance(expected, found) < 0.01 * distance(expected, weights(net().cuda()))
+
+
+def test_a_dropped_optimizer_gives_back_the_memory_of_its_graphs(captures):
+    def reserved_after_a_run():
+        model = torch.nn.Linear(2048, 2048).cuda()
+        optimizer = KFACOptimizer(model, cuda_graph=True)
+        for _ in range(8):
+            model(torch.randn(8, 2048, device="cuda")).square().mean().backward()
             optimizer.step()
-        results.append(weights(model.cpu()))
-    assert distance(*results) < 0.01 * distance(results[0], weights(net(dtype)))
+        del model, optimizer
+        captures.reset_mock()
+        gc.collect()
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved()
+
+    first, *_, last = (reserved_after_a_run() for _ in range(4))
+    assert last <= first + 2**22
 
 
 def test_a_step_inside_the_users_graph_is_refused():

@@ -8,9 +8,15 @@ from torch import nn
 from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
 from kfac_train import KFACOptimizer
+from kfac_train.optimizer import ladder
 from kfac_train.optimizer.schedule import PERIODS, is_refresh_due
 
 PERIOD = PERIODS[0][1]
+
+
+@pytest.fixture(autouse=True)
+def as_on_a_cpu(monkeypatch):
+    monkeypatch.setattr(ladder, "is_bfloat16_card", lambda device: False)
 
 
 def language_model(config):
@@ -78,6 +84,14 @@ def test_a_gpts_dense_factors_fit_in_the_memory_that_they_are_allowed(width):
     optimizer = KFACOptimizer(model, full_rank=True)
     train(model, optimizer, torch.zeros(8, width, device="meta"), 1)
     assert f"inputs {width}, outputs {width}\n" in str(optimizer.report())
+
+
+def test_a_card_buys_the_top_rung_at_any_batch_unless_the_model_is_very_wide(monkeypatch):
+    monkeypatch.undo()
+    assert rules([128]) == rules([128], full_rank=True)
+    model = nn.Linear(4096, 4096, device="meta")
+    train(model, optimizer := KFACOptimizer(model), torch.zeros(128, 4096, device="meta"), 1)
+    assert "rank 256" in optimizer.report().rules
 
 
 def test_full_rank_puts_every_matrix_on_the_top_rung():

@@ -1,4 +1,4 @@
-"""The plain step as a replayed graph, with a recording of its operations in place of CUDA's."""
+"""Steps as replayed graphs, with a recording of their operations in place of CUDA's."""
 
 import math
 import sys
@@ -29,7 +29,8 @@ class Tape(TorchDispatchMode):
         self.operations, self.overwritten = [], []
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        assert function.overloadpacket.__name__ not in ("item", "is_nonzero", "_local_scalar_dense")
+        name = function.overloadpacket.__name__
+        assert name not in ("item", "is_nonzero", "_local_scalar_dense", "lift_fresh"), name
         kwargs = kwargs or {}
         given = dict(zip((own.name for own in function._schema.arguments), args)) | kwargs
         for argument in function._schema.arguments:
@@ -63,7 +64,7 @@ class Tape(TorchDispatchMode):
 def graphs(monkeypatch):
     counts = Counter()
 
-    def capture(function, device):
+    def capture(function, device, pool):
         with Tape() as tape:
             result = function()
         tape.undo()
@@ -74,7 +75,7 @@ def graphs(monkeypatch):
             tape.play()
             return result
 
-        return play
+        return replay.Graph(play, None)
 
     monkeypatch.setattr(replay, "capture", capture)
     monkeypatch.setattr(replay, "can_capture", lambda device: True)
@@ -118,6 +119,41 @@ def test_replays_equal_eager_steps_through_new_rates_refreshes_skips_and_a_resum
     assert_same(run(True, *case), run(False, *case))
     # One graph serves steps 5 to 12, and the resumed optimizer's serves steps 16 to 19.
     assert graphs["captures"] == 2 and graphs["replays"] >= 10
+
+
+@pytest.mark.filterwarnings("ignore:KFACOptimizer skipped")
+@pytest.mark.parametrize("lr", [None, 0.01])
+def test_refreshes_and_the_step_size_are_replayed_too(lr, rung, graphs):
+    def run(cuda_graph):
+        model, optimizer = build(lr=lr, total_steps=45, update_freq=3, cuda_graph=cuda_graph)
+        rates = []
+        for step in range(45):
+            optimizer.zero_grad()
+            (loss_of(model, batch(step % 7)) * (math.nan if step == 33 else 1)).backward()
+            if step == 39:
+                model.hidden.zero_grad()
+            optimizer.step()
+            rates.append(optimizer.rate_in_use())
+        return weights(model), optimizer.state_dict(), rates
+
+    assert_same(run(True), run(False))
+    # They are of the plain step, the refresh, and the rule's two functions.
+    assert graphs["captures"] == 4
+
+
+def test_a_capture_that_fails_costs_only_a_warning(graphs, monkeypatch):
+    def run(cuda_graph):
+        model, optimizer = build(cuda_graph=cuda_graph)
+        for step in range(12):
+            optimizer.zero_grad()
+            loss_of(model, batch(step)).backward()
+            optimizer.step()
+        return weights(model)
+
+    monkeypatch.setattr(replay, "capture", mock.Mock(side_effect=torch.OutOfMemoryError("full")))
+    with pytest.warns(UserWarning, match="could not capture.*full") as caught:
+        assert_same(run(True), run(False))
+    assert len(caught) == 1
 
 
 def test_a_weight_that_moves_in_memory_gets_a_new_graph(graphs):
