@@ -22,18 +22,27 @@ from benchmarks.suite.command_line import parser_for
 from benchmarks.suite.images import cifar
 from benchmarks.suite.problem import Problem, on_device, save_cache
 from benchmarks.suite.problems import Entry
-from benchmarks.suite.races import Races, Record
+from benchmarks.suite.races import Races, Record, WarmStart
 from benchmarks.suite.tables import loss_table, ratio_table, show
 from benchmarks.suite.text import shuffled_windows
 from kfac_train.models.llama import Llama
 
+DEVICE = torch.device("cuda")
 PACKAGES = "torch", "sympy", "networkx"
 CACHE = Path("runs/python-tokens.pt")
 VOCABULARY, CONTEXT, HELD_OUT_WINDOWS = 8192, 256, 512
 # One file in this many is held out for validation, and another for the test.
 HELD_OUT_ONE_IN = 40
 HELD_OUT_IMAGES, IMAGE_BATCH, EPOCHS, MAX_SHIFT = 3000, 500, 20, 4
-TRIALS = 20
+# Trials are dear, so each search starts near what the smaller ladders found.
+STARTS_FOR_TEXT = {
+    "muon": WarmStart({"lr": 0.006, "embedding_lr": 0.06}, 16),
+    "adamw": WarmStart({"lr": 0.002, "weight_decay": 0.1}, 10),
+}
+STARTS_FOR_IMAGES = {
+    "muon": WarmStart({"lr": 0.012, "adamw_lr": 0.012, "weight_decay": 0.24}, 16),
+    "adamw": WarmStart({"lr": 0.006, "weight_decay": 0.24}, 10),
+}
 
 
 def _source_files() -> dict[str, list[str]]:
@@ -63,19 +72,20 @@ def windows() -> dict[str, Tensor]:
     return {name: own.long() for name, own in torch.load(CACHE).items()}
 
 
-def _shuffled_batches(count: int, batch: int) -> Iterator[Tensor]:
+def _shuffled_batches(examples: Tensor, batch: int) -> Iterator[Tensor]:
     while True:
-        yield from torch.randperm(count)[: count // batch * batch].split(batch)
+        order = torch.randperm(len(examples))[: len(examples) // batch * batch]
+        yield from order.to(examples.device).split(batch)
 
 
 class Epochs:
     """Each example comes once in an epoch, and each new model starts a new epoch."""
 
-    def __init__(self, make_model: Callable[[], nn.Module], count: int, batch: int) -> None:
-        self._make_model, self._sizes = make_model, (count, batch)
+    def __init__(self, make_model: Callable[[], nn.Module], examples: Tensor, batch: int) -> None:
+        self._make_model, self._examples, self._batch = make_model, examples, batch
 
     def make_model(self) -> nn.Module:
-        self.indices = _shuffled_batches(*self._sizes)
+        self.indices = _shuffled_batches(self._examples, self._batch)
         return self._make_model()
 
 
@@ -95,8 +105,8 @@ def llama(
 ) -> Problem:
     splits = windows()
     make_model = partial(Llama, VOCABULARY, context=CONTEXT, layers=layers, width=width)
-    train = splits.pop("train")
-    epochs = Epochs(partial(make_model, heads=width // 64), len(train), rows)
+    train = splits.pop("train").to(DEVICE)
+    epochs = Epochs(partial(make_model, heads=width // 64), train, rows)
 
     def score(model: nn.Module, rows: Tensor) -> Tensor:
         return torch.stack([_text_loss(model, part) for part in rows.split(64)]).mean()
@@ -124,18 +134,18 @@ def _image_loss(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(model(images), labels)
 
 
-def resnet(data: Path, device: str = "cuda") -> Problem:
+def resnet(data: Path) -> Problem:
     """Every image is shifted and flipped on its own, on the GPU."""
-    pixels, labels = (part.to(device) for part in cifar(data, 32))
+    pixels, labels = (part.to(DEVICE) for part in cifar(data, 32))
     count, side = len(labels) - 2 * HELD_OUT_IMAGES, pixels.shape[-1]
     padded = F.pad(pixels[:count], [MAX_SHIFT] * 4).permute(0, 2, 3, 1).contiguous()
-    epochs, places = Epochs(_resnet18, count, IMAGE_BATCH), torch.arange(side, device=device)
+    epochs, places = Epochs(_resnet18, padded, IMAGE_BATCH), torch.arange(side, device=DEVICE)
 
     def draw_batch() -> tuple[Tensor, Tensor]:
-        index = next(epochs.indices).to(device, non_blocking=True)
-        shifts = torch.randint(2 * MAX_SHIFT + 1, (2, IMAGE_BATCH, 1), device=device)
+        index = next(epochs.indices)
+        shifts = torch.randint(2 * MAX_SHIFT + 1, (2, IMAGE_BATCH, 1), device=DEVICE)
         rows, columns = places + shifts
-        columns = columns.where(torch.rand(IMAGE_BATCH, 1, device=device) < 0.5, columns.flip(1))
+        columns = columns.where(torch.rand(IMAGE_BATCH, 1, device=DEVICE) < 0.5, columns.flip(1))
         images = padded[index[:, None, None], rows[:, :, None], columns[:, None]]
         return images.permute(0, 3, 1, 2), labels[index]
 
@@ -151,23 +161,26 @@ def resnet(data: Path, device: str = "cuda") -> Problem:
     )
 
 
-RUNGS = {f"width-{n}": Entry(f"Width {n:,}", partial(llama, width=n)) for n in (256, 512, 1024)} | {
+RUNGS = {f"width-{n}": Entry(f"Width {n:,}", partial(llama, width=n)) for n in (256, 1024)} | {
     "large-batch": Entry("Width 256, a large batch", partial(llama, rows=128, steps=300)),
     "resnet-18": Entry("ResNet-18, for 20 augmented epochs", resnet),
 }
 
 
+def races_of(name: str, data: Path, record: Record) -> Races:
+    problem = on_device(RUNGS[name].build(data), DEVICE)
+    starts = STARTS_FOR_IMAGES if RUNGS[name].build is resnet else STARTS_FOR_TEXT
+    return Races(name, problem, record, seeds=1, trials=0, warm_starts=starts)
+
+
 def main() -> None:
     parser = parser_for(__doc__, RUNGS)
     parser.add_argument("--no-timing", action="store_true")
-    options, record, device = parser.parse_args(), Record("gpu-ladders"), torch.device("cuda")
+    options, record = parser.parse_args(), Record("gpu-ladders")
     torch._dynamo.config.recompile_limit = 4 * len(RUNGS)
-    rungs = {}
-    for name in options.problems:
-        problem = on_device(RUNGS[name].build(options.data), device)
-        rungs[RUNGS[name].title] = Races(name, problem, record, 1, TRIALS)
+    rungs = {RUNGS[name].title: races_of(name, options.data, record) for name in options.problems}
     ratios = ratio_table(rungs, ["adamw", "muon"], not options.no_timing)
-    show([ratios, loss_table(rungs, ["ours", "adamw", "muon"])], device)
+    show([ratios, loss_table(rungs, ["ours", "adamw", "muon"])], DEVICE)
 
 
 if __name__ == "__main__":

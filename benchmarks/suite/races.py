@@ -11,8 +11,11 @@ import math
 import statistics
 import subprocess
 import time
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from unittest import mock
 
 from torch import nn
 
@@ -21,7 +24,8 @@ from benchmarks.suite.problem import Problem, held_out_loss, train, untrained
 from kfac_train import race
 from kfac_train.comparison import targets
 from kfac_train.comparison.outcome import ArmResult, Outcome, RunResult
-from kfac_train.comparison.race_arms import choose_arms
+from kfac_train.comparison.race_arms import BUILT_IN, choose_arms
+from kfac_train.comparison.search import Settings
 from kfac_train.comparison.study import SEARCH_SEED
 from kfac_train.comparison.user_loop import MakeOptimizer
 from kfac_train.runtime.files import read_json_lines
@@ -50,10 +54,32 @@ class Record:
             file.write(json.dumps(row) + "\n")
 
 
+class WarmStart(NamedTuple):
+    """A search that starts from likely settings, and spends no trials on far-off rates."""
+
+    settings: Settings
+    trials: int
+
+
+def _started_from(arm: str, settings: Settings) -> contextlib.AbstractContextManager[object]:
+    space = BUILT_IN[arm].space
+    ranges = {name: own for name, own in space.ranges.items() if name != "lr"}
+    space = replace(space, start=space.start | settings, ranges=ranges)
+    return mock.patch.dict(BUILT_IN, {arm: replace(BUILT_IN[arm], space=space)})
+
+
 class Races:
-    def __init__(self, name: str, problem: Problem, record: Record, seeds: int, trials: int):
+    def __init__(
+        self,
+        name: str,
+        problem: Problem,
+        record: Record,
+        seeds: int,
+        trials: int,
+        warm_starts: Mapping[str, WarmStart] | None = None,
+    ) -> None:
         self.name, self.problem, self.seeds = name, problem, seeds
-        self._record, self._trials = record, trials
+        self._record, self._trials, self._warm_starts = record, trials, warm_starts or {}
         self.first_loss = statistics.fmean(
             held_out_loss(problem, untrained(problem, seed), "test") for seed in range(1, seeds + 1)
         )
@@ -71,7 +97,10 @@ class Races:
     def _raced(self, arm: str, steps: int) -> dict[str, Any]:
         arms, started = {arm: ARMS[arm].given}, time.process_time()
         trials = min(self._trials, ARMS[arm].max_trials)
-        with contextlib.redirect_stdout(io.StringIO()):
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.ExitStack() as cleanup:
+            if start := self._warm_starts.get(arm):
+                trials = start.trials
+                cleanup.enter_context(_started_from(arm, start.settings))
             raced = race(self._train, steps, arms=arms, trials=trials, seeds=self.seeds, budgets=())
         result = raced.outcome.arms[0]
         losses = [run.score and float(f"{run.score:.5g}") for run in result.runs]

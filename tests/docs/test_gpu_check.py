@@ -32,7 +32,7 @@ def test_without_a_card_it_says_so_and_fails():
 
 
 def test_a_rung_of_the_gpu_ladders_learns_from_an_installed_packages_source(monkeypatch):
-    for name, value in {"PACKAGES": ["pluggy", "tqdm"], "VOCABULARY": 300}.items():
+    for name, value in {"PACKAGES": ["pluggy", "tqdm"], "VOCABULARY": 300, "DEVICE": "cpu"}.items():
         monkeypatch.setattr(gpu_ladders, name, value)
     for name in ("CONTEXT", "HELD_OUT_WINDOWS", "HELD_OUT_ONE_IN"):
         monkeypatch.setattr(gpu_ladders, name, 8)
