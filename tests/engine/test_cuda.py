@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
-from optimizer_runs import batch, distance, loss_of, net, weights
+from optimizer_runs import TOKENS, batch, distance, loss_of, net, weights
 from oracles import attach, grads, images, repeating_model, small_cnn, solved, wavy
 from processes import DIGITS, torchrun
 from torch.testing import assert_close
@@ -126,13 +126,18 @@ def waits_raise(enabled=True):
         torch.cuda.set_sync_debug_mode("default")
 
 
+def logits(model):
+    """Weights would also differ along what no token reaches, where whitening lifts rounding."""
+    return model.cpu().double()(torch.arange(TOKENS))
+
+
 @pytest.mark.parametrize(
     ("dtype", "settings", "tolerance"),
     [
         (torch.float64, {"lr": 0.01}, 1e-4),
         (torch.float64, {}, 1e-4),
-        (torch.float32, {}, 0.2),  # A card's products are in bfloat16.
-        (torch.bfloat16, {"lr": 0.01}, 0.2),
+        (torch.float32, {}, 0.1),  # A card's products are in bfloat16.
+        (torch.bfloat16, {"lr": 0.01}, 0.1),
     ],
 )
 def test_the_optimizer_steps_as_on_a_cpu_and_never_waits(dtype, settings, tolerance, rung):
@@ -145,8 +150,8 @@ def test_the_optimizer_steps_as_on_a_cpu_and_never_waits(dtype, settings, tolera
             loss_of(model, batch(step).to(device)).backward()
             with waits_raise(step > 0):
                 optimizer.step()
-        results.append(weights(model.cpu()))
-    assert distance(*results) < tolerance * distance(results[0], weights(net(dtype)))
+        results.append(logits(model))
+    assert (results[0] - results[1]).norm() < tolerance * (results[0] - logits(net(dtype))).norm()
 
 
 @pytest.fixture
@@ -240,7 +245,7 @@ def test_a_scaler_finds_its_scale_with_no_wait():
         with waits_raise(step > 0):
             scaler.step(optimizer)
         scaler.update()
-    assert optimizer.report().skipped_steps and loss_of(model, tokens) < 0.8 * before
+    assert scaler.get_scale() < 2**30 and loss_of(model, tokens) < 0.8 * before
 
 
 @pytest.mark.filterwarnings("ignore:KFACOptimizer skipped")
