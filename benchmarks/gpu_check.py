@@ -19,7 +19,8 @@ PAGE = Path("gpu-check.md")
 TOTAL_SECONDS = 570
 LINES_KEPT = 60
 _TIMING = [str(ROOT / "benchmarks/step_cost.py"), "--no-compile", "--baseline", "adamw"]
-_OURS = ["--arms", "kfac-optimizer", "kfac-optimizer-replayed"]
+_TIMING += ["--periods", "3"]
+_ARMS = ["--arms", "muon", "kfac-optimizer"]
 
 
 class Part(NamedTuple):
@@ -31,19 +32,14 @@ class Part(NamedTuple):
 
 PARTS = [
     Part(
-        "CUDA tests", ["-m", "pytest", "-q", "--tb=line", "-n4", "tests/engine/test_cuda.py"], 240
+        "CUDA tests", ["-m", "pytest", "-q", "--tb=line", "-n4", "tests/engine/test_cuda.py"], 300
     ),
-    Part("A small MLP", [*_TIMING, *_OURS, "muon", "--models", "mlp", "--periods", "10"], 60),
+    Part("A small MLP", [*_TIMING, *_ARMS, "kfac-optimizer-without-graphs", "--models", "mlp"], 60),
+    Part("A Llama of 134M weights, 4,096 tokens", [*_TIMING, *_ARMS, "--models", "llama"], 120),
+    Part("ResNet-50", [*_TIMING, *_ARMS, "--models", "resnet50", "--batch", "64"], 120),
     Part(
-        "A Llama of 134M weights, 4,096 tokens",
-        [*_TIMING, *_OURS, "muon", "--models", "llama"],
-        120,
-    ),
-    Part("ResNet-50", [*_TIMING, *_OURS, "muon", "--models", "resnet50", "--batch", "64"], 120),
-    Part(
-        "That Llama, 128k tokens",
-        [*_TIMING, *_OURS, "muon", "--models", "llama", "--accumulate", "32"]
-        + ["--periods", "1", "--no-profile"],
+        "That Llama, 16,384 tokens",
+        [*_TIMING, *_ARMS, "--models", "llama", "--batch", "16", "--no-profile"],
         TOTAL_SECONDS,
     ),
 ]

@@ -17,8 +17,10 @@ from kfac_train.optimizer.schedule import PERIODS
 PERIOD, KFAC_PERIOD = PERIODS[0][1], 10
 # Past the frequent refreshes of the first steps.
 WARM_UP_STEPS = 10
-# Both are KFACOptimizer with no settings. The second replays its plain steps as a CUDA graph.
-EAGER, REPLAYED = "kfac-optimizer", "kfac-optimizer-replayed"
+# On a GPU it is also past the captures of graphs, of which the refresh's at step 60 is the last.
+WARM_UP_STEPS_ON_A_CARD = 70
+# Both are KFACOptimizer with only a length of run. The second uses no CUDA graphs.
+OURS, WITHOUT_GRAPHS, TOTAL_STEPS = "kfac-optimizer", "kfac-optimizer-without-graphs", 1000
 # "lora" is distilgpt2 with adapters. All have the shapes of the public models, and random weights.
 TEXT_MODELS = ("gpt2", "distilgpt2", "lora", "minilm", "llama")
 LLAMA: dict[str, Any] = {
@@ -52,9 +54,11 @@ def _text_model(name: str) -> Any:
 def build_case(name: str, batch: int, context: int, device: torch.device) -> Case:
     torch.manual_seed(0)
     if name in TEXT_MODELS:
+        with device:  # A GPU draws the weights far sooner.
+            text_model = _text_model(name)
         tokens = torch.randint(30_000, (batch, context), device=device)
         labels = tokens[:, 0] % 2 if name == "minilm" else tokens
-        return Case(_text_model(name).to(device), lambda m: m(tokens, labels=labels).loss, "adamw")
+        return Case(text_model, lambda m: m(tokens, labels=labels).loss, "adamw")
     if name == "mlp":
         hidden = [layer for _ in range(3) for layer in (nn.Linear(256, 256), nn.ReLU())]
         x, y = torch.randn(batch, 256, device=device), torch.randint(10, (batch,), device=device)
@@ -83,8 +87,9 @@ class Step:
     ) -> None:
         self.case, self.bfloat16, self.accumulate = case, bfloat16, accumulate
         self.optimizer: torch.optim.Optimizer
-        if arm in (EAGER, REPLAYED):
-            self.optimizer = KFACOptimizer(case.model, cuda_graph=arm == REPLAYED)
+        if arm in (OURS, WITHOUT_GRAPHS):
+            graphs = None if arm == OURS else False
+            self.optimizer = KFACOptimizer(case.model, total_steps=TOTAL_STEPS, cuda_graph=graphs)
         else:
             period = KFAC_PERIOD if arm == "kfac" else None
             options = UpdateOptions(

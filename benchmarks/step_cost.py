@@ -3,7 +3,7 @@
 On a card the defaults are a Llama of 134M weights at 4 x 1,024 tokens and ResNet-50 at batch 256,
 in bfloat16 and compiled. Add `--models llama --batch 16 --accumulate 8` for 128k tokens a step. On
 a CPU the default is ResNet-20 at batch 128, in float32. Times are means over whole periods of 20
-steps, after the frequent refreshes of the first 10.
+steps, after the frequent refreshes of the first 10, and on a card after the first 70.
 """
 
 import argparse
@@ -13,21 +13,33 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from step_cases import EAGER, PERIOD, REPLAYED, TEXT_MODELS, WARM_UP_STEPS, Step, build_case
+from step_cases import (
+    OURS,
+    PERIOD,
+    TEXT_MODELS,
+    WARM_UP_STEPS,
+    WARM_UP_STEPS_ON_A_CARD,
+    WITHOUT_GRAPHS,
+    Step,
+    build_case,
+)
 
 from kfac_train.comparison.report import table
 from kfac_train.comparison.timing import describe_machine, time_interleaved
 from kfac_train.runtime import distributed
 from kfac_train.runtime.allocator import keep_freed_memory
 
-ARMS = ("kfac", EAGER, "muon")
+ARMS = ("kfac", OURS, "muon")
 BATCHES = {"resnet20": 128, "resnet50": 256, "gpt2": 16, "llama": 4, "minilm": 32, "mlp": 256}
 # The first is a part of backward, and the rest of the update.
 CURVATURE_PHASES = ("statistics", "factors", "decomposition", "preconditioning")
 
 
 def profile(step: Step) -> list[str]:
-    """Milliseconds per step of one batch, in one period. Each phase waits for a card."""
+    """Milliseconds per step of one batch, in one period.
+
+    Each phase waits for a card, and none is replayed as a graph.
+    """
     seconds: Counter[str] = Counter()
     measured: Any = step.preconditioner or step.optimizer
     attached = measured._binding.attachment if hasattr(measured, "_binding") else None
@@ -54,7 +66,7 @@ def measure(name: str, options: argparse.Namespace, device: torch.device) -> str
         )
 
     steps = dict(map(build, (None, *options.arms)))
-    time_interleaved(steps, WARM_UP_STEPS)
+    time_interleaved(steps, WARM_UP_STEPS_ON_A_CARD if device.type == "cuda" else WARM_UP_STEPS)
     seconds = time_interleaved(steps, options.periods * PERIOD)
     baseline = next(iter(steps))
     batches = f"{options.accumulate} batches of" if options.accumulate > 1 else "batch"
@@ -62,9 +74,7 @@ def measure(name: str, options: argparse.Namespace, device: torch.device) -> str
     rows = [[arm, f"{1e3 * s:.1f}", f"{s / seconds[baseline]:.2f}"] for arm, s in seconds.items()]
     if options.profile:
         header += [*steps[baseline].phases, *CURVATURE_PHASES]
-        # A step that is being timed by phases is never replayed.
-        blank = [""] * (len(header) - len(rows[0]))
-        rows = [row + (blank if row[0] == REPLAYED else profile(steps[row[0]])) for row in rows]
+        rows = [row + profile(steps[row[0]]) for row in rows]
     return table(header, rows)
 
 
@@ -81,7 +91,7 @@ def parse(arguments: Sequence[str] | None = None) -> tuple[argparse.Namespace, t
         default=models,
         help=f"{', '.join(TEXT_MODELS)}, mlp, or torchvision's",
     )
-    parser.add_argument("--arms", nargs="+", default=ARMS, choices=(*ARMS, REPLAYED))
+    parser.add_argument("--arms", nargs="+", default=ARMS, choices=(*ARMS, WITHOUT_GRAPHS))
     parser.add_argument("--baseline", choices=("sgd", "adamw"))
     parser.add_argument("--batch", type=int)
     parser.add_argument("--accumulate", type=int, default=1, help="batches in a step")

@@ -167,6 +167,9 @@ RUNGS = {f"width-{n}": Entry(f"Width {n:,}", partial(llama, width=n)) for n in (
 }
 
 
+AGAINST_ADAMW = "width-256", "resnet-18"
+
+
 def races_of(name: str, data: Path, record: Record) -> Races:
     problem = on_device(RUNGS[name].build(data), DEVICE)
     starts = STARTS_FOR_IMAGES if RUNGS[name].build is resnet else STARTS_FOR_TEXT
@@ -179,8 +182,12 @@ def main() -> None:
     options, record = parser.parse_args(), Record("gpu-ladders")
     torch._dynamo.config.recompile_limit = 4 * len(RUNGS)
     rungs = {RUNGS[name].title: races_of(name, options.data, record) for name in options.problems}
-    ratios = ratio_table(rungs, ["adamw", "muon"], not options.no_timing)
-    show([ratios, loss_table(rungs, ["ours", "adamw", "muon"])], DEVICE)
+    tables = []
+    for rival, names in (("muon", RUNGS), ("adamw", AGAINST_ADAMW)):
+        if own := {title: races for title, races in rungs.items() if races.name in names}:
+            tables += [ratio_table(own, [rival], not options.no_timing)]
+            tables += [loss_table(own, ["ours", rival])]
+    show(tables, DEVICE)
 
 
 if __name__ == "__main__":

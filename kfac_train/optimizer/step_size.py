@@ -43,6 +43,9 @@ ADAPTER_MOVEMENT = 4.0
 USUAL_TARGETS = 1.5
 # Few targets shorten them down to the first factor, and targets that repeat down to the second.
 MIN_FRESH_GAIN, MIN_GAIN = 0.6, 0.4
+# A step with this many targets has little noise, so a new model's is not shortened however wide it
+# is. With fewer, the least factor falls as their root.
+QUIET_TARGETS = 12_000
 # Vectors step at this many times the median matrix's length, and embeddings at this many ceilings.
 VECTOR_RATE, EMBEDDING_RATE = 3.0, 2.0
 # An entry of either reaches one activation, however wide the model is. So in a new model their
@@ -145,9 +148,11 @@ def fraction_of(scales: Scales, start: Start, run_length: float) -> Fraction:
     return Fraction(shared, floor, ceiling, cuts)
 
 
-def _plenty(data: Data, weight_of_repeats: Tensor | float) -> Tensor:
+def _plenty(scales: Scales, start: Start, data: Data, weight_of_repeats: Tensor | float) -> Tensor:
     """Many targets make the gradient less noisy, but a target that comes again is no evidence."""
-    least = USUAL_TARGETS * MIN_FRESH_GAIN**4
+    of_batch = (scales.targets / QUIET_TARGETS).clamp_max(1).sqrt()
+    lift = (of_batch / MIN_FRESH_GAIN).clamp_min(1) ** (1 - start.model)
+    least = USUAL_TARGETS * MIN_FRESH_GAIN**4 * lift**4
     targets = data.targets_per_weight.clamp_min(least) / (1 + data.repeats * weight_of_repeats)
     return (targets / USUAL_TARGETS).pow(0.25).clamp(MIN_GAIN, MAX_GAIN)
 
@@ -164,7 +169,9 @@ def _gain(scales: Scales, start: Start, data: Data) -> Tensor:
     """It multiplies every step."""
     boost = MAX_GAIN ** (scales.shortfall() / PERSISTENT).clamp_max(1)
     slowing = overfitting.slowing(scales, data, start.model, start.output)
-    return _plenty(data, scales.are_logits()) * boost * slowing.clamp_min(1 / MAX_CUT)
+    return (
+        _plenty(scales, start, data, scales.are_logits()) * boost * slowing.clamp_min(1 / MAX_CUT)
+    )
 
 
 def horizon_of(scales: Scales) -> Tensor:
@@ -183,7 +190,7 @@ def _head_lifts(scales: Scales, start: Start, data: Data) -> tuple[Tensor, Tenso
     It has few weights, so even scarce targets are enough, and that factor scales only its step.
     """
     degree = start.model * scales.is_head * (1 - start.layers)
-    of_plenty = _plenty(data, 0) / _plenty(data, scales.are_logits())
+    of_plenty = _plenty(scales, start, data, 0) / _plenty(scales, start, data, scales.are_logits())
     return overfitting.passes(data).clamp_max(MAX_CUT) ** degree, of_plenty**degree
 
 

@@ -22,7 +22,7 @@ def test_the_page_has_timings_failures_and_parts_that_ran_out_of_time():
     assert not gpu_check.write_page(parts, page := Path("page.md"), 600)
     fails, hangs, timings = page.read_text().split("## ")[1:]
     assert "exit code 1" in fails and "the card is full" in fails and "did not end" in hangs
-    assert all(word in timings for word in ("over adamw", "muon", "kfac-optimizer-replayed"))
+    assert all(word in timings for word in ("over adamw", "muon", "without-graphs"))
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a card")

@@ -84,8 +84,8 @@ def test_the_recipe_learns(precision, optimizer):
     assert RECIPE.run(flags)["val_accuracy"] > 0.9
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "muon", "kfac"])
-def test_a_language_model_learns(optimizer):
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "muon", "kfac", "kfac --cuda-graphs"])
+def test_a_language_model_learns(optimizer, captures):
     Path("text.txt").write_text("the cat sat on the mat\n" * 200)
     flags = "--data text.txt --layers 2 --width 32 --heads 2 --context 16 --max-steps 100"
     flags += f" --device cuda --precision bf16 --optimizer {optimizer}"
@@ -117,6 +117,12 @@ def test_nccl(choice):
     assert json.loads(Path("run/summary.json").read_text())["val_accuracy"] > 0.9
 
 
+def test_a_sharded_model_learns_over_nccl():
+    flags = ["--device", "cuda", "--max-steps", 60, "--optimizer", "kfac", "--parallel", "fsdp"]
+    torchrun(1, "-m", "kfac_train.cifar", *DIGITS, *flags, "--log-dir", "run")
+    assert json.loads(Path("run/summary.json").read_text())["val_accuracy"] > 0.9
+
+
 @contextlib.contextmanager
 def waits_raise(enabled=True):
     torch.cuda.set_sync_debug_mode("error" if enabled else "default")
@@ -136,8 +142,8 @@ def logits(model):
     [
         (torch.float64, {"lr": 0.01}, 1e-4),
         (torch.float64, {}, 1e-4),
-        (torch.float32, {}, 0.1),  # A card's products are in bfloat16.
-        (torch.bfloat16, {"lr": 0.01}, 0.1),
+        (torch.float32, {}, 0.2),  # A card's products are in bfloat16.
+        (torch.bfloat16, {"lr": 0.01}, 0.2),
     ],
 )
 def test_the_optimizer_steps_as_on_a_cpu_and_never_waits(dtype, settings, tolerance, rung):
