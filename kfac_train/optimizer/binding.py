@@ -85,6 +85,10 @@ class Binding:
         self._unplanned: list[Tensor] = list(self.layout.layers_of)
         self._has_roots, self._replay = False, replay.Replay()
 
+    def close(self) -> None:
+        self.attachment.close()
+        self._replay, self.sizes.replay = replay.Replay(), replay.Replay()
+
     def change_settings(self, settings: OptimizerSettings) -> None:
         """For those that leave the plan as it is."""
         self._settings = self.sizes.settings = settings
@@ -262,7 +266,7 @@ class Binding:
         absent = [weight.grad is None for weight in layout.layers_of]
         evidence = Evidence(
             batch=summed_batch(layout, attachment, self.ranks, samples, table, batches),
-            sums=[LayerSums.of(attachment.statistics[layer]) for layer in layout.layers],
+            sums=[LayerSums.taken_from(attachment.statistics[layer]) for layer in layout.layers],
             old_scales=table,
             left_out=self.sizes.left_out(table, number),
             is_absent=to_device(absent, layout.device, torch.bool),
@@ -326,9 +330,7 @@ class Binding:
             return False
         if self.layout.is_sharded or any(round.device != device for round in plan.rounds):
             return False
-        # An optimizer that steps during the backward pass is there to keep no gradients.
-        is_in_backward = torch._C._current_graph_task_id() >= 0
-        return wanted or (not is_in_backward and replay.suits_graphs(device, plan.replay_bytes()))
+        return wanted or replay.suits_graphs(device, plan.replay_bytes())
 
     def arm_hooks(self, states: States, number: int) -> None:
         """Measure the batch of this step if it is to refresh the factors or to choose a rung."""

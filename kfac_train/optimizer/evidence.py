@@ -26,8 +26,9 @@ class LayerSums(NamedTuple):
     has_samples: bool
 
     @classmethod
-    def of(cls, statistics: Statistics) -> "LayerSums":
-        return cls(statistics.packed, statistics.probes, statistics.samples_offered > 0)
+    def taken_from(cls, statistics: Statistics) -> "LayerSums":
+        packed, statistics.packed = statistics.packed, None
+        return cls(packed, statistics.probes, statistics.samples_offered > 0)
 
     def as_statistics(self, layer: Layer) -> Statistics:
         statistics = Statistics(layer)

@@ -268,9 +268,9 @@ class KFACOptimizer(torch.optim.Optimizer):
         return dict(self._binding.diagnostics) if self._binding else {}
 
     def close(self) -> None:
-        """Take the hooks off the model. The state can still be saved."""
+        """Take the hooks off the model, and free any CUDA graphs. The state can still be saved."""
         if self._binding:
-            self._binding.attachment.close()
+            self._binding.close()
         self._is_closed = True
 
     @property

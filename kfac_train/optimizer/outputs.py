@@ -48,6 +48,8 @@ class OutputMeter:
         # Passes that compute only some gradients, such as `autograd.grad`, are kept apart.
         self._by_kind: dict[bool, list[Reading]] = defaultdict(list)
         self._backward_pass: int | None = None
+        # The latest pass of either kind: its number, and its readings' list and place in it.
+        self._latest: tuple[int | None, list[Reading], int] = None, [], 0
 
     def close(self) -> None:
         self._capture.on_output = None
@@ -103,6 +105,8 @@ class OutputMeter:
             self._backward_pass = reading.backward_pass
             if not self._have_gradients():  # An earlier pass was thrown away.
                 self._by_kind[True].clear()
-            for readings in self._by_kind.values():  # Samples must not pile up over batches.
-                readings[:] = with_sums(readings)
-        self._by_kind[reading.is_whole_pass].append(reading)
+        own, (number, earlier, start) = self._by_kind[reading.is_whole_pass], self._latest
+        if number != reading.backward_pass or earlier is not own:  # Samples must not pile up.
+            earlier[start:] = with_sums(earlier[start:])
+            self._latest = reading.backward_pass, own, len(own)
+        own.append(reading)

@@ -107,6 +107,7 @@ class Refresh:
         self._batch, self._number, self._batches = evidence.batch, evidence.number, evidence.batches
         pairs = zip(plan.layout.layers, evidence.sums)
         self._statistics = {layer: sums.as_statistics(layer) for layer, sums in pairs}
+        evidence.sums.clear()  # Each layer's are then freed once they have been used.
         # For each bucket of the present round, with a value for each matrix.
         self._found: dict[Bucket, scales.Measured] = {}
         old = evidence.old_scales
@@ -136,7 +137,7 @@ class Refresh:
             momentum = bucket.read(own[STEP])
             persistence = scales.persistence_of(momentum, gradient, beta, self._number)
             matrices = bucket.read(weights[WEIGHTS])
-            squares, is_scale_free, sizes = scales.mean_squares(matrices), blank, blank
+            squares, is_scale_free, sizes = scales.mean_squares(matrices), blank, blank - 1
             if self._number <= scales.SCALE_TEST_STEP:
                 is_scale_free = scales.are_scale_free(matrices, gradient, bucket.rule.neuron_axis)
             if self._evidence.needs_sizes:

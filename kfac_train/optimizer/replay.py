@@ -27,7 +27,13 @@ def can_capture(device: torch.device) -> bool:
 
 
 def suits_graphs(device: torch.device, kept_bytes: int) -> bool:
-    """Whether they are used without being asked for. ROCm's solvers and MAGMA wait for the GPU."""
+    """Whether they are used without being asked for.
+
+    A wait for the GPU spoils a capture. ROCm's solvers and MAGMA wait, and so may one of several
+    training threads. An optimizer that steps in autograd's thread is there to keep no gradients.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        return False
     is_magma = torch.backends.cuda.preferred_linalg_library() == torch._C._LinalgBackend.Magma
     if device.type != "cuda" or torch.version.hip or is_magma:
         return False
@@ -45,8 +51,16 @@ class Graph(NamedTuple):
 def _capturing(pool: Any) -> Iterator[Any]:
     """Unlike `torch.cuda.graph`, it neither waits for the GPU nor empties the allocator's cache."""
     graph = torch.cuda.CUDAGraph()
-    # Other threads, such as a data loader's that pins memory, may go on using CUDA meanwhile.
-    graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+    # Older torch lets no other thread draw from a generator that a capture has begun with, nor any
+    # thread after a capture has failed. We draw nothing, so the capture is given a copy.
+    generator = torch.cuda.default_generators[torch.cuda.current_device()]
+    users_state = generator.graphsafe_get_state()
+    generator.graphsafe_set_state(generator.clone_state())
+    try:
+        # Other threads, such as a data loader's that pins memory, may go on using CUDA meanwhile.
+        graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+    finally:
+        generator.graphsafe_set_state(users_state)
     try:
         yield graph
     finally:

@@ -177,7 +177,7 @@ class Measured(NamedTuple):
     mean_square: Tensor
     radial_share: Tensor
     input_rank: Tensor
-    # It is zero once all weights are known to have one.
+    # It is negative once all weights are known to have one.
     spectral_size: Tensor
 
 
@@ -282,6 +282,7 @@ def _capacities(measured: Measured, energy: Tensor) -> Tensor:
 def _with_weights(before: Scales, measured: Measured, batch: Batch) -> Scales:
     """A weight keeps the first sizes that were measured."""
     is_new = (before.spectral_size == 0) & (measured.mean_square < math.inf)
+    is_new &= ~(measured.spectral_size < 0)
     # A cosine that underflow has spoilt may be anything.
     persistence = measured.persistence.nan_to_num(0).clamp(-1, 1)
     return before._replace(

@@ -95,7 +95,7 @@ class Sizes:
         self.is_stage = False
         # What the plan's lengths were last written for.
         self.written_for: object = None
-        self.uses_graphs, self._replay = False, Replay()
+        self.uses_graphs, self.replay = False, Replay()
 
     def _evaluated(
         self, rule: Callable[[Tensor, float], Result], table: Tensor, length: float
@@ -103,7 +103,7 @@ class Sizes:
         """The rule is hundreds of tiny operations, which are the same while the run's length is."""
         if not (self.uses_graphs and self.settings.total_steps):
             return rule(table, length)
-        return self._replay.run(
+        return self.replay.run(
             rule.__name__, lambda own: rule(*own), [table, length], (), table.device
         )
 

@@ -5,6 +5,7 @@ import copy
 import gc
 import json
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -203,6 +204,25 @@ def test_graphs_outlive_those_of_another_optimizer_and_cublas_workspaces(capture
     torch.cuda.empty_cache()
     *_, found = kept
     assert distance(expected, found) < 0.01 * distance(expected, weights(net().cuda()))
+
+
+def test_a_capture_leaves_random_numbers_alone_even_if_it_fails():
+    def draw():
+        return torch.rand(3, device="cuda")
+
+    def draw_in_another_thread():
+        with ThreadPoolExecutor(1) as pool:
+            drawn.append(pool.submit(draw).result())
+        return ones + 1
+
+    torch.manual_seed(1)
+    expected, drawn, ones = [draw(), draw()], [], torch.ones(1, device="cuda")
+    torch.manual_seed(1)
+    assert replay.capture(draw_in_another_thread, ones.device, None).play() == 2
+    with pytest.raises(torch.OutOfMemoryError):
+        replay.capture(lambda: (ones + 1).new_empty(1 << 40), ones.device, None)
+    assert_close([*drawn, draw()], expected, rtol=0, atol=0)
+    assert replay.capture(lambda: ones + 2, ones.device, None).play() == 3
 
 
 def test_a_dropped_optimizer_gives_back_the_memory_of_its_graphs(captures):

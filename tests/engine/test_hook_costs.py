@@ -1,16 +1,19 @@
 """The hooks cost nothing in a plain step, and a refresh's cost follows the model's depth."""
 
 import copy
+import gc
 import sys
 from collections import Counter
 
 import pytest
 import torch
+from budget import count
 from oracles import attach, wavy
 from torch import nn
 from torch.testing import assert_close
 
 from kfac_train import KFACOptimizer
+from kfac_train.curvature.capture.readings import DirectPart
 
 DOORS = {
     "optimizer": lambda model: KFACOptimizer(model, update_freq=4),
@@ -21,11 +24,11 @@ DOORS = {
 def calls_into_the_package(work):
     calls = Counter()
 
-    def count(frame, event, _):
+    def note(frame, event, _):
         if event == "call" and frame.f_globals.get("__name__", "").startswith("kfac_train."):
             calls[frame.f_globals["__name__"]] += 1
 
-    sys.setprofile(count)
+    sys.setprofile(note)
     try:
         work()
     finally:
@@ -42,6 +45,36 @@ def test_the_passes_of_a_plain_step_never_call_the_package(door):
         counts.append(calls_into_the_package(lambda: wavy(model(x)).backward()).total())
         stepper.step()
     assert counts[5:8] == [0, 0, 0] and counts[4] and counts[8]
+
+
+def residual_loss(blocks, x):
+    for block in blocks[:-1]:
+        x = x + block(x).tanh()
+    return wavy(blocks[-1](x))
+
+
+@pytest.mark.usefixtures("as_on_a_card")
+def test_on_a_card_each_branching_adds_few_operations_to_a_refresh():
+    def operations(depth):
+        blocks = nn.ModuleList(nn.Linear(4, 4) for _ in range(depth))
+        optimizer = KFACOptimizer(blocks)
+        with count() as budget:
+            residual_loss(blocks, torch.randn(3, 4)).backward()
+            optimizer.step()
+        return budget.operations
+
+    assert operations(14) - operations(4) < 10 * 40
+
+
+@pytest.mark.usefixtures("as_on_a_card")
+def test_samples_of_the_output_do_not_pile_up_over_passes_for_input_gradients():
+    blocks = nn.ModuleList(nn.Linear(4, 4) for _ in range(5))
+    optimizer, x, held = KFACOptimizer(blocks), torch.randn(3, 4, requires_grad=True), []
+    for _ in range(4):
+        torch.autograd.grad(residual_loss(blocks, x), x)
+        held.append(sum(type(own) is DirectPart for own in gc.get_objects()))
+    optimizer.close()
+    assert 0 < held[0] == held[-1]
 
 
 def test_a_users_hooks_keep_their_order_and_their_effect():

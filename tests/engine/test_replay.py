@@ -2,13 +2,14 @@
 
 import math
 import sys
+import weakref
 from collections import Counter
 from unittest import mock
 
 import pytest
 import torch
 from budget import count
-from optimizer_runs import batch, build, loss_of, saved_and_loaded, weights
+from optimizer_runs import batch, build, loss_of, saved_and_loaded, train, weights
 from oracles import assert_same
 from torch.optim import lr_scheduler
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -139,6 +140,16 @@ def test_refreshes_and_the_step_size_are_replayed_too(lr, rung, graphs):
     assert_same(run(True), run(False))
     # They are of the plain step, the refresh, and the rule's two functions.
     assert graphs["captures"] == 4
+
+
+def test_closing_frees_the_graphs(graphs):
+    model, optimizer = build(total_steps=9, cuda_graph=True)
+    train(model, optimizer, range(8))
+    binding = optimizer._binding
+    in_use = [weakref.ref(own) for own in (binding._replay, binding.sizes.replay)]
+    assert all(own()._recordings for own in in_use)
+    optimizer.close()
+    assert not any(own() for own in in_use)
 
 
 def test_a_capture_that_fails_costs_only_a_warning(graphs, monkeypatch):

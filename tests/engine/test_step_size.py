@@ -184,3 +184,20 @@ def test_a_table_stays_a_head_through_a_batch_that_does_not_use_it_as_one():
         model(torch.randint(20, (32,)), gives_logits).square().mean().backward()
         optimizer.step()
     assert Scales(*optimizer.state[model.table.weight]["scales"]).is_head == 1
+
+
+@pytest.mark.parametrize(
+    ("targets", "peak", "factor"),
+    [(100, 1, 0.6), (4320, 1, 0.6), (7680, 1, 0.8), (12_000, 1, 1), (100_000, 1, 1), (1e5, 2, 0.6)],
+)
+def test_a_large_batch_undoes_the_cut_for_a_wide_new_model(targets, peak, factor):
+    def length(weights, targets):
+        size = torch.tensor([0.02])
+        scales = Scales(*torch.zeros(len(Scales._fields), 1))._replace(
+            first_rms=size, spectral_size=peak * size, targets=torch.tensor([float(targets)])
+        )
+        rule = StepSize(Shapes([768], [False], weights, weights, False, 768), "cpu", size.dtype)
+        return rule.automatic(torch.stack(scales, 1), 300).lengths.item()
+
+    usual = length(weights=200, targets=1)  # That is 1.5 targets for each weight.
+    assert length(10**9, targets) == pytest.approx(factor * usual)
