@@ -85,7 +85,7 @@ def use_a_low_rung(monkeypatch):
     """A batch then chooses the second cheapest rung, so the first step reshapes the state."""
     monkeypatch.setattr(ladder, "FLOPS_ALWAYS_ALLOWED", 0)
     monkeypatch.setattr(
-        ladder.Ladder, "choose", lambda self, samples: self.choices[-1 - any(samples.values())]
+        ladder.Ladder, "choose", lambda self, samples, _: self.choices[-1 - any(samples.values())]
     )
 
 

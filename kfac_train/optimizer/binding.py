@@ -180,16 +180,19 @@ class Binding:
         is_planned = len(layout.ladder.choices) == 1
         if new and is_refresh and not is_planned:
             counts = [attachment.statistics[layer].samples_offered for layer in layout.layers]
+            is_new = layout.is_new_on_a_card()
             if isinstance(self.ranks, Job):
                 counts = JobSamples(
                     self.ranks, layout, attachment.observer.recorder
                 ).counts.tolist()
             elif self.ranks:
-                summed = self.ranks.sum_numbers(to_device(counts, layout.device, torch.float32))
-                counts = summed.tolist()
+                own = to_device([*counts, is_new], layout.device, torch.float32)
+                *counts, agreeing = self.ranks.sum_numbers(own).tolist()
+                is_new = agreeing == self.ranks.world_size  # Their GPUs may differ.
             # An optimizer that was made after the first forward pass has not seen that batch.
             if any(counts) or number:
-                chosen = layout.rungs_of(layout.ladder.choose(dict(zip(layout.layers, counts))))
+                samples = dict(zip(layout.layers, counts))
+                chosen = layout.rungs_of(layout.ladder.choose(samples, is_new))
                 is_planned = True
                 if layout.set_rungs({weight: chosen[weight] for weight in new}):
                     self._plan, is_refresh = None, False

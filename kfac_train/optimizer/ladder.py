@@ -1,4 +1,4 @@
-"""The ladder of ranks: which rule a matrix gets. It depends on shapes, batch and device."""
+"""The ladder of ranks: which rule a matrix gets. It never depends on a clock."""
 
 import math
 import statistics
@@ -12,7 +12,6 @@ from kfac_train.curvature.layers.layer import Layer
 from kfac_train.optimizer.factors import DenseFactor, DiagonalFactor, Factor, LowRankFactor
 from kfac_train.optimizer.rules import EMBEDDING, FULL, LOW, MUON, Rule
 from kfac_train.optimizer.schedule import PERIODS
-from kfac_train.optimizer.tensors import is_bfloat16_card
 
 FULL_RANK = 0
 RANKS = (256, 192, 128, 96, 64, 48, 32, 24, 16, 12, 8)
@@ -20,6 +19,7 @@ RANKS = (256, 192, 128, 96, 64, 48, 32, 24, 16, 12, 8)
 SHARE_OF_PASSES = 0.125
 FLOPS_ALWAYS_ALLOWED = 3e9
 # A GPU does this many more for each weight in less time than any rung's passes over memory take.
+# Only a new model spends them, since a trained one learns better from small batches at a low rank.
 FLOPS_PER_WEIGHT_ON_A_CARD = 30_000
 # A rank of k costs this many times k operations for each weight.
 FLOPS_PER_RANK = 24
@@ -165,15 +165,14 @@ class Ladder:
             rungs = [rung._replace(max_dense=min(rung.max_dense, widest // 2)) for rung in rungs]
         return rungs
 
-    def choose(self, samples: Mapping[Layer, float]) -> list[Rung]:
+    def choose(self, samples: Mapping[Layer, float], is_new_on_a_card: bool = False) -> list[Rung]:
         """The dearest choice that a batch with this many samples in each layer pays for."""
         usual = statistics.median([count for count in samples.values() if count] or [0])
         layers = [x for layers in self._weights for x in layers if not x.is_embedding]
         passes = sum(6 * (samples.get(x) or usual) * x.view_shape.numel() for x in layers)
-        weights = (layers[0].weight for layers in self._weights)
-        on_cards = sum(w.numel() for w in weights if w.itemsize < 8 and is_bfloat16_card(w.device))
+        weights = sum(layers[0].weight_shape.numel() for layers in self._weights)
         budget = FLOPS_ALWAYS_ALLOWED + SHARE_OF_PASSES * passes
-        budget += FLOPS_PER_WEIGHT_ON_A_CARD * on_cards
+        budget += FLOPS_PER_WEIGHT_ON_A_CARD * weights * is_new_on_a_card
         sampled = min(self._max_rows, round(usual))
         affordable = (c for c in self.choices if self._total(c, samples=sampled) <= budget)
         return next(affordable, self.choices[-1])

@@ -1,5 +1,6 @@
 """Which parameters are trained, and which of them are matrices."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -9,8 +10,12 @@ from kfac_train.curvature.layers.layer import Layer
 from kfac_train.optimizer.attachment import Attachment, Groups, OptimizerSettings
 from kfac_train.optimizer.ladder import Ladder, Rung, is_table
 from kfac_train.optimizer.matrices import MatrixWeight
-from kfac_train.optimizer.step_size import Shapes, StepSize
-from kfac_train.optimizer.tensors import working_dtype
+from kfac_train.optimizer.scales import mean_squares, spectral_sizes
+from kfac_train.optimizer.step_size import MAX_PEAK, TRAINED_PEAK, Shapes, StepSize
+from kfac_train.optimizer.tensors import is_bfloat16_card, working_dtype
+
+# So many tell whether a model is trained, before a refresh has measured them all.
+SAMPLED_MATRICES = 16
 
 
 def _is_trained(parameter: Tensor) -> bool:
@@ -55,6 +60,21 @@ class Layout:
             usual_fan_in=max(1, largest.shape[1:].numel()),
         )
         return StepSize(shapes, self.device, self.dtype)
+
+    def is_new_on_a_card(self) -> bool:
+        """Whether it is an untrained model on a GPU with bfloat16. It waits for that GPU."""
+        layers = [own[0] for own in self.layers_of.values() if not is_table(own[0])]
+        if self.is_sharded or self.dtype != torch.float32 or not layers:
+            return False
+        if not all(is_bfloat16_card(layer.weight.device) for layer in layers):
+            return False
+        peaks = []
+        for layer in layers[:: math.ceil(len(layers) / SAMPLED_MATRICES)]:
+            matrix = layer.view(layer.weight.data)[:1].flatten(2).float()
+            squares = mean_squares(matrix)
+            peaks.append((spectral_sizes(matrix, squares) / squares.sqrt()).to(self.device))
+        peak = torch.cat(peaks).nan_to_num(1).clamp(1, MAX_PEAK).mean()
+        return peak.is_meta or bool(peak < (1 + TRAINED_PEAK) / 2)
 
     def rungs_of(self, choice: Sequence[Rung]) -> dict[Tensor, Rung]:
         return dict(zip(self.layers_of, choice))

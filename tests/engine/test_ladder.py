@@ -8,7 +8,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
 from kfac_train import KFACOptimizer
-from kfac_train.optimizer import ladder
+from kfac_train.optimizer import layout
 from kfac_train.optimizer.schedule import PERIODS, is_refresh_due
 
 PERIOD = PERIODS[0][1]
@@ -16,7 +16,7 @@ PERIOD = PERIODS[0][1]
 
 @pytest.fixture(autouse=True)
 def as_on_a_cpu(monkeypatch):
-    monkeypatch.setattr(ladder, "is_bfloat16_card", lambda device: False)
+    monkeypatch.setattr(layout, "is_bfloat16_card", lambda device: False)
 
 
 def language_model(config):
@@ -92,6 +92,16 @@ def test_a_card_buys_the_top_rung_at_any_batch_unless_the_model_is_very_wide(mon
     model = nn.Linear(4096, 4096, device="meta")
     train(model, optimizer := KFACOptimizer(model), torch.zeros(128, 4096, device="meta"), 1)
     assert "rank 256" in optimizer.report().rules
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_a_trained_model_keeps_its_low_rank_on_a_card(monkeypatch, is_trained):
+    monkeypatch.setattr(layout, "is_bfloat16_card", lambda device: True)
+    model = nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 512))
+    for layer in model if is_trained else ():
+        layer.weight.data += 0.005 * torch.randn(512, 1) * torch.randn(512)
+    train(model, optimizer := KFACOptimizer(model), torch.randn(8, 512), 1)
+    assert ("full rank" in optimizer.report().rules) != is_trained
 
 
 def test_full_rank_puts_every_matrix_on_the_top_rung():

@@ -196,7 +196,8 @@ def test_a_large_batch_undoes_the_cut_for_a_wide_new_model(targets, peak, factor
         scales = Scales(*torch.zeros(len(Scales._fields), 1))._replace(
             first_rms=size, spectral_size=peak * size, targets=torch.tensor([float(targets)])
         )
-        rule = StepSize(Shapes([768], [False], weights, weights, False, 768), "cpu", size.dtype)
+        shapes = Shapes([768], [False], weights, weights, False, 768)
+        rule = StepSize(shapes, size.device, size.dtype)
         return rule.automatic(torch.stack(scales, 1), 300).lengths.item()
 
     usual = length(weights=200, targets=1)  # That is 1.5 targets for each weight.
