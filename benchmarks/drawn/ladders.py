@@ -26,9 +26,8 @@ AT_A_LOW_RANK = "width-384", "width-512"
 
 
 def llama(
-    data: Path, width: int = 48, layers: int = 2, rows: int = 16, steps: int = 200
+    data: Path, width: int = 48, heads: int = 2, layers: int = 2, rows: int = 16, steps: int = 200
 ) -> Problem:
-    heads = max(2, width // (64 if width % 48 else 48))
     make_model = partial(Llama, context=CONTEXT, layers=layers, width=width, heads=heads)
     return text.characters(data / text.SHAKESPEARE, make_model, CONTEXT, rows, steps)
 
@@ -46,7 +45,8 @@ def resnet(data: Path) -> Problem:
 
 
 WIDTHS = {
-    f"width-{n}": Entry(f"Width {n}", partial(llama, width=n)) for n in (48, 96, 192, 384, 512)
+    f"width-{n}": Entry(f"Width {n}", partial(llama, width=n, heads=heads))
+    for n, heads in ((48, 2), (96, 2), (192, 4), (384, 8), (512, 8))
 }
 RUNGS = WIDTHS | {
     "depth-8": Entry("Eight layers of width 32", partial(llama, width=32, layers=8)),

@@ -145,7 +145,8 @@ def screen(
 
     is_first = torch.eq(largest, 0, out=torch.empty_like(largest))
     multiples, lowest, highest = plan.norm_limits.to(largest).unbind()
-    # The first gradient has no yardstick, so it gets the highest limits.
+    # `addr` gives largest × multiples. The first gradient has no yardstick, so it adds a number
+    # that the clamp turns into the highest limits.
     limits = is_first.addr(largest.view(1), multiples, beta=MAX_OUTLIER * NORM_LIMITS[1])[0]
     unscaled = norm if loss_scale is None else norm / loss_scale.to(norm).view(())
     limited = torch.fmin(unscaled.view(1), limits.clamp_(lowest, highest))

@@ -165,9 +165,14 @@ def _lifts(scales: Scales, start: Start, fraction: Fraction) -> Tensor:
     return of_lookups.where(start.is_lookup, of_others) ** (1 - start.layers)
 
 
+def _ramp(excess: Tensor) -> Tensor:
+    """From 1 to MAX_GAIN, as a cosine goes beyond PERSISTENT by as much again."""
+    return MAX_GAIN ** (excess / PERSISTENT).clamp(0, 1)
+
+
 def _gain(scales: Scales, start: Start, data: Data) -> Tensor:
     """It multiplies every step."""
-    boost = MAX_GAIN ** (scales.shortfall() / PERSISTENT).clamp_max(1)
+    boost = _ramp(scales.shortfall())
     slowing = overfitting.slowing(scales, data, start.model, start.output)
     return (
         _plenty(scales, start, data, scales.are_logits()) * boost * slowing.clamp_min(1 / MAX_CUT)
@@ -175,12 +180,11 @@ def _gain(scales: Scales, start: Start, data: Data) -> Tensor:
 
 
 def horizon_of(scales: Scales) -> Tensor:
-    """From 1 to MAX_GAIN, as gradients oppose the momentum. It mirrors the boost in `_gain`.
+    """It rises as gradients oppose the momentum.
 
     Such gradients come from an oscillation of the weights, which a longer average cancels.
     """
-    excess = -scales.persistence.mean() - PERSISTENT
-    return MAX_GAIN ** (excess / PERSISTENT).clamp(0, 1)
+    return _ramp(-scales.persistence.mean() - PERSISTENT)
 
 
 def _head_lifts(scales: Scales, start: Start, data: Data) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,8 @@ import torch
 from budget import count
 from oracles import attach, wavy
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 from torch.testing import assert_close
 
 from kfac_train import KFACOptimizer
@@ -75,6 +77,21 @@ def test_samples_of_the_output_do_not_pile_up_over_passes_for_input_gradients():
         held.append(sum(type(own) is DirectPart for own in gc.get_objects()))
     optimizer.close()
     assert 0 < held[0] == held[-1]
+
+
+def test_the_compiler_is_told_to_keep_our_operators_out_of_cuda_graphs():
+    found = set()
+
+    def note_operators(graph, _):
+        ours = [n.target for n in graph.graph.nodes if str(n.target).startswith("kfac_train.")]
+        found.update(ours)
+        return make_boxed_func(graph)
+
+    optimizer = KFACOptimizer(model := nn.Sequential(nn.Linear(3, 2)))
+    backend = aot_autograd(fw_compiler=note_operators)
+    wavy(torch.compile(model, backend=backend)(torch.randn(4, 3))).backward()
+    optimizer.step()
+    assert len(found) == 2 and all(torch.Tag.cudagraph_unsafe in own.tags for own in found)
 
 
 def test_a_users_hooks_keep_their_order_and_their_effect():

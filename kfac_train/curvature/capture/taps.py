@@ -17,6 +17,8 @@ from kfac_train.curvature.shards import is_sharded, local
 
 _listeners: "weakref.WeakValueDictionary[int, Listener]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
+# Our operators run on the host, so the compiler must leave them out of its CUDA graphs.
+_ON_HOST: dict[str, Any] = {"mutates_args": (), "tags": (torch.Tag.cudagraph_unsafe,)}
 
 
 def can_tap(value: Any) -> bool:
@@ -65,7 +67,7 @@ class Listener:
         )
 
 
-@torch.library.custom_op("kfac_train::report", mutates_args=())
+@torch.library.custom_op("kfac_train::report", **_ON_HOST)
 def report_by_number(number: Tensor, saved: Tensor, grad: Tensor, extras: list[Tensor]) -> Tensor:
     if (listener := _listeners.get(int(number.item()))) is not None:
         _report(listener.callback, saved, grad, *extras)
@@ -147,5 +149,5 @@ def _new_mark(first_input: Tensor) -> Tensor:
     return torch.empty(examples, dtype=torch.uint8, device="cpu")
 
 
-_mark_opaquely = torch.library.custom_op("kfac_train::mark_batch", _new_mark, mutates_args=())
+_mark_opaquely = torch.library.custom_op("kfac_train::mark_batch", _new_mark, **_ON_HOST)
 _mark_opaquely.register_fake(_new_mark)
