@@ -23,8 +23,8 @@ from benchmarks.suite.problem import training_steps, untrained
 from benchmarks.suite.tables import show
 from kfac_train import KFACOptimizer
 from kfac_train.comparison.report import table
-from kfac_train.optimizer.scales import SCALE_COUNT, SCALES, Scales
-from kfac_train.optimizer.sizes import DEFAULT_BETAS
+from kfac_train.optimizer.scales import SCALE_COUNT, Scales
+from kfac_train.optimizer.sizes import DEFAULT_BETAS, table_of
 from kfac_train.optimizer.step_size import Shapes, StepSize, horizon_of
 
 # As measured on the ladders.
@@ -72,8 +72,8 @@ def measured_persistence(data: Path, tokens: int) -> float:
     optimizer = KFACOptimizer(model, total_steps=min(run.steps for run in RUNS.values()))
     for _ in itertools.islice(training_steps(problem, model, optimizer), PROBED_STEP + 1):
         pass
-    rows = [state[SCALES] for state in optimizer.state.values() if SCALES in state]
-    return Scales.of_model(torch.stack(rows)).persistence.mean().item()
+    scales = Scales.of_model(table_of(optimizer._bind().layout, optimizer.state))
+    return scales.persistence.mean().item()
 
 
 def momentum_at(persistence: float) -> str:
