@@ -82,10 +82,10 @@ class AdaptiveHead(nn.Module):
             for start, end in zip(cutoffs, cutoffs[1:])
         ]
         rows = hidden.flatten(0, -2)
-        selected = selected or [torch.arange(len(rows), device=rows.device)] * len(layers)
+        selected = selected or [torch.arange(len(rows), device=rows.device)[None]] * len(layers)
         total = rows[:, 0].view(targets.shape) * 0  # In the graph even if no target is kept.
-        for layer, places, part in zip(layers, selected, parts):
-            if len(places):
+        for layer, row, part in zip(layers, selected, parts):
+            if len(places := row[0]):
                 some, wanted, mask = (t.index_select(0, places) for t in (rows, *part))
                 scores = target_scores(layer(some), wanted, mask, with_others=False)
                 total = total + scatter_scores(scores.target, places, targets)

@@ -84,7 +84,7 @@ class HuggingFaceModel(LanguageModel):
         with_others: bool = False,
         selected: Sequence[Tensor] = (),
     ) -> Scores:
-        self._selected = selected
+        self._selected = selected = [row[0] for row in selected]
         try:
             logits = self.model(input_ids=tokens, use_cache=False).logits
         finally:

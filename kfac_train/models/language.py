@@ -28,7 +28,11 @@ class LanguageModel(nn.Module):
         with_others: bool = False,
         selected: Sequence[Tensor] = (),
     ) -> Scores:
-        """`selected` is what `select` gave. It saves work, and leaves the scores as they are."""
+        """`selected` is what `select` gave. It saves work, and leaves the scores as they are.
+
+        Each of its tensors has one row, which tells `KFACOptimizer` that it holds no examples. As a
+        vector it would make every batch look new, and so hide that the data repeats.
+        """
         raise NotImplementedError
 
     def next_log_probs(self, tokens: Tensor) -> Tensor:
@@ -52,7 +56,7 @@ def score_tokens(
     selected = []
     if (on_host := getattr(batch, "host_targets", None)) is not None:
         places = inner.select(np.where(on_host == padding_index, IGNORE_INDEX, on_host))
-        selected = [sent_to(torch.from_numpy(p), tokens.device) for p in places]
+        selected = [sent_to(torch.from_numpy(p)[None], tokens.device) for p in places]
     return Scores(*model(tokens, targets, with_others, selected))
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
-from kfac_train import CriterionsFactory
+from kfac_train import CriterionsFactory, KFACOptimizer
 from kfac_train.data.text.batches import pad_sequences
 from kfac_train.models.huggingface import HuggingFaceModel
 from kfac_train.models.language import score_tokens
@@ -24,6 +24,20 @@ MODELS = {
 def ragged():
     random = np.random.default_rng(0)
     return pad_sequences([random.integers(12, size=n) for n in (10, 4, 7, 9)], [3, 1, 2, 5])
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("texts", [12, 10_000])
+def test_the_optimizer_sees_texts_come_again_in_other_batches(name, texts):
+    random, model = np.random.default_rng(0), MODELS[name]()
+    data = [random.integers(12, size=random.integers(7, 11)) for _ in range(texts)]
+    optimizer = KFACOptimizer(model, total_steps=100, update_freq=1)
+    for _ in range(8):
+        batch = pad_sequences([data[i] for i in random.permutation(texts)[:4]], [2] * 4)
+        optimizer.zero_grad()
+        score_tokens(model, batch).target.sum().backward()
+        optimizer.step()
+    assert ("The data repeats" in str(optimizer.report())) == (texts == 12)
 
 
 def test_llama_is_transformers_llama():
