@@ -329,7 +329,8 @@ class Binding:
 
     def _may_use_graphs(self, plan: Plan) -> bool:
         device, wanted = self.layout.device, self._settings.cuda_graph
-        if wanted is False or self.ranks or not replay.can_capture(device):
+        is_shared = self.ranks or self.sizes.whole_model or self.sizes.is_stage
+        if wanted is False or is_shared or not replay.can_capture(device):
             return False
         if self.layout.is_sharded or any(round.device != device for round in plan.rounds):
             return False

@@ -42,6 +42,8 @@ class Layout:
         self.is_sharded = attachment.is_sharded
         # Matrices come first, and then vectors.
         self.position = {p: index for index, p in enumerate([*self.layers_of, *self.vectors])}
+        frozen = sum(p.numel() for p in attachment.model.parameters() if not _is_trained(p))
+        self._is_mostly_frozen = frozen > self.weight_count
         self.step_size = self._make_step_size()
         self.matrices: dict[Tensor, MatrixWeight] = {}
 
@@ -49,14 +51,13 @@ class Layout:
         firsts = [layers[0] for layers in self.layers_of.values()]
         fan_ins = [layer.outputs if layer.is_embedding else layer.inputs for layer in firsts]
         shared = sum(layer.weight.numel() for layer in firsts if not is_table(layer))
-        frozen = sum(p.numel() for p in self._attachment.model.parameters() if not _is_trained(p))
         largest = max(self._attachment.model.parameters(), key=Tensor.numel, default=torch.ones(1))
         shapes = Shapes(
             fan_ins,
             are_embeddings=[layer.is_embedding for layer in firsts],
             shared_count=shared or self.weight_count,
             weight_count=self.weight_count,
-            is_mostly_frozen=frozen > self.weight_count,
+            is_mostly_frozen=self._is_mostly_frozen,
             usual_fan_in=max(1, largest.shape[1:].numel()),
         )
         return StepSize(shapes, self.device, self.dtype)
@@ -64,7 +65,7 @@ class Layout:
     def is_new_on_a_card(self) -> bool:
         """Whether it is an untrained model on a GPU with bfloat16. It waits for that GPU."""
         layers = [own[0] for own in self.layers_of.values() if not is_table(own[0])]
-        if self.is_sharded or self.dtype != torch.float32 or not layers:
+        if self.is_sharded or self._is_mostly_frozen or self.dtype != torch.float32 or not layers:
             return False
         if not all(is_bfloat16_card(layer.weight.device) for layer in layers):
             return False

@@ -94,14 +94,16 @@ def test_a_card_buys_the_top_rung_at_any_batch_unless_the_model_is_very_wide(mon
     assert "rank 256" in optimizer.report().rules
 
 
-@pytest.mark.parametrize("is_trained", [False, True])
-def test_a_trained_model_keeps_its_low_rank_on_a_card(monkeypatch, is_trained):
+@pytest.mark.parametrize("kind", ["new", "trained", "mostly frozen"])
+def test_a_trained_model_keeps_its_low_rank_on_a_card(monkeypatch, kind):
     monkeypatch.setattr(layout, "is_bfloat16_card", lambda device: True)
     model = nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 512))
-    for layer in model if is_trained else ():
+    for layer in model if kind == "trained" else ():
         layer.weight.data += 0.005 * torch.randn(512, 1) * torch.randn(512)
+    if kind == "mostly frozen":
+        model.append(nn.Linear(512, 2048).requires_grad_(False))
     train(model, optimizer := KFACOptimizer(model), torch.randn(8, 512), 1)
-    assert ("full rank" in optimizer.report().rules) != is_trained
+    assert ("full rank" in optimizer.report().rules) == (kind == "new")
 
 
 def test_full_rank_puts_every_matrix_on_the_top_rung():
