@@ -235,12 +235,14 @@ class Binding:
                         make_roots(round, round.whole_factors(own[FACTORS]))
             self.sizes.write(plan, groups, modes, states, number)
             inputs = Inputs(gradients, self.sizes.controls(groups, modes, number), *scaler)
+            evidence = samples = None
             if is_refresh:
                 scale = inputs.loss_scale if backward_scale is None else backward_scale
-                is_sound = self._refresh(plan, buffers, groups, states, number, inputs, scale)
+                evidence, samples = self._gather(plan, buffers, groups, states, number, scale)
                 self.sizes.written_for = None
-            else:
-                is_sound = self._run(plan, flats, modes, inputs).is_sound
+            is_sound, _, norm, *_ = self._run(plan, flats, modes, inputs, evidence, samples)
+            if is_refresh and number <= EARLY_REFRESHES[-1]:
+                shrink_moments(flats, shrink_first_outliers(flats[plan.first_round], norm))
             if self.sizes.whole_model and is_refresh_due(number, self._settings.update_freq):
                 self._share_scales(states)
             if is_refresh:
@@ -250,17 +252,16 @@ class Binding:
         torch.autograd.graph.increment_version(stepped)
         return flats[plan.first_round][SKIPS]
 
-    def _refresh(
+    def _gather(
         self,
         plan: Plan,
         buffers: Buffers,
         groups: Groups,
         states: States,
         number: int,
-        inputs: Inputs,
         loss_scale: Tensor | None,
-    ) -> Tensor:
-        """Take a step with a refresh, and return whether it was sound."""
+    ) -> tuple[Evidence, JobSamples | None]:
+        """What this step's refresh is given. Only a sharded model has samples."""
         attachment, layout, whole = self.attachment, self.layout, self.sizes.whole_model
         table, batches = table_of(layout, states), whole.ranks.world_size if whole else 1
         recorder = attachment.observer.recorder
@@ -279,11 +280,7 @@ class Binding:
             needs_sizes=not buffers.have_sizes.numbers[0],
             batches=batches,
         )
-        flats = buffers.flats(states)
-        is_sound, _, norm, *_ = self._run(plan, flats, modes_of(groups), inputs, evidence, samples)
-        if number <= EARLY_REFRESHES[-1]:
-            shrink_moments(flats, shrink_first_outliers(flats[plan.first_round], norm))
-        return is_sound
+        return evidence, samples
 
     def _run(
         self,
@@ -291,8 +288,8 @@ class Binding:
         flats: list[Tensors],
         modes: list[Mode],
         inputs: Inputs,
-        evidence: Evidence | None = None,
-        samples: JobSamples | None = None,
+        evidence: Evidence | None,
+        samples: JobSamples | None,
     ) -> Screening:
         """Take the step with diagnostics, as a replayed graph, or simply."""
         timer = self.attachment.observer.timer

@@ -117,6 +117,7 @@ class Ladder:
         """Each weight comes as the layers that it is cut into."""
         self._weights, self._max_rows = weights, max_rows or MAX_ROWS
         self._max_dense, self._full_rank = max_dense, full_rank
+        self._weight_count = sum(layers[0].weight_shape.numel() for layers in weights)
         self._known: dict[object, tuple[float, int]] = {}
         top = self._fit_memory([Rung(FULL_RANK, max_dense)] * len(weights))
         self.choices = [top]
@@ -159,8 +160,7 @@ class Ladder:
 
     def _fit_memory(self, rungs: list[Rung]) -> list[Rung]:
         """Make the widest dense factors low-rank until the state is at most 1.5 times AdamW's."""
-        weights = sum(layers[0].weight_shape.numel() for layers in self._weights)
-        limit = max(NUMBERS_ALWAYS_ALLOWED, NUMBERS_PER_WEIGHT * weights)
+        limit = max(NUMBERS_ALWAYS_ALLOWED, NUMBERS_PER_WEIGHT * self._weight_count)
         while self._total(rungs, 1) > limit and (widest := max(r.max_dense for r in rungs)) > 1:
             rungs = [rung._replace(max_dense=min(rung.max_dense, widest // 2)) for rung in rungs]
         return rungs
@@ -170,9 +170,8 @@ class Ladder:
         usual = statistics.median([count for count in samples.values() if count] or [0])
         layers = [x for layers in self._weights for x in layers if not x.is_embedding]
         passes = sum(6 * (samples.get(x) or usual) * x.view_shape.numel() for x in layers)
-        weights = sum(layers[0].weight_shape.numel() for layers in self._weights)
         budget = FLOPS_ALWAYS_ALLOWED + SHARE_OF_PASSES * passes
-        budget += FLOPS_PER_WEIGHT_ON_A_CARD * weights * is_new_on_a_card
+        budget += FLOPS_PER_WEIGHT_ON_A_CARD * self._weight_count * is_new_on_a_card
         sampled = min(self._max_rows, round(usual))
         affordable = (c for c in self.choices if self._total(c, samples=sampled) <= budget)
         return next(affordable, self.choices[-1])
