@@ -134,7 +134,6 @@ def waits_raise(enabled=True):
 
 
 def logits(model):
-    """Weights would also differ along what no token reaches, where whitening lifts rounding."""
     return model.cpu().double()(torch.arange(TOKENS))
 
 
@@ -148,7 +147,7 @@ def logits(model):
     ],
 )
 def test_the_optimizer_steps_as_on_a_cpu_and_never_waits(dtype, settings, tolerance, rung):
-    results = []
+    results, ends = [], []
     for device in ("cpu", "cuda"):
         model = net(dtype).to(device)
         optimizer = KFACOptimizer(model, **settings)
@@ -157,7 +156,11 @@ def test_the_optimizer_steps_as_on_a_cpu_and_never_waits(dtype, settings, tolera
             loss_of(model, batch(step).to(device)).backward()
             with waits_raise(step > 0):
                 optimizer.step()
+        ends.append(weights(model.cpu()))
         results.append(logits(model))
+    # In bfloat16 the weights also differ along what no token reaches, as whitening lifts rounding.
+    if dtype != torch.bfloat16:
+        assert distance(*ends) < tolerance * distance(ends[0], weights(net(dtype)))
     assert (results[0] - results[1]).norm() < tolerance * (results[0] - logits(net(dtype))).norm()
 
 

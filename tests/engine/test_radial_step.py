@@ -129,3 +129,17 @@ def test_an_unused_row_that_is_not_finite_harms_no_other():
 
     assert all(map(math.isfinite, trained(model, loss, 30)))
     assert model[0].weight[:9].isfinite().all()
+
+
+def test_a_card_finds_the_same_slope_of_a_large_matrix(request):
+    def slope():
+        torch.manual_seed(0)
+        optimizer = KFACOptimizer(layer := nn.Linear(256, 160, bias=False).double())
+        layer(torch.randn(8, 256).double()).square().mean().backward()
+        expected = (layer.weight.grad * layer.weight).sum().item()
+        optimizer.step()
+        return optimizer.state[layer.weight]["radial_slopes"].item(), expected
+
+    on_cpu, expected = slope()
+    request.getfixturevalue("as_on_a_card")
+    assert on_cpu == pytest.approx(expected) and slope()[0] == pytest.approx(expected)
