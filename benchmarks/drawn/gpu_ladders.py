@@ -78,17 +78,6 @@ def _shuffled_batches(examples: Tensor, batch: int) -> Iterator[Tensor]:
         yield from order.to(examples.device).split(batch)
 
 
-class Epochs:
-    """Each example comes once in an epoch, and each new model starts a new epoch."""
-
-    def __init__(self, make_model: Callable[[], nn.Module], examples: Tensor, batch: int) -> None:
-        self._make_model, self._examples, self._batch = make_model, examples, batch
-
-    def make_model(self) -> nn.Module:
-        self.indices = _shuffled_batches(self._examples, self._batch)
-        return self._make_model()
-
-
 def _compiled_between_refreshes(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """A refresh has hooks, which would have to be compiled anew for every run's model."""
     compiled = torch.compile(loss, dynamic=False)
@@ -106,14 +95,13 @@ def llama(
     splits = windows()
     make_model = partial(Llama, VOCABULARY, context=CONTEXT, layers=layers, width=width)
     train = splits.pop("train").to(DEVICE)
-    epochs = Epochs(partial(make_model, heads=width // 64), train, rows)
 
     def score(model: nn.Module, rows: Tensor) -> Tensor:
         return torch.stack([_text_loss(model, part) for part in rows.split(64)]).mean()
 
     return Problem(
-        epochs.make_model,
-        lambda: (train[next(epochs.indices)],),
+        partial(make_model, heads=width // 64),
+        lambda: ((train[index],) for index in _shuffled_batches(train, rows)),
         _compiled_between_refreshes(_text_loss),
         {name: (own[:HELD_OUT_WINDOWS],) for name, own in splits.items()},
         steps,
@@ -139,10 +127,9 @@ def resnet(data: Path) -> Problem:
     pixels, labels = (part.to(DEVICE) for part in cifar(data, 32))
     count, side = len(labels) - 2 * HELD_OUT_IMAGES, pixels.shape[-1]
     padded = F.pad(pixels[:count], [MAX_SHIFT] * 4).permute(0, 2, 3, 1).contiguous()
-    epochs, places = Epochs(_resnet18, padded, IMAGE_BATCH), torch.arange(side, device=DEVICE)
+    places = torch.arange(side, device=DEVICE)
 
-    def draw_batch() -> tuple[Tensor, Tensor]:
-        index = next(epochs.indices)
+    def augmented(index: Tensor) -> tuple[Tensor, Tensor]:
         shifts = torch.randint(2 * MAX_SHIFT + 1, (2, IMAGE_BATCH, 1), device=DEVICE)
         rows, columns = places + shifts
         columns = columns.where(torch.rand(IMAGE_BATCH, 1, device=DEVICE) < 0.5, columns.flip(1))
@@ -151,8 +138,8 @@ def resnet(data: Path) -> Problem:
 
     held_out = zip(pixels[count:].chunk(2), labels[count:].chunk(2))
     return Problem(
-        epochs.make_model,
-        draw_batch,
+        _resnet18,
+        lambda: map(augmented, _shuffled_batches(padded, IMAGE_BATCH)),
         _compiled_between_refreshes(_image_loss),
         dict(zip(("validation", "test"), held_out)),
         count // IMAGE_BATCH * EPOCHS,

@@ -7,6 +7,7 @@ No rival is tuned, because a search would fit the noise of so few validation row
 
 import math
 from functools import partial
+from itertools import repeat
 from pathlib import Path
 
 import torch
@@ -39,10 +40,10 @@ def small_table(name: str, data: Path) -> Problem:
     y = ((y - y.mean()) / y.std()).float()[:, None] if is_regression else y
     criterion = F.mse_loss if is_regression else F.cross_entropy
     order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
-    draw_batch, held_out = split_examples((x[order], y[order]), BATCH, len(x) // 5)
+    batches, held_out = split_examples((x[order], y[order]), BATCH, len(x) // 5, is_shuffled=True)
     make_model = partial(_mlp, x.shape[1], 1 if is_regression else int(y.max()) + 1)
     steps = EPOCHS * math.ceil(0.6 * len(x) / BATCH)
-    return Problem(make_model, draw_batch, lambda m, x, y: criterion(m(x), y), held_out, steps, "")
+    return Problem(make_model, batches, lambda m, x, y: criterion(m(x), y), held_out, steps, "")
 
 
 class Siren(nn.Module):
@@ -67,7 +68,9 @@ def siren(data: Path) -> Problem:
     places = torch.cartesian_prod(*[torch.linspace(-1, 1, 32)] * 2)
     batch = places, cifar(data, 32)[0][0].flatten(1).T / 2
     held_out = {"validation": batch, "test": batch}
-    return Problem(Siren, lambda: batch, lambda m, x, y: F.mse_loss(m(x), y), held_out, 500, "")
+    return Problem(
+        Siren, lambda: repeat(batch), lambda m, x, y: F.mse_loss(m(x), y), held_out, 500, ""
+    )
 
 
 def modes_kept(make_optimizer: MakeOptimizer, seed: int) -> int:

@@ -4,16 +4,14 @@ python -m benchmarks.drawn.ladders DATA
 """
 
 import dataclasses
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-
-import torch
-from torch import Tensor
 
 from benchmarks.drawn.tasks import shifted_and_flipped
 from benchmarks.suite import images, text
 from benchmarks.suite.command_line import parser_for, use_one_thread
-from benchmarks.suite.problem import Problem
+from benchmarks.suite.problem import Batch, Problem, indices
 from benchmarks.suite.problems import Entry
 from benchmarks.suite.races import Races, Record
 from benchmarks.suite.tables import loss_table, ratio_table, show
@@ -37,11 +35,11 @@ def resnet(data: Path) -> Problem:
     problem = images.classify(data, partial(CifarResNet, 8), RESNET_BATCH, steps)
     pixels, labels = images.cifar(data, 16)
 
-    def draw_batch() -> tuple[Tensor, Tensor]:
-        index = torch.randint(RESNET_IMAGES, (RESNET_BATCH,))
-        return shifted_and_flipped(pixels[index]), labels[index]
+    def batches() -> Iterator[Batch]:
+        for index in indices(RESNET_IMAGES, RESNET_BATCH):
+            yield shifted_and_flipped(pixels[index]), labels[index]
 
-    return dataclasses.replace(problem, draw_batch=draw_batch)
+    return dataclasses.replace(problem, batches=batches)
 
 
 WIDTHS = {

@@ -1,5 +1,6 @@
 """From a seed to a problem: a task, an amount of data, a batch, a length and a second loss."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch.nn import functional as F
 
 from benchmarks.drawn.dice import Dice
 from benchmarks.drawn.tasks import FAMILIES
-from benchmarks.suite.problem import Problem
+from benchmarks.suite.problem import Batch, Problem, indices
 
 MIN_STEPS, MIN_EXAMPLES, HELD_OUT_VALUES = 100, 100, 3000
 
@@ -29,6 +30,7 @@ def draw(seed: int, data: Path) -> tuple[Problem, Dice]:
     second = dice.pick("second loss", "frozen net", "second head", *[None] * 8)
     weight = dice.between("second weight", 1e-3, 0.3) if second else 0.0
     loss_scale = dice.pick("loss scale", 1, 1, 1, 1, batch, 0.01)
+    is_shuffled = dice.pick("shuffled epochs", True, True, True, False)
 
     def make_model() -> nn.Module:
         model: Any = task.make_model()
@@ -39,10 +41,10 @@ def draw(seed: int, data: Path) -> tuple[Problem, Dice]:
             model.second = nn.Linear(model.head.in_features, model.head.out_features)
         return model
 
-    def draw_batch() -> tuple[Tensor, Tensor]:
-        index = torch.randint(count, (batch,))
-        inputs = task.inputs[index]
-        return task.augment(inputs) if task.augment else inputs, task.targets[index]
+    def batches() -> Iterator[Batch]:
+        for index in indices(count, batch, is_shuffled):
+            inputs = task.inputs[index]
+            yield task.augment(inputs) if task.augment else inputs, task.targets[index]
 
     def loss(model: Any, inputs: Tensor, targets: Tensor) -> Tensor:
         if not second:
@@ -63,4 +65,4 @@ def draw(seed: int, data: Path) -> tuple[Problem, Dice]:
 
     parts = {"validation": slice(-2 * held_out, -held_out), "test": slice(-held_out, None)}
     splits = {name: (task.inputs[part], task.targets[part]) for name, part in parts.items()}
-    return Problem(make_model, draw_batch, loss, splits, steps, str(batch), score=score), dice
+    return Problem(make_model, batches, loss, splits, steps, str(batch), score=score), dice

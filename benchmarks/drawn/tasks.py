@@ -119,9 +119,9 @@ def _pretrained(data: Path, is_text: bool) -> nn.Module:
         pixels, labels = cifar(data, 8)
         examples = _characters(data / WIKITEXT) if is_text else (pixels, labels)
         examples = examples if is_text else (pixels[labels < 5], labels[labels < 5])
-        draw_batch, held_out = split_examples(examples, 32, 1)
+        batches, held_out = split_examples(examples, 32, 1)
         problem = Problem(
-            make_model, draw_batch, lambda m, x, y: cross_entropy(m(x), y), held_out, 3000, ""
+            make_model, batches, lambda m, x, y: cross_entropy(m(x), y), held_out, 3000, ""
         )
         settings = BUILT_IN["adamw"].space.start | {"lr": 8e-3, "weight_decay": 0.1}
         adamw = functools.partial(BUILT_IN["adamw"].make, settings=settings, steps=problem.steps)

@@ -79,8 +79,8 @@ def variational_autoencoder(data: Path) -> Problem:
 
     pixels = images.cifar(data, 16)[0].mean(1).flatten(1)
     noise = torch.randn(len(pixels), 16, generator=torch.Generator().manual_seed(0))
-    draw_batch, held_out = split_examples((pixels, noise), 64, 3000)
-    return Problem(VariationalAutoencoder, draw_batch, loss, held_out, 800, "64 images")
+    batches, held_out = split_examples((pixels, noise), 64, 3000)
+    return Problem(VariationalAutoencoder, batches, loss, held_out, 800, "64 images")
 
 
 def coordinate_net(data: Path) -> Problem:
@@ -99,8 +99,8 @@ def coordinate_net(data: Path) -> Problem:
     def loss(model: nn.Module, features: Tensor, colours: Tensor) -> Tensor:
         return F.mse_loss(model(features), colours)
 
-    draw_batch, held_out = split_examples(examples, 512, 2000)
-    return Problem(make_model, draw_batch, loss, held_out, 200, "512 pixels")
+    batches, held_out = split_examples(examples, 512, 2000)
+    return Problem(make_model, batches, loss, held_out, 200, "512 pixels")
 
 
 def language_model_classifier(data: Path) -> Problem:
@@ -115,5 +115,5 @@ def language_model_classifier(data: Path) -> Problem:
     def loss(model: nn.Module, tokens: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(model(tokens), labels)
 
-    draw_batch, held_out = split_examples(text.article_excerpts(data, text.PYTHIA), 16, 600)
-    return Problem(make_model, draw_batch, loss, held_out, 100, "16 texts", is_pretrained=True)
+    batches, held_out = split_examples(text.article_excerpts(data, text.PYTHIA), 16, 600)
+    return Problem(make_model, batches, loss, held_out, 100, "16 texts", is_pretrained=True)

@@ -33,8 +33,8 @@ def classification_loss(model: nn.Module, images: Tensor, labels: Tensor) -> Ten
 
 
 def classify(data: Path, make_model: Callable[[], nn.Module], batch: int, steps: int) -> Problem:
-    draw_batch, held_out = split_examples(cifar(data, 16), batch, 3000)
-    return Problem(make_model, draw_batch, classification_loss, held_out, steps, f"{batch} images")
+    batches, held_out = split_examples(cifar(data, 16), batch, 3000)
+    return Problem(make_model, batches, classification_loss, held_out, steps, f"{batch} images")
 
 
 def mlp(data: Path) -> Problem:
@@ -94,8 +94,8 @@ def autoencoder(data: Path) -> Problem:
     def loss(model: nn.Module, pixels: Tensor) -> Tensor:
         return F.mse_loss(model(pixels), pixels)
 
-    draw_batch, held_out = split_examples((cifar(data, 16)[0].mean(1).flatten(1),), 128, 3000)
-    return Problem(make_model, draw_batch, loss, held_out, 300, "128 images")
+    batches, held_out = split_examples((cifar(data, 16)[0].mean(1).flatten(1),), 128, 3000)
+    return Problem(make_model, batches, loss, held_out, 300, "128 images")
 
 
 def denoiser(data: Path) -> Problem:
@@ -111,8 +111,8 @@ def denoiser(data: Path) -> Problem:
 
     images = cifar(data, 16)[0]
     noise = torch.randn(images.shape, generator=torch.Generator().manual_seed(0))
-    draw_batch, held_out = split_examples((images, noise), 16, 500)
-    return Problem(make_model, draw_batch, loss, held_out, 400, "16 images")
+    batches, held_out = split_examples((images, noise), 16, 500)
+    return Problem(make_model, batches, loss, held_out, 400, "16 images")
 
 
 def pretrained_resnet(data: Path) -> Problem:
@@ -127,5 +127,5 @@ def pretrained_resnet(data: Path) -> Problem:
             return classification_loss(model, F.interpolate(images, scale_factor=2), labels)
 
     examples = tuple(part[:12_000].clone() for part in cifar(data, 32))
-    draw_batch, held_out = split_examples(examples, 32, 500)
-    return Problem(make_model, draw_batch, loss, held_out, 50, "32 images", is_pretrained=True)
+    batches, held_out = split_examples(examples, 32, 500)
+    return Problem(make_model, batches, loss, held_out, 50, "32 images", is_pretrained=True)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from kfac_train.curvature.batching import cpu_has_bfloat16, sent_to
 from kfac_train.runtime.files import atomic_write
 
 Batch = tuple[Tensor, ...]
+# It starts a run's batches, which never end.
+Batches = Callable[[], Iterator[Batch]]
 # A look at the loss waits for a GPU.
 STEPS_BETWEEN_LOOKS = 50
 
@@ -23,7 +26,7 @@ class Problem:
     """`held_out` has a "validation" batch, which searches use, and a "test" batch, for scores."""
 
     make_model: Callable[[], nn.Module]
-    draw_batch: Callable[[], Batch]
+    batches: Batches
     loss: Callable[..., Tensor]
     held_out: Mapping[str, Batch]
     steps: int
@@ -44,7 +47,7 @@ def on_device(problem: Problem, device: torch.device) -> Problem:
     return replace(
         problem,
         make_model=lambda: problem.make_model().to(device),
-        draw_batch=lambda: moved(problem.draw_batch()),
+        batches=lambda: map(moved, problem.batches()),
         held_out={name: moved(batch) for name, batch in problem.held_out.items()},
     )
 
@@ -61,18 +64,29 @@ def save_cache(value: object, path: Path) -> None:
         torch.save(value, file)
 
 
+def indices(count: int, batch: int, is_shuffled: bool = False) -> Iterator[Tensor]:
+    """Examples are drawn with replacement, or in shuffled epochs as a `DataLoader` draws them."""
+    waiting = torch.empty(0, dtype=torch.long)
+    while True:
+        while len(waiting) < batch:
+            more = torch.randperm(count) if is_shuffled else torch.randint(count, (batch,))
+            waiting = torch.cat([waiting, more])
+        yield waiting[:batch]
+        waiting = waiting[batch:]
+
+
 def split_examples(
-    examples: Batch, batch: int, held_out: int
-) -> tuple[Callable[[], Batch], dict[str, Batch]]:
-    """The last examples are held out. Batches are drawn from the rest, with replacement."""
+    examples: Batch, batch: int, held_out: int, is_shuffled: bool = False
+) -> tuple[Batches, dict[str, Batch]]:
+    """The last examples are held out, and batches are drawn from the rest."""
     count = len(examples[0]) - 2 * held_out
 
-    def draw_batch() -> Batch:
-        index = torch.randint(count, (batch,))
-        return tuple(part[index] for part in examples)
+    def batches() -> Iterator[Batch]:
+        for index in indices(count, batch, is_shuffled):
+            yield tuple(part[index] for part in examples)
 
     starts = {"validation": count, "test": count + held_out}
-    return draw_batch, {
+    return batches, {
         name: tuple(part[start : start + held_out] for part in examples)
         for name, start in starts.items()
     }
@@ -80,9 +94,9 @@ def split_examples(
 
 def training_steps(problem: Problem, model: nn.Module, optimizer: Any) -> Iterator[Tensor]:
     """Takes one step for each item, which is that step's loss."""
-    while True:
+    for batch in problem.batches():
         optimizer.zero_grad()
-        loss = problem.loss(model, *problem.draw_batch())
+        loss = problem.loss(model, *batch)
         loss.backward()
         optimizer.step()
         yield loss
@@ -106,8 +120,9 @@ def train(problem: Problem, make_optimizer: MakeOptimizer, steps: int, seed: int
         # Its authors ask for BatchNorm's statistics to be taken anew at the averaged weights.
         optimizer.eval()
         with torch.no_grad():
-            for _ in range(50 * any("running_mean" in name for name in model.state_dict())):
-                problem.loss(model, *problem.draw_batch())
+            count = 50 * any("running_mean" in name for name in model.state_dict())
+            for batch in islice(problem.batches(), count):
+                problem.loss(model, *batch)
     return model
 
 

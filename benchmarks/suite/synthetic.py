@@ -1,6 +1,7 @@
 """Problems whose data is computed."""
 
 import math
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -27,8 +28,8 @@ def large_targets(data: Path) -> Problem:
     def loss(model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
         return F.mse_loss(model(inputs), targets)
 
-    draw_batch, held_out = split_examples((inputs, targets), 128, 4000)
-    return Problem(make_model, draw_batch, loss, held_out, 500, "128 points", search_seeds=3)
+    batches, held_out = split_examples((inputs, targets), 128, 4000)
+    return Problem(make_model, batches, loss, held_out, 500, "128 points", search_seeds=3)
 
 
 def pinn(data: Path) -> Problem:
@@ -50,11 +51,10 @@ def pinn(data: Path) -> Problem:
         hidden = [nn.Linear(1, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh()]
         return nn.Sequential(*hidden, nn.Linear(32, 1))
 
-    def draw_batch() -> tuple[Tensor]:
-        return (2 * torch.rand(64, 1) - 1,)
+    def batches() -> Iterator[tuple[Tensor]]:
+        while True:
+            yield (2 * torch.rand(64, 1) - 1,)
 
     grid = torch.linspace(-1, 1, 400)[:, None]
     held_out = {"validation": (grid[::2],), "test": (grid[1::2],)}
-    return Problem(
-        make_model, draw_batch, residual, held_out, 600, "64 points", error, search_seeds=3
-    )
+    return Problem(make_model, batches, residual, held_out, 600, "64 points", error, search_seeds=3)

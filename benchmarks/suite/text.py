@@ -35,9 +35,9 @@ def characters(
     def loss(model: nn.Module, windows: Tensor) -> Tensor:
         return -model(windows[:, :-1], windows[:, 1:])[0].mean()
 
-    draw_batch, held_out = split_examples((windows,), batch, 24_000 // context)
+    batches, held_out = split_examples((windows,), batch, 24_000 // context)
     size = f"{batch * context:,} tokens"
-    return Problem(lambda: make_model(len(symbols)), draw_batch, loss, held_out, steps, size)
+    return Problem(lambda: make_model(len(symbols)), batches, loss, held_out, steps, size)
 
 
 def llama_small_weights(data: Path) -> Problem:
@@ -103,11 +103,11 @@ def pretrained_language_model(data: Path, lora: bool = False) -> Problem:
         config = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")
         return peft.get_peft_model(model, config) if lora else model
 
-    draw_batch, held_out = split_examples((new,), 8, 96)
+    batches, held_out = split_examples((new,), 8, 96)
     if not lora:
         held_out["original"] = (original[:96],)
     return Problem(
-        make_model, draw_batch, _next_token_loss, held_out, 50, "256 tokens", is_pretrained=True
+        make_model, batches, _next_token_loss, held_out, 50, "256 tokens", is_pretrained=True
     )
 
 
@@ -153,5 +153,5 @@ def pretrained_encoder(data: Path) -> Problem:
         with mixed_precision():
             return F.cross_entropy(model(tokens), labels)
 
-    draw_batch, held_out = split_examples(article_excerpts(data, MINILM), 32, 600)
-    return Problem(make_model, draw_batch, loss, held_out, 50, "32 texts", is_pretrained=True)
+    batches, held_out = split_examples(article_excerpts(data, MINILM), 32, 600)
+    return Problem(make_model, batches, loss, held_out, 50, "32 texts", is_pretrained=True)
