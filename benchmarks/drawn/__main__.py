@@ -26,6 +26,8 @@ SEEDS = {
 RUNS, TRIALS = 2, 14
 # One arm is behind another if it trails by more than this share of the best arm's gain.
 MARGIN = 0.05
+# The problems that have one of these are also counted on their own.
+MARKS = "second loss", "other loss", "augmentation"
 
 
 class Losses(NamedTuple):
@@ -65,7 +67,7 @@ def main() -> None:
         losses = losses_of(Races(str(seed), problem, record, RUNS, TRIALS))
         verdicts = losses.verdicts()
         data = "repeated data" if dice.choices["repeats"] else "fresh data"
-        marks = ["second loss"] if dice.choices["second loss"] else []
+        marks = [mark for mark in MARKS if dice.choices[mark]]
         for kind in ("all", data, *marks, dice.choices["family"]):
             kinds[kind].append(list(verdicts.values()))
         if verdicts["Behind the defaults"] or verdicts["Behind tuned AdamW"]:

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from benchmarks.drawn.dice import Dice
 from benchmarks.drawn.tasks import FAMILIES
+from benchmarks.drawn.twists import twisted
 from benchmarks.suite.problem import Batch, Problem, indices
 
 MIN_STEPS, MIN_EXAMPLES, HELD_OUT_VALUES = 100, 100, 3000
@@ -31,6 +32,7 @@ def draw(seed: int, data: Path) -> tuple[Problem, Dice]:
     weight = dice.between("second weight", 1e-3, 0.3) if second else 0.0
     loss_scale = dice.pick("loss scale", 1, 1, 1, 1, batch, 0.01)
     is_shuffled = dice.pick("shuffled epochs", True, True, True, False)
+    task = twisted(task, dice)
 
     def make_model() -> nn.Module:
         model: Any = task.make_model()

@@ -14,8 +14,8 @@ from kfac_train.curvature.layers.layer import Layer
 from kfac_train.curvature.observer import Observer
 from kfac_train.curvature.ranks import group_of
 from kfac_train.curvature.shards import is_sharded
+from kfac_train.optimizer.examples import hashes_and_probes
 from kfac_train.optimizer.guard import BufferGuard
-from kfac_train.optimizer.hashes import hashes_of
 from kfac_train.optimizer.modules import as_one_module, find_models
 from kfac_train.optimizer.outputs import OutputMeter
 from kfac_train.optimizer.ranks import refuse_other_parallelism
@@ -108,7 +108,7 @@ class Attachment:
         have_gradients = partial(_have_gradients, self.observer.recorder, self.own_layers)
         self.outputs = OutputMeter(self.model, self.observer.capture, have_gradients)
         self._remove_hooks = weakref.finalize(self, _close, weakref.ref(self.outputs))
-        self.observer.recorder.hash_inputs = hashes_of
+        self.observer.recorder.hash_inputs = hashes_and_probes
         self.buffers = BufferGuard(self.model)
         # Whether the hooks are measuring the batch of the coming step.
         self.is_measuring = False

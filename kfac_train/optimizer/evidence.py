@@ -10,7 +10,7 @@ from kfac_train.curvature.batching import to_device
 from kfac_train.curvature.capture.statistics import Statistics
 from kfac_train.curvature.layers.layer import Layer
 from kfac_train.curvature.ranks import Ranks
-from kfac_train.optimizer import repeats, scales
+from kfac_train.optimizer import examples, scales
 from kfac_train.optimizer.attachment import Attachment
 from kfac_train.optimizer.layout import Layout
 from kfac_train.optimizer.outputs import Output
@@ -85,19 +85,19 @@ def summed_batch(
         count.copy_(shards.usual_count() / ranks.world_size)
     rank, world_size = (ranks.rank, ranks.world_size) if ranks else (0, 1)
     hashes = [part for own in statistics for part in own.hashes]
-    examples = repeats.for_sum(hashes, rank, world_size, output)
-    sums = torch.cat([heads, output, count, examples])
+    seen = examples.for_sum(hashes, rank, world_size, output)
+    sums = torch.cat([heads, output, count, seen])
     if ranks:
         with attachment.observer.timer.phase("factors"):
             ranks.sum_packed([] if shards else statistics)
             sums = ranks.sum_numbers(sums).to(layout.device)
-    heads, totals, examples = sums.split([len(heads), len(output) + 1, len(examples)])
+    heads, totals, seen = sums.split([len(heads), len(output) + 1, len(seen)])
     *output, samples = totals * batches
-    examples, sketches = repeats.gathered(examples)
     # A table that has once been a head is tied, so it must never take a lookup's longer step.
     are_tables = to_device([layer.is_embedding for layer in firsts], layout.device, layout.dtype)
     is_tied = scales.Scales(*old_scales.unbind(1)).is_head * are_tables
     is_head = (heads > world_size / 2).to(layout.dtype).maximum(is_tied)
     losses = shards.batches() if shards else world_size * batches
-    examples = examples * batches
-    return scales.Batch(Output(*output), samples, is_head, examples, sketches, losses)
+    found = examples.gathered(seen)
+    found = found._replace(number=found.number * batches)
+    return scales.Batch(Output(*output), samples, is_head, found, losses)

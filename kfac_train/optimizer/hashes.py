@@ -15,7 +15,7 @@ MIN_COLOURS = 24
 MAX_ALIKE = 3
 
 
-def _scrambled(x: Tensor) -> Tensor:
+def scrambled(x: Tensor) -> Tensor:
     """SplitMix64's mixing, but for signed shifts. The products wrap around on purpose."""
     x = (x ^ (x >> 30)) * -4658895280553007687
     x = (x ^ (x >> 27)) * -7723592293110705685
@@ -28,8 +28,9 @@ def _as_integers(values: Tensor) -> Tensor:
     return values.long()
 
 
-def _weights(count: int, device: torch.device) -> Tensor:
-    return _scrambled(torch.arange(1, count + 1, device=device)) | 1
+def random_integers(count: int, device: torch.device) -> Tensor:
+    """They are odd, and the same in every run."""
+    return scrambled(torch.arange(1, count + 1, device=device)) | 1
 
 
 def _of_values(inputs: Tensor) -> Tensor:
@@ -39,7 +40,30 @@ def _of_values(inputs: Tensor) -> Tensor:
     rows = _as_integers(rows)
     # Only changes count, so a text has one hash however far it is padded on the right.
     changes = rows.diff(dim=1, prepend=rows.new_full((len(rows), 1), -1))
-    return _scrambled((changes * _weights(rows.shape[1], rows.device)).sum(1))
+    return scrambled((changes * random_integers(rows.shape[1], rows.device)).sum(1))
+
+
+def are_images(inputs: Tensor) -> bool:
+    is_shaped = inputs.ndim == 4 and inputs.shape[1] <= MAX_CHANNELS
+    return is_shaped and min(inputs.shape[2:]) >= MIN_SIDE and not inputs.is_complex()
+
+
+def _central_pixels(images: Tensor) -> Tensor:
+    """A hash of each one's colour."""
+    for axis in (2, 3):
+        margin = max(0, images.shape[axis] - CENTRE_SIDE) // 2
+        images = images.narrow(axis, margin, images.shape[axis] - 2 * margin)
+    weights = random_integers(images.shape[1], images.device)[:, None, None]
+    return scrambled((_as_integers(images) * weights).sum(1))
+
+
+def _fill_bins(pixels: Tensor) -> Tensor:
+    bins = pixels.new_zeros(len(pixels), 64).scatter_(1, pixels.flatten(1) & 63, 1)
+    return bins.sum(1) >= MIN_COLOURS
+
+
+def has_many_colours(images: Tensor) -> Tensor:
+    return _fill_bins(_central_pixels(images))
 
 
 def _of_patches(images: Tensor) -> tuple[Tensor, Tensor]:
@@ -49,25 +73,20 @@ def _of_patches(images: Tensor) -> tuple[Tensor, Tensor]:
     (1997). Different drawings or game boards share their patches, so it is only for photographs.
     A mirrored image counts as a new one, as it teaches nearly as much.
     """
-    for axis in (2, 3):
-        margin = max(0, images.shape[axis] - CENTRE_SIDE) // 2
-        images = images.narrow(axis, margin, images.shape[axis] - 2 * margin)
-    weights = _weights(images.shape[1], images.device)[:, None, None]
-    pixels = _scrambled((_as_integers(images) * weights).sum(1))
+    pixels = _central_pixels(images)
     rows = pixels[:, :, :-2].add(pixels[:, :, 1:-1], alpha=3).add_(pixels[:, :, 2:], alpha=9)
     patches = rows[:, :-2].add(rows[:, 1:-1], alpha=27).add_(rows[:, 2:], alpha=729)
     inner = pixels[:, 1:-1, 1:-1]
     is_textured = (inner != pixels[:, 1:-1, :-2]) & (inner != pixels[:, 1:-1, 2:])
     is_textured &= (inner != pixels[:, :-2, 1:-1]) & (inner != pixels[:, 2:, 1:-1])
     patches = patches.where(is_textured, torch.iinfo(torch.long).max).flatten(1)
-    colours = pixels.new_zeros(len(pixels), 64).scatter_(1, pixels.flatten(1) & 63, 1).sum(1)
-    is_photograph = (2 * is_textured.sum((1, 2)) > patches.shape[1]) & (colours >= MIN_COLOURS)
-    return _scrambled(patches.topk(2, largest=False).values.sum(1)), is_photograph
+    is_photograph = (2 * is_textured.sum((1, 2)) > patches.shape[1]) & _fill_bins(pixels)
+    return scrambled(patches.topk(2, largest=False).values.sum(1)), is_photograph
 
 
 def _of_tensor(inputs: Tensor) -> Tensor:
     exact = _of_values(inputs)
-    if inputs.ndim != 4 or inputs.shape[1] > MAX_CHANNELS or min(inputs.shape[2:]) < MIN_SIDE:
+    if not are_images(inputs):
         return exact
     of_patches, is_photograph = _of_patches(inputs)
     # Frames with one background share their patches too, and then many of a batch are alike.

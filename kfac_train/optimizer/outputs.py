@@ -34,6 +34,8 @@ class Output(NamedTuple):
     # Σ |g| of the batches whose margin is known, and the same with each weighted by its margin.
     judged_magnitude: Tensor
     weighted_margin: Tensor
+    # Σ g
+    total: Tensor
 
 
 class OutputMeter:

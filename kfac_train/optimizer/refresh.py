@@ -11,7 +11,7 @@ from kfac_train.curvature.capture.statistics import Statistics
 from kfac_train.curvature.diagnostics import PhaseTimer
 from kfac_train.curvature.layers.layer import Layer
 from kfac_train.curvature.stacks import stacked_sums
-from kfac_train.optimizer import radial, repeats, scales
+from kfac_train.optimizer import examples, radial, scales
 from kfac_train.optimizer.attachment import Attachment
 from kfac_train.optimizer.evidence import Evidence
 from kfac_train.optimizer.factors import DiagonalFactor
@@ -248,11 +248,9 @@ class Refresh:
         is_absent, loss_scale = self._evidence.is_absent, self._evidence.loss_scale
         if plan.shards:  # A rank whose experts were all idle may have no gradient for them.
             is_absent = plan.shards.gathered(is_absent.float()).all(0).to(measured.device)
-        kept, batch = flats[plan.first_round][repeats.SKETCH], self._batch
-        old = self._evidence.old_scales
-        sketch = repeats.merged(kept.to(measured.device), batch.sketch)
-        kept.copy_(sketch.to(kept.device).where(is_sound.to(kept.device) > 0, kept))
-        columns, share = scales.Measured(*measured.unbind(1)), repeats.share_of_data(sketch)
+        old, batch = self._evidence.old_scales, self._batch
+        share = examples.share_of_step(batch.examples, flats[plan.first_round], is_sound)
+        columns = scales.Measured(*measured.unbind(1))
         scale = 1.0 if loss_scale is None else loss_scale.to(old).view(())
         growth = old.new_zeros(len(old))
         for round, state in zip(plan.rounds, flats):

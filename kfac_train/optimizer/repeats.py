@@ -5,8 +5,6 @@ sample of the distinct examples, whatever the order or the split over ranks. A *
 in rising order, negated if seen more than once, with zeros in unused places.
 """
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -32,25 +30,3 @@ def share_of_data(sketch: Tensor) -> Tensor:
     # Chao's estimate (1984) of the examples not yet seen. A few very common ones cannot sway it.
     unseen = (kept - again) ** 2 / (2 * again * kept).clamp_min(1)
     return (1 / (seen * (1 + unseen))).where(again > 2, 0)
-
-
-def for_sum(hashes: Sequence[Tensor], rank: int, ranks: int, like: Tensor) -> Tensor:
-    """The examples' count and sketch in this rank's place, so that a sum over ranks gathers all."""
-    rows = like.new_zeros(ranks, 1 + SKETCH_SIZE)
-    if hashes:
-        rows[rank, :1].fill_(sum(map(len, hashes)))
-        rows[rank, 1:] = merged(*(own.to(like) for own in hashes))
-    return rows.flatten()
-
-
-def gathered(sums: Tensor) -> tuple[Tensor, Tensor]:
-    """The count of all ranks' examples, and their sketch, from the sum of `for_sum`.
-
-    Ranks that were given the same batch, as under tensor parallelism, count once. Nor has an
-    example come again if it is twice in one step, as two views of it may be.
-    """
-    rows = sums.view(-1, 1 + SKETCH_SIZE)
-    if len(rows) > 1:
-        keys = rows[:, 1:].sum(1)
-        rows = rows.masked_fill((keys[:, None] == keys).tril(-1).any(1, keepdim=True), 0)
-    return rows[:, 0].sum(), merged(rows[:, 1:].float()).abs()

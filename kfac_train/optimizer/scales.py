@@ -13,7 +13,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from kfac_train.curvature import batching
+from kfac_train.curvature.capture.logits import CANCELLED
 from kfac_train.curvature.factors import cosine_basis
+from kfac_train.optimizer.examples import Examples
 from kfac_train.optimizer.outputs import Output
 from kfac_train.optimizer.tensors import to_unit_norm, working_dtype
 
@@ -157,9 +159,7 @@ class Batch(NamedTuple):
     samples: Tensor
     # One for each of the optimizer's matrices.
     is_head: Tensor
-    # How many examples the model was given, and their sketch.
-    examples: Tensor
-    sketch: Tensor
+    examples: Examples
     # Each rank's loss is a mean of its own, so their summed error is this many times too large.
     ranks: Tensor | int
 
@@ -301,7 +301,10 @@ def _with_weights(before: Scales, measured: Measured, batch: Batch) -> Scales:
 
 
 def _with_output(before: Scales, batch: Batch, loss_scale: Tensor | float, step: int) -> Scales:
-    energy, weighted_variance, magnitude, weighted_certainty, judged, weighted_margin = batch.output
+    energy, weighted_variance, magnitude, of_logits, judged, weighted_margin, total = batch.output
+    # A loss that ignores an offset of all outputs only compares them, so it rewards wider gaps.
+    is_comparison = (total.abs() < CANCELLED * energy.sqrt()) & (judged > magnitude / 2)
+    of_logits = (of_logits / weighted_variance).masked_fill(is_comparison, 1)
     margin = (weighted_margin / judged).lerp(before.margin, MEMORY).clamp_min(MIN_MARGIN)
     fresh, first = magnitude / (loss_scale * batch.ranks), before.first_error
     first = _latest(first, fresh.minimum(first).where(first > 0, fresh)).where(
@@ -311,7 +314,7 @@ def _with_output(before: Scales, batch: Batch, loss_scale: Tensor | float, step:
     targets = (magnitude / energy.sqrt()).square().where(first > 0, batch.samples)
     new = before._replace(
         output_variance=_latest(before.output_variance, weighted_variance / energy),
-        logit_share=_followed(before.logit_share, weighted_certainty / weighted_variance),
+        logit_share=_followed(before.logit_share, of_logits),
         likelihood_share=_followed(before.likelihood_share, judged / magnitude),
         margin=_latest(before.margin, margin),
         targets=_averaged(before.targets, targets),
@@ -332,20 +335,19 @@ def updated(
     growth: Tensor,
     batch: Batch,
     is_absent: Tensor,
-    example_share: Tensor,
+    data_share: Tensor,
     loss_scale: Tensor | float,
     step: int,
 ) -> Tensor:
     """The scales of all weights after a refresh, shaped (weights, SCALE_COUNT) as `old` is.
 
-    `is_absent` is true for each weight that had no gradient. `example_share` is one example's share
-    of the data set, and `loss_scale` is a `GradScaler`'s.
+    `is_absent` is true for each weight that had no gradient. `loss_scale` is a `GradScaler`'s.
     """
     before = Scales.of_model(old)._replace(growth=growth)
     own = torch.stack(_with_weights(before, measured, batch)[:OWN_COUNT], 1)
     own = own.where(own.isfinite().all(1, keepdim=True) & ~is_absent[:, None], old[:, :OWN_COUNT])
     new = _with_output(Scales(*own.unbind(1), *before[OWN_COUNT:]), batch, loss_scale, step)
-    new = new._replace(data_share=(batch.examples * example_share).to(old))
+    new = new._replace(data_share=data_share.to(old))
     return torch.cat([own, torch.stack(new[OWN_COUNT:]).expand(len(old), -1)], 1)
 
 

@@ -12,6 +12,7 @@ from kfac_train.optimizer.guard import NORM_COUNT, NORMS, SKIP_COUNTS, SKIPS
 from kfac_train.optimizer.ladder import Rung
 from kfac_train.optimizer.layout import Layout
 from kfac_train.optimizer.matrices import MatrixWeight
+from kfac_train.optimizer.near_duplicates import RESERVOIR, RESERVOIR_COLUMNS, RESERVOIR_ROWS
 from kfac_train.optimizer.radial import GROWTH, SLOPES
 from kfac_train.optimizer.repeats import SKETCH, SKETCH_SIZE
 from kfac_train.optimizer.scales import SCALE_COUNT, SCALES
@@ -61,6 +62,7 @@ def entries_of(
         entries[SKIPS] = Entry(torch.Size([SKIP_COUNTS]), torch.float32)
         entries[NORMS] = Entry(torch.Size([NORM_COUNT]), dtype.to_real())
         entries[SKETCH] = Entry(torch.Size([SKETCH_SIZE]), torch.float32)
+        entries[RESERVOIR] = Entry(torch.Size([RESERVOIR_ROWS, RESERVOIR_COLUMNS]), torch.float32)
     return entries
 
 

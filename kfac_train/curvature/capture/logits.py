@@ -12,6 +12,8 @@ from torch.nn import functional as F
 CLOSE_FIT, IMBALANCE = 0.6, 0.1
 # A logit this far below its vector's highest is as good as masked.
 LOGIT_RANGE = 30.0
+# A sum that an invariance of the loss cancels is below this share of its usual size, in 16 bits too.
+CANCELLED = 0.01
 # A likelihood has less than this share of its gradient in vectors that lower their target.
 REVERSED_SHARE = 0.1
 
@@ -34,6 +36,24 @@ def _is_balanced(grad: Tensor) -> Tensor:
     return (imbalance < IMBALANCE * _total(grad.abs())) & (grad.shape[-2] > 1)
 
 
+def _ignores_lengths(values: Tensor, grad: Tensor) -> Tensor:
+    """Whether each vector's gradient is at right angles to it, as under a cosine similarity."""
+    terms = values * grad
+    along = _total(terms.sum(-1, keepdim=True).square())
+    return (along < CANCELLED**2 * _total(terms.square())) & (grad.shape[-2] > 1)
+
+
+def offset_slope(grad: Tensor, sample: Tensor) -> Tensor:
+    """Σ g, which is zero under a loss that only compares outputs. `sample` is a part of `grad`.
+
+    An absolute error's gradients are all of one size, and often cancel by chance. They give NaN.
+    """
+    least, most = sample.abs().aminmax()
+    return grad.sum(dtype=torch.promote_types(grad.dtype, torch.float32)).where(
+        least < most, torch.nan
+    )
+
+
 def likeness_to_logits(values: Tensor, grad: Tensor) -> Tensor:
     """From 0 to 1. Under a cross-entropy, a wrong class's gradient is its probability.
 
@@ -45,7 +65,8 @@ def likeness_to_logits(values: Tensor, grad: Tensor) -> Tensor:
     is_softmax |= _is_balanced(grad)
     of_sigmoid, is_sigmoid = _fit_of_logs(F.logsigmoid(values), grad)
     slope = of_softmax.where(is_softmax, 0).fmax(of_sigmoid.where(is_sigmoid, 0))
-    return (2 * slope).nan_to_num(0).clamp(0, 1).square()[..., 0, 0]
+    likeness = (2 * slope).nan_to_num(0).clamp(0, 1).square()
+    return likeness.masked_fill(_ignores_lengths(values, grad), 1)[..., 0, 0]
 
 
 def margin_of(values: Tensor, grad: Tensor) -> Tensor:

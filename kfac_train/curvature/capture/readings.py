@@ -52,11 +52,15 @@ def summary_of(values: Tensor, grad: Tensor) -> Summary:
     return Summary(variance, likeness_to_logits(values, grad), margin_of(values, grad))
 
 
-def sums_of(energy: Tensor, magnitude: Tensor, summary: Summary, share: Any = 1) -> Tensor:
+def sums_of(
+    energy: Tensor, magnitude: Tensor, summary: Summary, total: Tensor, share: Any = 1
+) -> Tensor:
     variance, of_logits = energy * summary.variance, energy * summary.variance * summary.likeness
     judged = magnitude * summary.margin.isfinite()
     lead = judged * summary.margin.nan_to_num(0, 0, 0)
-    return torch.stack([energy, variance, magnitude, of_logits, judged, lead, energy * share], -1)
+    total = total.where(total.isfinite(), magnitude)
+    sums = [energy, variance, magnitude, of_logits, judged, lead, total, energy * share]
+    return torch.stack(sums, -1)
 
 
 def with_sums(readings: Sequence[Reading]) -> list[Reading]:
@@ -69,7 +73,8 @@ def with_sums(readings: Sequence[Reading]) -> list[Reading]:
         samples, norms = (torch.stack(own, 1) for own in zip(*parts.values()))
         norm, magnitude, whole_norm = norms
         share = (norm / whole_norm).square().nan_to_num(0).clamp_max(1)
-        rows = sums_of(norm.square(), magnitude, summary_of(*samples), share)
+        # A part's total is not known, and by chance it would be about as large as its norm.
+        rows = sums_of(norm.square(), magnitude, summary_of(*samples), norm, share)
         for index, row in zip(parts, rows):
             results[index] = readings[index]._replace(sums=row)
     return results

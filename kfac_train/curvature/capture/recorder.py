@@ -50,7 +50,7 @@ class Recorder:
         self.timer = timer
         self.batch: Tensor | None = None  # The mark of the latest forward pass.
         # If it is set, a forward pass's data waits in `inputs` until a backward pass counts.
-        self.hash_inputs: Callable[[list[Tensor]], Tensor] | None = None
+        self.hash_inputs: Callable[[list[Tensor]], Sequence[Tensor]] | None = None
         self.inputs: list[Tensor] = []
         # They came before `zero_grad`, so any further forward pass replaces them.
         self.are_inputs_old = False

@@ -93,7 +93,7 @@ class Statistics:
         self.examples = 0
         self.batches: dict[int, Tensor] = {}
         # Of the examples of each pass whose gradient reached this layer first.
-        self.hashes: list[Tensor] = []
+        self.hashes: list[Sequence[Tensor]] = []
         self.saw_bfloat16 = False
 
     def drop_sums(self) -> None:

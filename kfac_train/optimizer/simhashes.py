@@ -1,0 +1,89 @@
+"""Hashes that are nearly equal for two augmented copies of one example.
+
+A SimHash (Charikar, 2002) has the signs of fixed random projections of some features, so the share
+of bits in which two differ estimates the angle between those features. An example has up to two.
+They are packed into small whole numbers, which floats hold exactly. Zeros stand for no SimHash.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from kfac_train.curvature.batching import true_float32
+from kfac_train.optimizer.hashes import are_images, has_many_colours, random_integers, scrambled
+
+VIEWS, WORDS, WORD_BITS = 2, 4, 16
+BITS = WORDS * WORD_BITS
+# Longer features are folded to this length before they are projected.
+FOLDED = 256
+# An image is shrunk to at most this side.
+THUMBNAIL_SIDE = 12
+# Colours count as alike within about a third of a deviation in brightness, and a ninth in hue.
+SHARPNESS = 3.0
+# A text's features are the counts of its runs of this many tokens. A shorter one than the second
+# number more likely is a row of ids.
+GRAM, MIN_TEXT = 4, 16
+
+
+def _random_matrix(rows: int, columns: int, device: torch.device) -> Tensor:
+    """It is the same on every device and in every run, with entries of variance 1."""
+    signed = random_integers(rows * columns, device) << 1  # Their top bit is always 0.
+    return signed.view(rows, columns).float() * (math.sqrt(3) * 2.0**-63)
+
+
+def _packed_signs(features: Tensor) -> Tensor:
+    if (length := features.shape[1]) > FOLDED:
+        features = features * _random_matrix(1, length, features.device).sign()
+        features = F.pad(features, (0, -length % FOLDED)).view(len(features), -1, FOLDED).sum(1)
+    bits = features @ _random_matrix(features.shape[1], BITS, features.device) > 0
+    places = torch.arange(WORD_BITS, device=features.device)
+    return (bits.view(-1, WORDS, WORD_BITS) << places).sum(2)
+
+
+def signs_of(words: Tensor) -> Tensor:
+    """From (examples, VIEWS × WORDS) to (VIEWS, examples, BITS), with entries of ±1."""
+    bits = (words.int()[:, :, None] >> torch.arange(WORD_BITS, device=words.device).int()) & 1
+    return bits.view(-1, VIEWS, BITS).transpose(0, 1).float().mul_(2).sub_(1)
+
+
+def _of_images(images: Tensor) -> list[Tensor]:
+    """A thumbnail survives noise, mixing and recolouring. The colours survive crops and flips."""
+    sides = [min(side, THUMBNAIL_SIDE) for side in images.shape[2:]]
+    pixels = F.interpolate(images.float(), sides, mode="area").flatten(2)
+    thumbnails = (pixels - pixels.mean(2, keepdim=True)).flatten(1)
+    # These are random Fourier features (Rahimi and Recht, 2007) of each pixel's colour.
+    waves = _random_matrix(pixels.shape[1] + 1, BITS, images.device)
+    phases, grey = math.pi / math.sqrt(3) * waves[0], waves[1:].mean(0)
+    waves = SHARPNESS * (grey + SHARPNESS * (waves[1:] - grey))
+    colours = (pixels.mT @ waves).add_(phases).cos_().sum(1)
+    # Different drawings or game boards have the same colours.
+    return [thumbnails, colours * has_many_colours(images)[:, None]]
+
+
+def _of_texts(tokens: Tensor) -> Tensor:
+    """Windows that overlap share their counts. A padded text is a document, and is left out."""
+    grams = tokens.long().unfold(1, GRAM, 1) * random_integers(GRAM, tokens.device)
+    grams = scrambled(grams.sum(2))
+    signs = (grams << 1).sign()
+    counts = grams.new_zeros(len(grams), FOLDED).scatter_add_(1, grams % FOLDED, signs)
+    is_window = (tokens[:, 0] != tokens[:, 1]) & (tokens[:, -1] != tokens[:, -2])
+    return counts.float() * is_window[:, None]
+
+
+def simhashes_of(inputs: Tensor) -> Tensor:
+    """Shaped (examples, VIEWS × WORDS)."""
+    words = torch.zeros(len(inputs), VIEWS, WORDS, dtype=torch.float32, device=inputs.device)
+    with true_float32(), torch.autocast(inputs.device.type, enabled=False):
+        if are_images(inputs):
+            views = _of_images(inputs)
+        elif inputs.is_floating_point():
+            views = [inputs.reshape(len(inputs), -1).float()]
+        elif inputs.ndim == 2 and inputs.shape[1] >= MIN_TEXT and not inputs.is_complex():
+            views = [_of_texts(inputs)]
+        else:
+            views = []
+        for index, features in enumerate(views):
+            words[:, index] = _packed_signs(features)
+    return words.flatten(1)
