@@ -5,7 +5,8 @@ the *probes*, with them. A near-duplicate is far closer than the distances of th
 would lead one to expect, so the test suits data of any density and dimension.
 
 A probe is a row with its exact hash and its SimHashes. The reservoir's rows also have the number of
-probes that they were compared with, and how alike the first near-duplicate was. Unused rows are 0.
+probes that they were compared with, how alike the first near-duplicate was, and whether their own
+batch held one. Unused rows are zero.
 """
 
 import torch
@@ -17,14 +18,15 @@ from kfac_train.optimizer.simhashes import BITS, VIEWS, WORDS, signs_of
 # The first parameter's state keeps the reservoir.
 RESERVOIR, RESERVOIR_ROWS, PROBES = "first_examples", 256, 64
 PROBE_COLUMNS = 1 + VIEWS * WORDS
-RESERVOIR_COLUMNS = PROBE_COLUMNS + 2
+RESERVOIR_COLUMNS = PROBE_COLUMNS + 3
 # The distances of these two neighbours show how fast the number of neighbours grows with distance.
 NEAR, FAR = 8, 32
 # By that growth, a chance neighbour comes within the limit once in about FAR / NEAR to this power.
 # The limit is also at most the second share of the near neighbour's distance.
 RARITY, MAX_DISTANCE = 4, 0.6
-# A probe that is like more than this share of the reservoir belongs to a class, not to an example.
-MAX_ALIKE = 1 / 48
+# Copies of one example seldom meet in a batch. Where this share of the examples has a near-duplicate
+# in its own batch, they more likely are different examples that lie in tight clusters.
+CLUSTERED_SHARE = 0.12
 # On fresh data, this many probes and this share of all may seem to have a near-duplicate.
 CHANCE_HITS, CHANCE_SHARE = 2, 0.01
 
@@ -43,34 +45,33 @@ def merged(*parts: Tensor) -> Tensor:
     return rows[order[chosen]].where(keys[:, None] < 2, 0)
 
 
-def _likeness(probes: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
+def _likeness(probes: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     """For each pair, from 0 to 1, and for each probe whether it had enough rows to be judged."""
-    have_views = [rows[:, 1:].view(-1, VIEWS, WORDS).any(2).T for rows in (probes, kept)]
-    agreement = signs_of(probes[:, 1:]).bmm(signs_of(kept[:, 1:]).mT)
+    of_probes, of_rows = (own[:, 1:].view(-1, VIEWS, WORDS).any(2).T for own in (probes, rows))
+    are_compared = of_probes[:, :, None] & of_rows[:, None] & (probes[:, :1] != rows[:, 0])
+    agreement = signs_of(probes[:, 1:]).bmm(signs_of(rows[:, 1:]).mT)
     # The added bits keep chance from making two examples of few dimensions seem very close.
-    distances = (BITS - agreement) / 2 + 2
-    distances = distances.where(have_views[0][:, :, None] & have_views[1][:, None], torch.inf)
+    distances = ((BITS - agreement) / 2 + 2).where(are_compared, torch.inf)
     nearest = distances.topk(FAR, largest=False).values
     near, far = nearest[:, :, NEAR - 1, None], nearest[:, :, FAR - 1, None]
     limit = near * (near / far).pow(RARITY).clamp_max(MAX_DISTANCE)
     likeness = (1 - (distances / limit).square()).nan_to_num(0).clamp_min(0).amax(0)
-    is_class = (likeness > 0).sum(1, keepdim=True) > MAX_ALIKE * (kept[:, 0] > 0).sum()
-    return likeness.masked_fill(is_class, 0), far.isfinite().any(0)
+    return likeness, far.isfinite().any(0)
 
 
 def updated(reservoir: Tensor, probes: Tensor) -> Tensor:
     """A row stops counting at its first near-duplicate, so a few common examples weigh little."""
-    kept, compared, hits = reservoir.split([PROBE_COLUMNS, 1, 1], 1)
-    likeness, is_judged = _likeness(probes, kept)
+    kept, compared, hits, had_mate = reservoir.split([PROBE_COLUMNS, 1, 1, 1], 1)
+    likeness, is_judged = _likeness(probes, torch.cat([kept, probes]))
+    to_kept, to_mates = likeness.split([RESERVOIR_ROWS, PROBES], 1)
     # An exact repeat is counted by `repeats.py`.
     is_known = (probes[:, :1] == kept[:, 0]).any(1, keepdim=True)
-    fresh_hits = likeness.masked_fill(is_known, 0).amax(0)[:, None]
     # Half of the rows are evidence enough. The rest may be too heavily augmented ever to be hit.
     is_counting = (hits == 0) & (kept[:, :1] > 0) & ((hits > 0).sum() < RESERVOIR_ROWS / 2)
-    old = torch.cat(
-        [kept, compared + is_counting * is_judged.sum(), hits + is_counting * fresh_hits], 1
-    )
-    rows = torch.cat([old, F.pad(probes.masked_fill(is_known, 0), (0, 2))])
+    compared = compared + is_counting * is_judged.sum()
+    hits = hits + is_counting * to_kept.masked_fill(is_known, 0).amax(0)[:, None]
+    new = torch.cat([F.pad(probes, (0, 2)), to_mates.amax(1, keepdim=True).sign()], 1)
+    rows = torch.cat([torch.cat([kept, compared, hits, had_mate], 1), new.masked_fill(is_known, 0)])
     return rows[(rows[:, 0] == 0).int().argsort(stable=True)[:RESERVOIR_ROWS]]
 
 
@@ -79,6 +80,8 @@ def share_of_data(reservoir: Tensor) -> Tensor:
 
     Chance hits are barely within the limit, so the hits' likeness tells how many of them are real.
     """
-    compared, hits = reservoir[:, PROBE_COLUMNS:].unbind(1)
+    compared, hits, had_mate = reservoir[:, PROBE_COLUMNS:].unbind(1)
     excess = hits.sum() - CHANCE_HITS - CHANCE_SHARE * compared.amax()
-    return ((hits > 0).sum() * excess / hits.sum() / compared.sum()).where(excess > 0, 0)
+    share = (hits > 0).sum() * excess / hits.sum() / compared.sum()
+    of_clusters = had_mate.sum() / (CLUSTERED_SHARE * (reservoir[:, 0] > 0).sum())
+    return (share * (1 - of_clusters.square()).clamp_min(0)).where(excess > 0, 0)

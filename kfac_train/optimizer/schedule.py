@@ -42,17 +42,25 @@ SETTLING_STEP, SETTLING_POWER = 30, 0.25
 # The steps between refreshes, from each of these steps on.
 PERIODS = ((0, 20), (200, 40), (1000, 80))
 EARLY_REFRESHES = (1, 2, 4, 8)
+# Cubes modulo a prime are as good as random numbers.
+SCATTERING_PRIME = 10_007
 
 
 def last_refresh(step: int, update_freq: int | None) -> int:
     """The latest step up to this one at which a refresh is due.
 
-    Curvature changes fastest at the start, so some steps of the first period count too.
+    Curvature changes fastest at the start, so some steps of the first period count too. By default,
+    later ones fall at irregular places in the first half of their periods. Even spacing could miss
+    every repeat of data that is not shuffled, or meet the same batch every time.
     """
     period = update_freq or PERIODS[bisect.bisect(PERIODS, (step, math.inf)) - 1][1]
     if 0 < step < period:
         return EARLY_REFRESHES[bisect.bisect(EARLY_REFRESHES, step) - 1]
-    return step - step % period
+    start = step - step % period
+    if update_freq or start <= period:
+        return start
+    due = start + start**3 % SCATTERING_PRIME % (period // 2)
+    return due if due <= step else last_refresh(start - 1, None)
 
 
 def is_refresh_due(step: int, update_freq: int | None) -> bool:

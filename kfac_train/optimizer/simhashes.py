@@ -49,10 +49,11 @@ def signs_of(words: Tensor) -> Tensor:
 
 
 def _of_images(images: Tensor) -> list[Tensor]:
-    """A thumbnail survives noise, mixing and recolouring. The colours survive crops and flips."""
+    """A symmetric thumbnail survives flips, noise, mixing and recolouring. Colours survive crops."""
     sides = [min(side, THUMBNAIL_SIDE) for side in images.shape[2:]]
-    pixels = F.interpolate(images.float(), sides, mode="area").flatten(2)
-    thumbnails = (pixels - pixels.mean(2, keepdim=True)).flatten(1)
+    small = F.interpolate(images.float(), sides, mode="area")
+    pixels, centred = small.flatten(2), small - small.mean((2, 3), keepdim=True)
+    thumbnails = (centred + centred.flip(3))[..., : (sides[1] + 1) // 2].flatten(1)
     # These are random Fourier features (Rahimi and Recht, 2007) of each pixel's colour.
     waves = _random_matrix(pixels.shape[1] + 1, BITS, images.device)
     phases, grey = math.pi / math.sqrt(3) * waves[0], waves[1:].mean(0)
