@@ -24,6 +24,8 @@ NEAR, FAR = 8, 32
 # By that growth, a chance neighbour comes within the limit once in about FAR / NEAR to this power.
 # The limit is also at most the second share of the near neighbour's distance.
 RARITY, MAX_DISTANCE = 4, 0.6
+# These are added to each distance, or chance would make some examples of few dimensions very close.
+ADDED_BITS = 2
 # Copies of one example seldom meet in a batch. Where this share of the examples has a near-duplicate
 # in its own batch, they more likely are different examples that lie in tight clusters.
 CLUSTERED_SHARE = 0.12
@@ -45,24 +47,24 @@ def merged(*parts: Tensor) -> Tensor:
     return rows[order[chosen]].where(keys[:, None] < 2, 0)
 
 
-def _likeness(probes: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """For each pair, from 0 to 1, and for each probe whether it had enough rows to be judged."""
-    of_probes, of_rows = (own[:, 1:].view(-1, VIEWS, WORDS).any(2).T for own in (probes, rows))
-    are_compared = of_probes[:, :, None] & of_rows[:, None] & (probes[:, :1] != rows[:, 0])
-    agreement = signs_of(probes[:, 1:]).bmm(signs_of(rows[:, 1:]).mT)
-    # The added bits keep chance from making two examples of few dimensions seem very close.
-    distances = ((BITS - agreement) / 2 + 2).where(are_compared, torch.inf)
+def _likeness(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Of the last PROBES rows to all, from 0 to 1, and which had enough neighbours to be judged."""
+    signs, have_views = signs_of(rows[:, 1:]), rows[:, 1:].view(-1, VIEWS, WORDS).any(2).T
+    offsets = torch.where(have_views[:, None], BITS / 2 + ADDED_BITS, torch.inf).to(signs)
+    distances = offsets.baddbmm(signs[:, -PROBES:], signs.mT, alpha=-0.5)
+    distances[:, :, -PROBES:].diagonal(dim1=1, dim2=2).fill_(torch.inf)
     nearest = distances.topk(FAR, largest=False).values
-    near, far = nearest[:, :, NEAR - 1, None], nearest[:, :, FAR - 1, None]
-    limit = near * (near / far).pow(RARITY).clamp_max(MAX_DISTANCE)
-    likeness = (1 - (distances / limit).square()).nan_to_num(0).clamp_min(0).amax(0)
-    return likeness, far.isfinite().any(0)
+    near, far = nearest[:, :, NEAR - 1], nearest[:, :, FAR - 1]
+    is_judged = have_views[:, -PROBES:] & (far < torch.inf)
+    limit = (near * (near / far).pow(RARITY).clamp_max(MAX_DISTANCE)).where(is_judged, 0)
+    shares = distances.div_(limit[:, :, None]).amin(0).clamp_max_(1)
+    return 1 - shares.square_(), is_judged.any(0)
 
 
 def updated(reservoir: Tensor, probes: Tensor) -> Tensor:
     """A row stops counting at its first near-duplicate, so a few common examples weigh little."""
     kept, compared, hits, had_mate = reservoir.split([PROBE_COLUMNS, 1, 1, 1], 1)
-    likeness, is_judged = _likeness(probes, torch.cat([kept, probes]))
+    likeness, is_judged = _likeness(torch.cat([kept, probes]))
     to_kept, to_mates = likeness.split([RESERVOIR_ROWS, PROBES], 1)
     # An exact repeat is counted by `repeats.py`.
     is_known = (probes[:, :1] == kept[:, 0]).any(1, keepdim=True)

@@ -21,7 +21,7 @@ FOLDED = 256
 # An image is shrunk to at most this side.
 THUMBNAIL_SIDE = 12
 # Colours count as alike within about a third of a deviation in brightness, and a ninth in hue.
-SHARPNESS = 3.0
+SHARPNESS, WAVES = 3.0, 32
 # A text's features are the counts of its runs of this many tokens. A shorter one than the second
 # number more likely is a row of ids.
 GRAM, MIN_TEXT = 4, 16
@@ -44,8 +44,10 @@ def _packed_signs(features: Tensor) -> Tensor:
 
 def signs_of(words: Tensor) -> Tensor:
     """From (examples, VIEWS × WORDS) to (VIEWS, examples, BITS), with entries of ±1."""
-    bits = (words.int()[:, :, None] >> torch.arange(WORD_BITS, device=words.device).int()) & 1
-    return bits.view(-1, VIEWS, BITS).transpose(0, 1).float().mul_(2).sub_(1)
+    # A bit is set if the number, shifted right past it, has a fraction of over a half.
+    places = (2 << torch.arange(WORD_BITS, device=words.device)).to(words.dtype).reciprocal()
+    signs = ((words[:, :, None] + 0.5) * places).frac_().sub_(0.5).sign_()
+    return signs.view(-1, VIEWS, BITS).transpose(0, 1)
 
 
 def _of_images(images: Tensor) -> list[Tensor]:
@@ -55,7 +57,7 @@ def _of_images(images: Tensor) -> list[Tensor]:
     pixels, centred = small.flatten(2), small - small.mean((2, 3), keepdim=True)
     thumbnails = (centred + centred.flip(3))[..., : (sides[1] + 1) // 2].flatten(1)
     # These are random Fourier features (Rahimi and Recht, 2007) of each pixel's colour.
-    waves = _random_matrix(pixels.shape[1] + 1, BITS, images.device)
+    waves = _random_matrix(pixels.shape[1] + 1, WAVES, images.device)
     phases, grey = math.pi / math.sqrt(3) * waves[0], waves[1:].mean(0)
     waves = SHARPNESS * (grey + SHARPNESS * (waves[1:] - grey))
     colours = (pixels.mT @ waves).add_(phases).cos_().sum(1)
