@@ -21,10 +21,11 @@ PROBE_COLUMNS = 1 + VIEWS * WORDS
 RESERVOIR_COLUMNS = PROBE_COLUMNS + 3
 # The distances of these two neighbours show how fast the number of neighbours grows with distance.
 NEAR, FAR = 8, 32
-# By that growth, a chance neighbour comes within the limit once in about FAR / NEAR to this power.
-# The limit is also at most the second share of the near neighbour's distance.
-RARITY, MAX_DISTANCE = 4, 0.6
-# These are added to each distance, or chance would make some examples of few dimensions very close.
+# A near-duplicate is so close that this growth predicts NEAR × (NEAR / FAR)^RARITY neighbours there.
+RARITY = 4
+# It is also within this share of the NEAR-th neighbour's distance.
+MAX_DISTANCE = 0.6
+# Bits that are added to each distance. In few dimensions, chance makes some distances near zero.
 ADDED_BITS = 2
 # Copies of one example seldom meet in a batch. Where this share of the examples has a near-duplicate
 # in its own batch, they more likely are different examples that lie in tight clusters.

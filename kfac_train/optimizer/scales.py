@@ -48,6 +48,8 @@ USUAL_STEP = max(FIRST_STEPS, FIRST_ERROR_STEP, SCALE_TEST_STEP) + 1
 MIN_TESTED_NEURONS = 4
 # However large the batch, the margin wavers by this much from step to step.
 MIN_MARGIN = 0.02
+# A running share that was near 1 falls below this after two readings of 0, but not after one.
+MOSTLY = 0.6
 
 
 class Scales(NamedTuple):
@@ -304,6 +306,8 @@ def _with_output(before: Scales, batch: Batch, loss_scale: Tensor | float, step:
     energy, weighted_variance, magnitude, of_logits, judged, weighted_margin, total = batch.output
     # A loss that ignores an offset of all outputs only compares them, so it rewards wider gaps.
     is_comparison = (total.abs() < CANCELLED * energy.sqrt()) & (judged > magnitude / 2)
+    # An absolute error's gradients cancel too, but only now and then.
+    is_comparison &= (before.logit_share > MOSTLY) | (step <= FIRST_ERROR_STEP)
     of_logits = (of_logits / weighted_variance).masked_fill(is_comparison, 1)
     margin = (weighted_margin / judged).lerp(before.margin, MEMORY).clamp_min(MIN_MARGIN)
     fresh, first = magnitude / (loss_scale * batch.ranks), before.first_error

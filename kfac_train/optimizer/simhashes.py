@@ -18,13 +18,18 @@ VIEWS, WORDS, WORD_BITS = 2, 4, 16
 BITS = WORDS * WORD_BITS
 # Longer features are folded to this length before they are projected.
 FOLDED = 256
+# A longer vector is read at about this many evenly spaced values.
+MAX_VALUES = 1 << 15
+# No value counts as more than this many times its vector's mean size.
+MAX_SPIKE = 3.0
 # An image is shrunk to at most this side.
 THUMBNAIL_SIDE = 12
 # Colours count as alike within about a third of a deviation in brightness, and a ninth in hue.
 SHARPNESS, WAVES = 3.0, 32
-# A text's features are the counts of its runs of this many tokens. A shorter one than the second
-# number more likely is a row of ids.
-GRAM, MIN_TEXT = 4, 16
+# A text's features are the counts of its n-grams of this length.
+GRAM = 4
+# A shorter row of integers more likely holds ids than a text.
+MIN_TEXT = 16
 
 
 def _random_matrix(rows: int, columns: int, device: torch.device) -> Tensor:
@@ -53,7 +58,9 @@ def signs_of(words: Tensor) -> Tensor:
 def _of_images(images: Tensor) -> list[Tensor]:
     """A symmetric thumbnail survives flips, noise, mixing and recolouring. Colours survive crops."""
     sides = [min(side, THUMBNAIL_SIDE) for side in images.shape[2:]]
-    small = F.interpolate(images.float(), sides, mode="area")
+    # Adaptive pooling would do both at once, but MPS lacks it for most sizes.
+    small = F.avg_pool2d(images.float(), [n // own for n, own in zip(images.shape[2:], sides)])
+    small = F.interpolate(small, sides, mode="bilinear")
     pixels, centred = small.flatten(2), small - small.mean((2, 3), keepdim=True)
     thumbnails = (centred + centred.flip(3))[..., : (sides[1] + 1) // 2].flatten(1)
     # These are random Fourier features (Rahimi and Recht, 2007) of each pixel's colour.
@@ -63,6 +70,13 @@ def _of_images(images: Tensor) -> list[Tensor]:
     colours = (pixels.mT @ waves).add_(phases).cos_().sum(1)
     # Different drawings or game boards have the same colours.
     return [thumbnails, colours * has_many_colours(images)[:, None]]
+
+
+def _of_vectors(rows: Tensor) -> Tensor:
+    """Large values are clipped, or all rows with one spike in the same place would be alike."""
+    rows = rows[:, :: (rows.shape[1] // MAX_VALUES) | 1].float()
+    bound = MAX_SPIKE * rows.abs().mean(1, keepdim=True)
+    return rows.clamp(-bound, bound)
 
 
 def _of_texts(tokens: Tensor) -> Tensor:
@@ -78,11 +92,11 @@ def _of_texts(tokens: Tensor) -> Tensor:
 def simhashes_of(inputs: Tensor) -> Tensor:
     """Shaped (examples, VIEWS × WORDS)."""
     words = torch.zeros(len(inputs), VIEWS, WORDS, dtype=torch.float32, device=inputs.device)
-    with true_float32(), torch.autocast(inputs.device.type, enabled=False):
+    with true_float32():
         if are_images(inputs):
             views = _of_images(inputs)
         elif inputs.is_floating_point():
-            views = [inputs.reshape(len(inputs), -1).float()]
+            views = [_of_vectors(inputs.reshape(len(inputs), -1))]
         elif inputs.ndim == 2 and inputs.shape[1] >= MIN_TEXT and not inputs.is_complex():
             views = [_of_texts(inputs)]
         else:

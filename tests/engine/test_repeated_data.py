@@ -276,6 +276,70 @@ def test_logits_are_told_from_a_regressions_output(name, how):
     assert are_logits == 0 if name in ("squared", "skewed", "absolute") else are_logits > 0.7
 
 
+def pinball(errors):
+    return torch.maximum(0.9 * errors, -0.1 * errors).mean()
+
+
+def contrastive(first, second):
+    logits = F.normalize(first) @ F.normalize(second).T / 0.1
+    return F.cross_entropy(logits, torch.arange(len(logits)))
+
+
+# Each has its outputs, and a loss of a model and two batches of inputs.
+COMPARISONS = {
+    "pairs in two calls": (1, lambda m, a, b: F.softplus(m(a) - m(b)).mean()),
+    "pairs in one call": (1, lambda m, a, b: F.softplus(m(a).view(-1, 2).diff()).mean()),
+    "hinge": (4, lambda m, a, b: F.multi_margin_loss(m(a), b[:, :4].argmax(1))),
+    "contrastive": (8, lambda m, a, b: contrastive(m(a), m(b))),
+    "distances": (8, lambda m, a, b: F.triplet_margin_loss(m(a), m(a.roll(1, 0)), m(b))),
+}
+REGRESSIONS = {
+    "absolute": (1, lambda m, a, b: F.l1_loss(m(a), b[:, :1])),
+    "quantile": (1, lambda m, a, b: pinball(b[:, :1] - 1.28 - m(a))),
+    "distillation": (4, lambda m, a, b: F.cross_entropy(m(a), b[:, :4].softmax(1))),
+}
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+@pytest.mark.parametrize("name", COMPARISONS | REGRESSIONS)
+def test_a_loss_that_only_compares_outputs_counts_as_a_likelihood(name, dtype):
+    outputs, loss_of = (COMPARISONS | REGRESSIONS)[name]
+    model = nn.Linear(6, outputs)
+    optimizer = KFACOptimizer(model, update_freq=1, step_scale=0.1)
+    for _ in range(25):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", dtype, enabled=dtype is not None):
+            loss = loss_of(lambda x: model(x).float(), *torch.randn(2, 10, 6))
+        loss.backward()
+        optimizer.step()
+    degree = Scales(*optimizer.state[model.weight]["scales"]).is_likelihood()
+    assert degree > 0.9 if name in COMPARISONS else degree < 0.1
+
+
+def test_a_reward_model_on_few_noisy_pairs_ends_below_the_untrained_loss():
+    pairs = torch.randn(1400, 2, 16)
+    signs = (pairs[:, :, 0].diff() + torch.randn(1400, 1)).sign()
+    hidden = [nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU()]
+    model = nn.Sequential(*hidden, nn.Linear(64, 1))
+
+    def loss_of(rows):
+        return F.softplus(signs[rows] * (model(pairs[rows, 0]) - model(pairs[rows, 1]))).mean()
+
+    optimizer = KFACOptimizer(model, total_steps=200)
+    for batch in torch.cat([torch.randperm(400) for _ in range(20)]).split(40):
+        optimizer.zero_grad()
+        loss_of(batch).backward()
+        optimizer.step()
+    assert loss_of(slice(400, None)) < 0.6  # A coin gets 0.69.
+
+
+def test_faint_inputs_and_large_targets_are_learned_although_the_data_repeats():
+    """scikit-learn's diabetes data is so, as it comes."""
+    inputs = torch.randn(1300, 10) / 20
+    targets = 150 + 1000 * inputs[:, :1] + 40 * torch.randn(1300, 1)
+    assert error_of_regression(inputs, targets, 300, KFACOptimizer, steps=500) < 0.55
+
+
 def test_a_trained_head_is_slowed_further_as_its_margin_grows():
     data, one = Data(*torch.tensor([1.0, 10.0, 4.5])), torch.tensor(1.0)
 

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 CLOSE_FIT, IMBALANCE = 0.6, 0.1
 # A logit this far below its vector's highest is as good as masked.
 LOGIT_RANGE = 30.0
-# A sum that an invariance of the loss cancels is below this share of its usual size, in 16 bits too.
+# A sum that must cancel is below this share of its terms' 2-norm, even in 16 bits.
 CANCELLED = 0.01
 # A likelihood has less than this share of its gradient in vectors that lower their target.
 REVERSED_SHARE = 0.1
@@ -43,23 +43,13 @@ def _ignores_lengths(values: Tensor, grad: Tensor) -> Tensor:
     return (along < CANCELLED**2 * _total(terms.square())) & (grad.shape[-2] > 1)
 
 
-def offset_slope(grad: Tensor, sample: Tensor) -> Tensor:
-    """Σ g, which is zero under a loss that only compares outputs. `sample` is a part of `grad`.
-
-    An absolute error's gradients are all of one size, and often cancel by chance. They give NaN.
-    """
-    least, most = sample.abs().aminmax()
-    return grad.sum(dtype=torch.promote_types(grad.dtype, torch.float32)).where(
-        least < most, torch.nan
-    )
-
-
 def likeness_to_logits(values: Tensor, grad: Tensor) -> Tensor:
     """From 0 to 1. Under a cross-entropy, a wrong class's gradient is its probability.
 
     So the gradient's logarithm rises with the logit, at a slope of a half or more. A regression's
     error may rise with its output too, but loosely, and does not sum to zero as a softmax's does.
-    A softmax ignores the mean of a vector, and a sigmoid for each label does not.
+    A softmax ignores the mean of a vector, and a sigmoid for each label does not. A loss of
+    cosines counts as one of logits, as a contrastive loss is.
     """
     of_softmax, is_softmax = _fit_of_logs(values - values.mean(-1, keepdim=True), grad)
     is_softmax |= _is_balanced(grad)

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 
 from kfac_train.curvature.capture.direct_gradients import DirectGradients, norms
-from kfac_train.curvature.capture.logits import offset_slope
 from kfac_train.curvature.capture.readings import DirectPart, Reading, Summary, summary_of, sums_of
 from kfac_train.curvature.capture.taps import (
     Listener,
@@ -213,15 +212,15 @@ class OutputTaps:
         backward_pass: int,
     ) -> None:
         norm, magnitude = norms(grad, (2, 1))
-        readings, of_sample = [], _sample_like(sample, grad)
-        total = offset_slope(grad, of_sample)
-        sums = sums_of(norm.square(), magnitude, summary_of(sample, of_sample), total)
+        readings, summary = [], summary_of(sample, _sample_like(sample, grad))
+        sums = sums_of(norm.square(), magnitude, summary, grad.sum(dtype=norm.dtype))
         is_open: Any = True
         for head in heads if whole is not None else ():
             if logits := logits_of(head, whole, grad):  # type: ignore[arg-type]
                 fits = logits.fits & is_open
                 summary = Summary(logits.variance, 1.0, logits.margin)
-                own = sums_of(logits.energy, logits.magnitude, summary, torch.zeros_like(total))
+                total = torch.zeros_like(logits.energy)  # As under any softmax.
+                own = sums_of(logits.energy, logits.magnitude, summary, total)
                 readings.append((id(head), False, own.where(fits, 0)))
                 sums, is_open = sums.where(~fits, 0), ~fits & is_open
         is_whole = torch.autograd._is_checkpoint_valid()

@@ -58,7 +58,6 @@ def sums_of(
     variance, of_logits = energy * summary.variance, energy * summary.variance * summary.likeness
     judged = magnitude * summary.margin.isfinite()
     lead = judged * summary.margin.nan_to_num(0, 0, 0)
-    total = total.where(total.isfinite(), magnitude)
     sums = [energy, variance, magnitude, of_logits, judged, lead, total, energy * share]
     return torch.stack(sums, -1)
 
