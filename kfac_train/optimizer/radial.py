@@ -8,7 +8,7 @@ the matrix's *growth*, and the matrix's other steps grow with it.
 
 from torch import Tensor
 
-from kfac_train.optimizer.overfitting import Data, scarcity
+from kfac_train.optimizer.overfitting import MAX_DATA_SHARE, Data, scarcity
 from kfac_train.optimizer.scales import PERSISTENT, Scales
 
 # Each matrix's state keeps the norm of its recent slopes, and its growth in e-folds.
@@ -29,9 +29,11 @@ def rates_of(scales: Scales, data: Data, shortness: float) -> Tensor:
     """For each matrix of a new model, at the schedule's peak. docs/method.md gives the reasons."""
     error = scales.error_left() * (scales.first_error > 0)
     # Wider logits always pay on examples that come again, and under a reward.
-    # A model whose gradients agree has yet to learn the examples, however often they come.
-    trust = (1 - scarcity(data.repeats)).square().maximum(scales.shortfall() / PERSISTENT)
-    trust = trust.clamp_max(1) * scales.follows_targets()
+    trust = (1 - scarcity(data.repeats)).square()
+    # Where batches of different examples agree, the model has yet to learn what they share.
+    are_different = 1 - scales.data_share / MAX_DATA_SHARE
+    trust = trust.maximum((scales.shortfall() / PERSISTENT).clamp_max(1) * are_different)
+    trust = trust * scales.follows_targets()
     has_effect = (scales.radial_share / MIN_RADIAL_SHARE).clamp_max(1)
     room = (MAX_GROWTH / scales.growth.exp()).clamp_max(1)
     return RADIAL_RATE * min(shortness, 2) * error * trust * has_effect * room

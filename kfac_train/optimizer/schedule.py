@@ -50,17 +50,20 @@ def last_refresh(step: int, update_freq: int | None) -> int:
     """The latest step up to this one at which a refresh is due.
 
     Curvature changes fastest at the start, so some steps of the first period count too. By default,
-    later ones fall at irregular places in the first half of their periods. Even spacing could miss
+    later ones fall at irregular places in the second half of their periods. Even spacing could miss
     every repeat of data that is not shuffled, or meet the same batch every time.
     """
-    period = update_freq or PERIODS[bisect.bisect(PERIODS, (step, math.inf)) - 1][1]
+    since, period = PERIODS[bisect.bisect(PERIODS, (step, math.inf)) - 1]
+    period = update_freq or period
     if 0 < step < period:
         return EARLY_REFRESHES[bisect.bisect(EARLY_REFRESHES, step) - 1]
     start = step - step % period
-    if update_freq or start <= period:
+    if update_freq or not start:
         return start
-    due = start + start**3 % SCATTERING_PRIME % (period // 2)
-    return due if due <= step else last_refresh(start - 1, None)
+    due = start + period - 1 - start**3 % SCATTERING_PRIME % (period // 2)
+    if due <= step:
+        return due
+    return start if start == period else last_refresh(max(start, since) - 1, None)
 
 
 def is_refresh_due(step: int, update_freq: int | None) -> bool:

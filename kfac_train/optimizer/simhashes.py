@@ -44,7 +44,7 @@ def _packed_signs(features: Tensor) -> Tensor:
         features = F.pad(features, (0, -length % FOLDED)).view(len(features), -1, FOLDED).sum(1)
     bits = features @ _random_matrix(features.shape[1], BITS, features.device) > 0
     places = torch.arange(WORD_BITS, device=features.device)
-    return (bits.view(-1, WORDS, WORD_BITS) << places).sum(2)
+    return (bits.view(-1, WORDS, WORD_BITS).long() << places).sum(2)
 
 
 def signs_of(words: Tensor) -> Tensor:

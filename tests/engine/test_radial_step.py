@@ -37,7 +37,7 @@ def test_a_step_scales_each_matrix_by_its_slope_over_the_recent_ones(monkeypatch
         torch.manual_seed(0)
         monkeypatch.setattr(radial, "rates_of", lambda scales, *_: 0 * scales.growth)
         model, norm = mlp().double(), 0.0
-        optimizer, weight = KFACOptimizer(model, total_steps=200), model[0].weight
+        optimizer, weight = KFACOptimizer(model, total_steps=200, update_freq=20), model[0].weight
         for step in range(42):
             if step == 40:  # This refresh gives the next step its rate.
                 monkeypatch.setattr(radial, "rates_of", lambda own, *_: 0 * own.growth + rate)
