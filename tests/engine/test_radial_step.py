@@ -92,6 +92,19 @@ def test_logits_widen_only_where_that_is_known_to_pay_on_new_data(kind):
     assert growth > 0.6 if kind == "fresh" else growth < 0.3
 
 
+@pytest.mark.parametrize("batch", [16, 200])
+def test_on_repeated_data_a_model_grows_while_batches_of_different_examples_agree(batch):
+    inputs = torch.randn(200, 4) / 20
+    targets = 150 + 1000 * inputs[:, :1] + 40 * torch.randn(200, 1)
+
+    def loss(model):
+        rows = torch.randperm(200)[:batch]
+        return F.mse_loss(model(inputs[rows]), targets[rows])
+
+    growth = max(trained(mlp(), loss, 300))
+    assert growth > 0.6 if batch == 16 else growth < 0.3
+
+
 @pytest.mark.parametrize("update_freq", [None, 10**6])
 def test_growth_is_not_exponential_under_a_loss_without_a_minimum(update_freq):
     model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1))

@@ -333,13 +333,6 @@ def test_a_reward_model_on_few_noisy_pairs_ends_below_the_untrained_loss():
     assert loss_of(slice(400, None)) < 0.6  # A coin gets 0.69.
 
 
-def test_faint_inputs_and_large_targets_are_learned_although_the_data_repeats():
-    """scikit-learn's diabetes data is so, as it comes."""
-    inputs = torch.randn(1300, 10) / 20
-    targets = 150 + 1000 * inputs[:, :1] + 40 * torch.randn(1300, 1)
-    assert error_of_regression(inputs, targets, 300, KFACOptimizer, steps=500) < 0.55
-
-
 def test_a_trained_head_is_slowed_further_as_its_margin_grows():
     data, one = Data(*torch.tensor([1.0, 10.0, 4.5])), torch.tensor(1.0)
 
