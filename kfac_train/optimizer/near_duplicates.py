@@ -21,14 +21,14 @@ PROBE_COLUMNS = 1 + VIEWS * WORDS
 RESERVOIR_COLUMNS = PROBE_COLUMNS + 3
 # The distances of these two neighbours show how fast the number of neighbours grows with distance.
 NEAR, FAR = 8, 32
-# A near-duplicate is so close that this growth predicts NEAR × (NEAR / FAR)^RARITY neighbours there.
+# That growth predicts at most NEAR × (NEAR / FAR)^RARITY strangers as close as a near-duplicate.
 RARITY = 4
 # It is also within this share of the NEAR-th neighbour's distance.
 MAX_DISTANCE = 0.6
 # Bits that are added to each distance. In few dimensions, chance makes some distances near zero.
 ADDED_BITS = 2
-# Copies of one example seldom meet in a batch. Where this share of the examples has a near-duplicate
-# in its own batch, they more likely are different examples that lie in tight clusters.
+# Copies of one example seldom meet in a batch. Where this share of the examples has a
+# near-duplicate in its own batch, they more likely are different examples in tight clusters.
 CLUSTERED_SHARE = 0.12
 # On fresh data, this many probes and this share of all may seem to have a near-duplicate.
 CHANCE_HITS, CHANCE_SHARE = 2, 0.01

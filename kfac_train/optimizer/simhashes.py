@@ -24,7 +24,7 @@ MAX_VALUES = 1 << 15
 MAX_SPIKE = 3.0
 # An image is shrunk to at most this side.
 THUMBNAIL_SIDE = 12
-# Colours count as alike within about a third of a deviation in brightness, and a ninth in hue.
+# Colours of standardised pixels are alike within about a third in brightness, and a ninth in hue.
 SHARPNESS, WAVES = 3.0, 32
 # A text's features are the counts of its n-grams of this length.
 GRAM = 4
@@ -56,7 +56,7 @@ def signs_of(words: Tensor) -> Tensor:
 
 
 def _of_images(images: Tensor) -> list[Tensor]:
-    """A symmetric thumbnail survives flips, noise, mixing and recolouring. Colours survive crops."""
+    """A symmetric thumbnail survives flips, noise and recolouring, and colours survive crops."""
     sides = [min(side, THUMBNAIL_SIDE) for side in images.shape[2:]]
     # Adaptive pooling would do both at once, but MPS lacks it for most sizes.
     small = F.avg_pool2d(images.float(), [n // own for n, own in zip(images.shape[2:], sides)])
