@@ -28,9 +28,11 @@ from torch.testing import assert_close
 
 from kfac_train import KFACOptimizer
 from kfac_train.optimizer import sizes
+from kfac_train.optimizer.near_duplicates import PROBES, RESERVOIR_ROWS
 from kfac_train.optimizer.radial import GROWTH
 from kfac_train.optimizer.repeats import SKETCH
 from kfac_train.optimizer.scales import SCALES, Scales
+from kfac_train.optimizer.simhashes import BITS, VIEWS
 
 STEPS, SAVED_AT = 30, 24
 # The rung, and the rate.
@@ -150,7 +152,10 @@ def check_costs(own_group, name="fsdp sequence"):
     shallow, deep = (costs(layout, depth) for depth in (1, 2))
     assert [own.collectives for own in shallow] == [own.collectives for own in deep]
     alone = costs(Layout(experts=layout.experts), 2, process_group=own_group)
-    shares = [own.flops.total() / whole.flops.total() for own, whole in zip(deep, alone)]
+    # In a refresh every rank compares the examples' SimHashes, whatever the model's size.
+    fixed = 2 * VIEWS * BITS * PROBES * (RESERVOIR_ROWS + PROBES), 0
+    triples = zip(deep, alone, fixed)
+    shares = [(own.flops.total() - n) / (whole.flops.total() - n) for own, whole, n in triples]
     dist.all_reduce(most := torch.tensor(shares), dist.ReduceOp.MAX)
     passed(f"{name}: {deep[1].collectives} collectives, and {most} of the arithmetic")
     assert (most < 1.6 / dist.get_world_size()).all()
