@@ -60,13 +60,19 @@ def gathered(sums: Tensor) -> Examples:
     return Examples(numbers.sum(), repeats.merged(sketches).abs(), probes)
 
 
-def share_of_step(examples: Examples, state: Tensors, is_sound: Tensor) -> Tensor:
-    """The share of the data set that these examples are. A sound step's go into the state."""
+def share_of_step(
+    examples: Examples, state: Tensors, is_sound: Tensor, are_logits: Tensor
+) -> Tensor:
+    """The share of the data set that these examples are. A sound step's go into the state.
+
+    Near-duplicates count only for logits. They may be neighbours on a densely sampled surface, and
+    a regression loses far more by leaving out that detail than by fitting noise.
+    """
     device = examples.sketch.device
     sketch = repeats.merged(state[SKETCH].to(device), examples.sketch)
     reservoir = state[RESERVOIR].to(device).view(near_duplicates.RESERVOIR_ROWS, -1)
     reservoir = near_duplicates.updated(reservoir, examples.probes)
     for kept, new in ((state[SKETCH], sketch), (state[RESERVOIR], reservoir.flatten())):
         kept.copy_(new.to(kept.device).where(is_sound.to(kept.device) > 0, kept))
-    share = repeats.share_of_data(sketch) + near_duplicates.share_of_data(reservoir)
-    return examples.number * share
+    of_copies = near_duplicates.share_of_data(reservoir) * are_logits.to(device)
+    return examples.number * (repeats.share_of_data(sketch) + of_copies)

@@ -28,7 +28,7 @@ def estimated_size(batches):
         near_duplicates.RESERVOIR: torch.zeros(rows * columns),
     }
     for batch in batches:
-        share = examples.share_of_step(gathered([batch]), state, torch.ones(()))
+        share = examples.share_of_step(gathered([batch]), state, *torch.ones(2))
     return (len(batch) / share).item()
 
 
@@ -152,6 +152,19 @@ def test_many_epochs_over_a_small_table_end_below_the_untrained_loss(how):
     take_steps(model, optimizer, zip(noisy.split(30), labels[order].split(30)))
     assert "The data repeats" in str(optimizer.report())
     assert F.cross_entropy(model(inputs[count:]), labels[count:]) < 1.05  # Chance is 1.1.
+
+
+def test_a_regression_on_a_densely_sampled_surface_is_not_held_back():
+    waves, model = 25 * torch.randn(2, 16), nn.Sequential(nn.Linear(32, 16), nn.Linear(16, 1))
+    optimizer = KFACOptimizer(model, total_steps=1000, update_freq=1)
+    for angles in torch.rand(15, 64, 2) @ waves:
+        optimizer.zero_grad()
+        F.mse_loss(
+            model(torch.cat([angles.sin(), angles.cos()], 1)), angles[:, :1].sin()
+        ).backward()
+        optimizer.step()
+    assert near_duplicates.share_of_data(optimizer.state[model[0].weight]["first_examples"]) > 0
+    assert "The data repeats" not in str(optimizer.report())
 
 
 def test_a_run_on_augmented_data_resumes_exactly():
