@@ -1,6 +1,7 @@
 """Changes to a task that hide what it is: augmented inputs, and losses that compare outputs."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from benchmarks.drawn.dice import Dice
 from benchmarks.drawn.tasks import Criterion, Task, cross_entropy
 
 Augment = Callable[[Tensor, float], Tensor]
+Twist = TypeVar("Twist", Criterion, Augment)
 # A contrastive loss compares the examples in groups of this many, whatever the batch.
 GROUP, TEMPERATURE = 16, 0.2
 
@@ -77,14 +79,16 @@ def _augmentations_for(task: Task) -> list[Augment]:
     return [noise, masking, colours, resized_crops] if task.inputs.ndim == 4 else [noise, masking]
 
 
+def _sometimes(dice: Dice, name: str, options: list[Twist]) -> Twist | None:
+    """One of the options for about a quarter of the tasks that have any."""
+    by_name = {option.__name__: option for option in options}
+    return by_name.get(dice.pick(name, *by_name, *[""] * max(1, 3 * len(options))))
+
+
 def twisted(task: Task, dice: Dice) -> Task:
-    """Each kind of twist is given to about a quarter of the tasks that can take it."""
-    losses = {loss.__name__: loss for loss in _losses_for(task)}
-    if name := dice.pick("other loss", *losses, *[""] * max(1, 3 * len(losses))):
-        task = task._replace(criterion=losses[name])
-    augmentations = {augment.__name__: augment for augment in _augmentations_for(task)}
-    if name := dice.pick("augmentation", *augmentations, *[""] * max(1, 3 * len(augmentations))):
-        augment, first = augmentations[name], task.augment or torch.clone
-        strength = dice.between("strength", 0.05, 0.4)
+    if criterion := _sometimes(dice, "other loss", _losses_for(task)):
+        task = task._replace(criterion=criterion)
+    if augment := _sometimes(dice, "augmentation", _augmentations_for(task)):
+        first, strength = task.augment or torch.clone, dice.between("strength", 0.05, 0.4)
         task = task._replace(augment=lambda inputs: augment(first(inputs), strength))
     return task

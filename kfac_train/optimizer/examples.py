@@ -27,9 +27,8 @@ class Examples(NamedTuple):
 
 def hashes_and_probes(inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """From the tensors that a model was given. Only the largest is compared for likeness."""
-    largest, hashes = max(inputs, key=Tensor.numel).detach(), hashes_of(inputs)
     # Its own hash marks an exact copy of it, such as one image with a second question.
-    keys = hashes_of([largest]) if len(inputs) > 1 else hashes
+    hashes, largest, keys = hashes_of(inputs)
     chosen = near_duplicates.lowest(keys)
     return hashes, torch.cat([keys[chosen, None], simhashes_of(largest[chosen])], 1)
 

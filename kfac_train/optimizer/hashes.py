@@ -1,6 +1,7 @@
 """A hash for each example in a batch, which tells when the example comes again."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -102,18 +103,31 @@ def _is_shared(own: Tensor, batch: Tensor) -> bool:
     return len(own) == 1 or (is_of_sequence and (is_mask or not batch.is_floating_point()))
 
 
-def hashes_of(inputs: Sequence[Tensor]) -> Tensor:
-    """A number above 0 and up to 1 for each example, from the tensors that a model was given.
+class Hashes(NamedTuple):
+    """Each hash is above 0 and up to 1, and there is one for each example."""
+
+    of_all: Tensor
+    largest_input: Tensor
+    of_largest: Tensor
+
+
+def _as_share(hashes: Tensor) -> Tensor:
+    return ((hashes & (2**62 - 1)) + 1).float() * 2.0**-62
+
+
+def hashes_of(inputs: Sequence[Tensor]) -> Hashes:
+    """From the tensors that a model was given.
 
     Examples lie along the first axis of the largest. All tensors of that length count, since labels
     or a mask alone would repeat on any data. The largest may be a constant, such as an adjacency
     matrix, so a tensor of another length counts as a whole, unless all examples share it.
     """
     largest = max(inputs, key=Tensor.numel)
-    total = torch.zeros(len(largest), dtype=torch.long, device=largest.device)
+    of_largest = _of_tensor(largest.detach())
+    total = torch.zeros_like(of_largest)
     for own in inputs:
         if own.device == largest.device and len(own) == len(largest):
-            total = total * 3 + _of_tensor(own.detach())
+            total = total * 3 + (of_largest if own is largest else _of_tensor(own.detach()))
         elif own.device == largest.device and not _is_shared(own, largest):
             total = total * 3 + _of_values(own.detach()).sum()
-    return ((total & (2**62 - 1)) + 1).float() * 2.0**-62
+    return Hashes(_as_share(total), largest.detach(), _as_share(of_largest))

@@ -8,8 +8,12 @@ from torch import nn
 from torch.nn import functional as F
 
 from kfac_train import KFACOptimizer
-from kfac_train.optimizer.hashes import hashes_of
+from kfac_train.optimizer import hashes as hashing
 from kfac_train.optimizer.repeats import SKETCH_SIZE, merged, share_of_data
+
+
+def hashes_of(inputs):
+    return hashing.hashes_of(inputs).of_all
 
 
 def sketch_of(*batches):
