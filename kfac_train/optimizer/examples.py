@@ -1,6 +1,6 @@
 """What a refresh learns of a batch's examples, and how ranks gather it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -60,12 +60,14 @@ def gathered(sums: Tensor) -> Examples:
 
 
 def share_of_step(
-    examples: Examples, state: Tensors, is_sound: Tensor, are_logits: Tensor
+    examples: Examples, state: Tensors, is_sound: Tensor, are_logits: Tensor, earlier: Tensor
 ) -> Tensor:
     """The share of the data set that these examples are. A sound step's go into the state.
 
     Near-duplicates count only for logits. They may be neighbours on a densely sampled surface, and
     a regression loses far more by leaving out that detail than by fitting noise.
+
+    The `earlier` share holds until enough new examples refute it, so it outlasts `forget`.
     """
     device = examples.sketch.device
     sketch = repeats.merged(state[SKETCH].to(device), examples.sketch)
@@ -74,4 +76,12 @@ def share_of_step(
     for kept, new in ((state[SKETCH], sketch), (state[RESERVOIR], reservoir.flatten())):
         kept.copy_(new.to(kept.device).where(is_sound.to(kept.device) > 0, kept))
     of_copies = near_duplicates.share_of_data(reservoir) * are_logits.to(device)
-    return examples.number * (repeats.share_of_data(sketch) + of_copies)
+    share = examples.number * (repeats.share_of_data(sketch) + of_copies)
+    return share.maximum(earlier.to(share).fmin(examples.number * repeats.highest_share(sketch)))
+
+
+def forget(states: Iterable[Tensors]) -> None:
+    """Erase the hashes, with which anyone could test whether an example was trained on."""
+    for state in states:
+        for key in state.keys() & {SKETCH, RESERVOIR}:
+            state[key].zero_()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from kfac_train.curvature.factors import MAX_FACTOR_DIM, MAX_ROWS
-from kfac_train.optimizer import arguments, checkpoint, migration, modules, schedule, state
+from kfac_train.optimizer import arguments, checkpoint, examples, migration, modules, schedule, state
 from kfac_train.optimizer.attachment import OptimizerSettings, WatchedList
 from kfac_train.optimizer.binding import Binding, identity_of, steps_taken
 from kfac_train.optimizer.guard import SkipAlarm
@@ -151,6 +151,8 @@ class KFACOptimizer(torch.optim.Optimizer):
             skips = binding.step(groups, states, number, scaler, backward_scale)
             for parameter in layout.group_of:
                 states[parameter]["steps_taken"] = number + 1
+            if number + 1 == self._settings.total_steps:
+                examples.forget(states[parameter] for parameter in layout.group_of)
             binding.arm_hooks(states, number + 1)
             self._alarm.check(skips, binding.attachment.names)
         return loss

@@ -249,9 +249,9 @@ class Refresh:
         if plan.shards:  # A rank whose experts were all idle may have no gradient for them.
             is_absent = plan.shards.gathered(is_absent.float()).all(0).to(measured.device)
         old, batch = self._evidence.old_scales, self._batch
-        are_logits = scales.Scales.of_model(old).are_logits()
+        known, state = scales.Scales.of_model(old), flats[plan.first_round]
         share = examples.share_of_step(
-            batch.examples, flats[plan.first_round], is_sound, are_logits
+            batch.examples, state, is_sound, known.are_logits(), known.data_share
         )
         columns = scales.Measured(*measured.unbind(1))
         scale = 1.0 if loss_scale is None else loss_scale.to(old).view(())

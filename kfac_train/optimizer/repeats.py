@@ -10,6 +10,8 @@ from torch import Tensor
 
 # The first parameter's state keeps the sketch.
 SKETCH, SKETCH_SIZE = "examples_seen", 512
+# Fewer examples than this that have come again prove nothing.
+MIN_REPEATS = 3
 
 
 def merged(*parts: Tensor) -> Tensor:
@@ -23,10 +25,15 @@ def merged(*parts: Tensor) -> Tensor:
     return kept.where(~is_repeated[order], -kept).where(kept < 2, 0)
 
 
-def share_of_data(sketch: Tensor) -> Tensor:
-    """One example's share of the data set, or 0 while too few have come again to tell."""
-    kept, again = (sketch != 0).sum(), (sketch < 0).sum()
+def highest_share(sketch: Tensor) -> Tensor:
+    """One example's share of the data set, as if enough had come again to tell."""
+    kept, again = (sketch != 0).sum(), (sketch < 0).sum().clamp_min(MIN_REPEATS)
     seen = (kept / sketch[-1].abs()).where(sketch[-1] != 0, kept)
     # Chao's estimate (1984) of the examples not yet seen. A few very common ones cannot sway it.
     unseen = (kept - again) ** 2 / (2 * again * kept).clamp_min(1)
-    return (1 / (seen * (1 + unseen))).where(again > 2, 0)
+    return 1 / (seen * (1 + unseen))
+
+
+def share_of_data(sketch: Tensor) -> Tensor:
+    """One example's share of the data set, or 0 while too few have come again to tell."""
+    return highest_share(sketch).where((sketch < 0).sum() >= MIN_REPEATS, 0)

@@ -27,8 +27,9 @@ def estimated_size(batches):
         repeats.SKETCH: torch.zeros(repeats.SKETCH_SIZE),
         near_duplicates.RESERVOIR: torch.zeros(rows * columns),
     }
+    share = torch.zeros(())
     for batch in batches:
-        share = examples.share_of_step(gathered([batch]), state, *torch.ones(2))
+        share = examples.share_of_step(gathered([batch]), state, *torch.ones(2), share)
     return (len(batch) / share).item()
 
 
@@ -180,6 +181,28 @@ def test_a_run_on_augmented_data_resumes_exactly():
     take_steps(resumed, of_resumed, batches[6:])
     assert "The data repeats" in str(of_resumed.report())
     assert all(map(torch.equal, model.parameters(), resumed.parameters()))
+
+
+@pytest.mark.parametrize("goes_on_with", ["the same data", "fresh data"])
+def test_a_finished_run_keeps_no_hashes_but_remembers_that_its_data_repeats(goes_on_with):
+    (inputs, labels), model = noisy_table(), classifier()
+    batches = [(inputs[own], labels[own]) for own in torch.randint(600, (20, 30))]
+    optimizer = KFACOptimizer(model, total_steps=20, update_freq=1)
+    take_steps(model, optimizer, batches[:-1])
+    state = optimizer.state[model[0].weight]
+    assert state[repeats.SKETCH].any() and state[near_duplicates.RESERVOIR].any()
+    take_steps(model, optimizer, batches[-1:])
+    saved = copy.deepcopy(optimizer.state_dict())
+    state = saved["state"][0]
+    assert not state[repeats.SKETCH].any() and not state[near_duplicates.RESERVOIR].any()
+
+    optimizer = KFACOptimizer(model, total_steps=100, update_freq=1)
+    optimizer.load_state_dict(saved)
+    take_steps(model, optimizer, batches[:1])
+    assert "The data repeats" in str(optimizer.report())
+    fresh = zip(torch.randn(19, 30, 16), torch.randint(3, (19, 30)))
+    take_steps(model, optimizer, fresh if goes_on_with == "fresh data" else batches[1:])
+    assert ("The data repeats" in str(optimizer.report())) == (goes_on_with == "the same data")
 
 
 def test_refreshes_soon_meet_a_batch_again_whatever_the_length_of_a_fixed_order():
