@@ -16,11 +16,10 @@ from torch import Tensor
 from kfac_train.curvature.shards import is_sharded, local, own_region, shape_of
 from kfac_train.optimizer import migration
 from kfac_train.optimizer.attachment import Attachment
+from kfac_train.optimizer.examples import HASHES
 from kfac_train.optimizer.guard import NORMS
 from kfac_train.optimizer.matrices import FACTORS, PIECE_ENTRIES
-from kfac_train.optimizer.near_duplicates import RESERVOIR
 from kfac_train.optimizer.plan import Plan, Round
-from kfac_train.optimizer.repeats import SKETCH
 from kfac_train.optimizer.scales import SCALES
 from kfac_train.optimizer.state import (
     OVERSHOOT,
@@ -165,9 +164,7 @@ class Buffers:
                 is_known = parameter not in self._attachment.bare or self._fits(state, key, entries)
                 if not (is_on_rung and is_known and key in entries):
                     del state[key]
-            elif (
-                key in (OVERSHOOT, ROUNDING_ERROR, NORMS, SKETCH, RESERVOIR) and key not in entries
-            ):
+            elif key in (OVERSHOOT, ROUNDING_ERROR, NORMS, *HASHES) and key not in entries:
                 del state[key]
         if matrix and not is_on_rung:
             state |= matrix.rung._asdict() | {"is_planned": False}

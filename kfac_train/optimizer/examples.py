@@ -6,15 +6,25 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kfac_train.optimizer import near_duplicates, repeats
+from kfac_train.optimizer import hybrids, near_duplicates, repeats
 from kfac_train.optimizer.hashes import hashes_of
+from kfac_train.optimizer.hybrids import HYBRIDS
 from kfac_train.optimizer.near_duplicates import PROBE_COLUMNS, PROBES, RESERVOIR
 from kfac_train.optimizer.repeats import SKETCH, SKETCH_SIZE
 from kfac_train.optimizer.simhashes import simhashes_of
 from kfac_train.optimizer.tensors import Tensors
 
 # The parts of a rank's row in a sum over ranks.
-PARTS = 1, SKETCH_SIZE, PROBES * PROBE_COLUMNS
+PARTS = 1, SKETCH_SIZE, SKETCH_SIZE, PROBES * PROBE_COLUMNS
+# The entries of the first parameter's state that hold hashes, and their shapes.
+HASHES = {
+    SKETCH: (SKETCH_SIZE,),
+    HYBRIDS: (SKETCH_SIZE,),
+    RESERVOIR: (near_duplicates.RESERVOIR_ROWS, near_duplicates.RESERVOIR_COLUMNS),
+}
+# A set of up to this many examples is meant to be learned by heart, as a truth table is, or a batch
+# that tests the training loop. Repeats count fully from twice as many.
+TINY_SET = 32
 
 
 class Examples(NamedTuple):
@@ -22,26 +32,29 @@ class Examples(NamedTuple):
 
     number: Tensor
     sketch: Tensor
+    hybrids: Tensor
     probes: Tensor
 
 
-def hashes_and_probes(inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+def hashes_and_probes(inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
     """From the tensors that a model was given. Only the largest is compared for likeness."""
     # Its own hash marks an exact copy of it, such as one image with a second question.
     hashes, largest, keys = hashes_of(inputs)
     chosen = near_duplicates.lowest(keys)
-    return hashes, torch.cat([keys[chosen, None], simhashes_of(largest[chosen])], 1)
+    probes = torch.cat([keys[chosen, None], simhashes_of(largest[chosen])], 1)
+    return hashes, hybrids.hashes_of_hybrids(inputs, hashes), probes
 
 
 def for_sum(batches: Sequence[Sequence[Tensor]], rank: int, ranks: int, like: Tensor) -> Tensor:
     """This rank's examples in its own place, so that a sum over ranks gathers all."""
     rows = like.new_zeros(ranks, sum(PARTS))
     if batches:
-        hashes, probes = ([own.to(like) for own in parts] for parts in zip(*batches))
-        number, sketch, chosen = rows[rank].split(PARTS)
-        number.fill_(sum(map(len, hashes)))
-        sketch.copy_(repeats.merged(*hashes))
-        chosen.copy_(near_duplicates.merged(*probes).flatten())
+        hashes, of_hybrids, probes = ([own.to(like) for own in parts] for parts in zip(*batches))
+        row = Examples(*rows[rank].split(PARTS))
+        row.number.fill_(sum(map(len, hashes)))
+        row.sketch.copy_(repeats.merged(*hashes))
+        row.hybrids.copy_(repeats.merged(*of_hybrids))
+        row.probes.copy_(near_duplicates.merged(*probes).flatten())
     return rows.flatten()
 
 
@@ -51,37 +64,51 @@ def gathered(sums: Tensor) -> Examples:
     Ranks that were given the same batch, as under tensor parallelism, count once. Nor has an
     example come again if it is twice in one step, as two views of it may be.
     """
-    numbers, sketches, probes = sums.view(-1, sum(PARTS)).float().split(PARTS, 1)
+    numbers, sketches, of_hybrids, probes = sums.view(-1, sum(PARTS)).float().split(PARTS, 1)
     probes = probes.reshape(-1, PROBE_COLUMNS)
     if len(sketches) > 1:
         keys, probes = sketches.sum(1), near_duplicates.merged(probes)
         numbers = numbers.masked_fill((keys[:, None] == keys).tril(-1).any(1, keepdim=True), 0)
-    return Examples(numbers.sum(), repeats.merged(sketches).abs(), probes)
+    sketch, of_hybrids = (repeats.merged(own).abs() for own in (sketches, of_hybrids))
+    return Examples(numbers.sum(), sketch, of_hybrids, probes)
+
+
+def _remembered(examples: Examples, state: Tensors, is_sound: Tensor) -> list[Tensor]:
+    """The entries of `HASHES` with these examples. A sound step's go into the state."""
+    device = examples.sketch.device
+    sketch, of_hybrids, reservoir = (state[key].to(device).view(own) for key, own in HASHES.items())
+    entries = [
+        repeats.merged(sketch, examples.sketch),
+        repeats.merged(of_hybrids, examples.hybrids),
+        near_duplicates.updated(reservoir, examples.probes),
+    ]
+    for key, new in zip(HASHES, entries):
+        kept = state[key]
+        kept.copy_(new.flatten().to(kept.device).where(is_sound.to(kept.device) > 0, kept))
+    return entries
 
 
 def share_of_step(
     examples: Examples, state: Tensors, is_sound: Tensor, are_logits: Tensor, earlier: Tensor
 ) -> Tensor:
-    """The share of the data set that these examples are. A sound step's go into the state.
+    """The share of the data set that these examples are, or 0 where its repeats do no harm.
 
     Near-duplicates count only for logits. They may be neighbours on a densely sampled surface, and
     a regression loses far more by leaving out that detail than by fitting noise.
 
     The `earlier` share holds until enough new examples refute it, so it outlasts `forget`.
     """
-    device = examples.sketch.device
-    sketch = repeats.merged(state[SKETCH].to(device), examples.sketch)
-    reservoir = state[RESERVOIR].to(device).view(near_duplicates.RESERVOIR_ROWS, -1)
-    reservoir = near_duplicates.updated(reservoir, examples.probes)
-    for kept, new in ((state[SKETCH], sketch), (state[RESERVOIR], reservoir.flatten())):
-        kept.copy_(new.to(kept.device).where(is_sound.to(kept.device) > 0, kept))
-    of_copies = near_duplicates.share_of_data(reservoir) * are_logits.to(device)
-    share = examples.number * (repeats.share_of_data(sketch) + of_copies)
-    return share.maximum(earlier.to(share).fmin(examples.number * repeats.highest_share(sketch)))
+    sketch, of_hybrids, reservoir = _remembered(examples, state, is_sound)
+    exact = repeats.share_of_data(sketch)
+    of_one = exact + near_duplicates.share_of_data(reservoir) * are_logits.to(exact.device)
+    held = earlier.to(exact.device).fmin(examples.number * repeats.highest_share(sketch))
+    is_large = (1 / (of_one * TINY_SET) - 1).clamp(0, 1)
+    is_scarce = hybrids.beyond_chance(exact, repeats.share_of_data(of_hybrids))
+    return held.maximum(examples.number * of_one) * is_large * is_scarce
 
 
 def forget(states: Iterable[Tensors]) -> None:
     """Erase the hashes, with which anyone could test whether an example was trained on."""
     for state in states:
-        for key in state.keys() & {SKETCH, RESERVOIR}:
+        for key in state.keys() & HASHES:
             state[key].zero_()

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from kfac_train.optimizer.overfitting import adapter_decay
 from kfac_train.optimizer.scales import Scales
 from kfac_train.optimizer.step_size import (
     DECAY,
@@ -14,6 +15,11 @@ from kfac_train.optimizer.step_size import (
     horizon_of,
     overconfidence_of,
     repeat_decays,
+)
+
+NO_REPEATS = (
+    "Nothing is held back for repeats. Either few examples have come again, or they cover the "
+    "possible inputs, or they are so few that they are meant to be learned by heart."
 )
 
 
@@ -77,7 +83,7 @@ def explain(
         lines.append(f"The weights oscillate, so momentum averages {horizon:.1f} times as long.")
     is_decayed = repeat_decays(scales, start, data).amax() > 2 * DECAY
     if data.epochs < 2 and not is_decayed:
-        return [*lines, "Too few examples have come again to show that the data repeats."]
+        return [*lines, NO_REPEATS]
     epochs = data.epochs.clamp_max(run_length)
     lines.append(f"The data repeats, about {epochs:.0f} times in {run_length:,} steps.")
     peak = step_size.automatic(table, run_length)
@@ -96,6 +102,8 @@ def explain(
             f"To find a flat minimum, the automatic step overshoots by {peak.overshoot:.1f} times "
             "its length, and the next step takes that back."
         )
+    if (start.is_adapter * adapter_decay(scales)).any():
+        lines.append("The adapters decay toward the pretrained model.")
     if step_size.cooling(scales, start, data).amax() > 0.1:
         lines.append("The pretrained head decays, so that its logits stay narrow.")
     return lines

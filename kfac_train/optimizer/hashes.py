@@ -23,7 +23,7 @@ def scrambled(x: Tensor) -> Tensor:
     return x ^ (x >> 31)
 
 
-def _as_integers(values: Tensor) -> Tensor:
+def as_integers(values: Tensor) -> Tensor:
     if values.is_floating_point() or values.is_complex():
         values = values.real.float().contiguous().view(torch.int32)
     return values.long()
@@ -38,7 +38,7 @@ def _of_values(inputs: Tensor) -> Tensor:
     rows = inputs.reshape(len(inputs), -1)
     if rows.is_floating_point() or rows.is_complex():
         rows = rows[:, :: (rows.shape[1] // HASHED_VALUES) | 1]
-    rows = _as_integers(rows)
+    rows = as_integers(rows)
     # Only changes count, so a text has one hash however far it is padded on the right.
     changes = rows.diff(dim=1, prepend=rows.new_full((len(rows), 1), -1))
     return scrambled((changes * random_integers(rows.shape[1], rows.device)).sum(1))
@@ -55,7 +55,7 @@ def _central_pixels(images: Tensor) -> Tensor:
         margin = max(0, images.shape[axis] - CENTRE_SIDE) // 2
         images = images.narrow(axis, margin, images.shape[axis] - 2 * margin)
     weights = random_integers(images.shape[1], images.device)[:, None, None]
-    return scrambled((_as_integers(images) * weights).sum(1))
+    return scrambled((as_integers(images) * weights).sum(1))
 
 
 def _fill_bins(pixels: Tensor) -> Tensor:

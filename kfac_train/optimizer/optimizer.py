@@ -12,7 +12,15 @@ from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from kfac_train.curvature.factors import MAX_FACTOR_DIM, MAX_ROWS
-from kfac_train.optimizer import arguments, checkpoint, examples, migration, modules, schedule, state
+from kfac_train.optimizer import (
+    arguments,
+    checkpoint,
+    examples,
+    migration,
+    modules,
+    schedule,
+    state,
+)
 from kfac_train.optimizer.attachment import OptimizerSettings, WatchedList
 from kfac_train.optimizer.binding import Binding, identity_of, steps_taken
 from kfac_train.optimizer.guard import SkipAlarm

@@ -25,8 +25,12 @@ MAX_DATA_SHARE = 0.5
 MAX_INPUT_RANK = 16.0
 # Overconfidence changes the decay by at most the square of this factor, in either direction.
 MAX_OVERCONFIDENCE = 3.0
+# An adapter loses this many e-folds in each epoch at the peak.
+ADAPTER_DECAY = 0.5
 # Where examples are scarce, matrices overshoot by this many steps times the overconfidence.
 OVERSHOOT_STEPS = 1.5
+# A trained model's step falls by this power of its passes over scarce data.
+SLOWING_POWER = 1.5
 # A trained model with no margin takes this share of the power by which repeats slow it.
 LEAST_SLOWING = 0.3
 # A regression's restraint follows the share of its error that is left, up to the first number.
@@ -86,9 +90,12 @@ def scarcity(repeats: Tensor) -> Tensor:
     return repeats / (EPOCHS_PER_REPEAT + repeats)
 
 
-def passes(data: Data) -> Tensor:
-    """The epochs where targets are scarce, and 1 where they are plentiful."""
-    return 1 + EPOCHS_PER_REPEAT * data.repeats
+def trained_slowing(data: Data) -> Tensor:
+    """A power of the epochs where targets are scarce, and 1 where they are plentiful.
+
+    The first epoch is at full speed, since no repeat has been seen yet, so the power is above 1.
+    """
+    return (1 + EPOCHS_PER_REPEAT * data.repeats) ** SLOWING_POWER
 
 
 def left_out(scales: Scales, data: Data, overconfidence: Tensor) -> LeftOut:
@@ -118,6 +125,11 @@ def cooling(scales: Scales, data: Data) -> Tensor:
     return scarcity(data.repeats) * (2 * fitted).clamp_max(1) * scales.is_likelihood()
 
 
+def adapter_decay(scales: Scales) -> Tensor:
+    """In a step. An adapter starts at zero, so decay leads back to the trained model."""
+    return ADAPTER_DECAY * scales.data_share * scales.are_logits()
+
+
 def slowing(scales: Scales, data: Data, how_trained: Tensor, of_head: Tensor) -> Tensor:
     """A regression's close fit needs short steps, and decay would wear a trained model away.
 
@@ -125,7 +137,7 @@ def slowing(scales: Scales, data: Data, how_trained: Tensor, of_head: Tensor) ->
     """
     power = (1 - scales.is_likelihood()) * data.repeats / (1 + data.repeats)
     spared = (1 - LEAST_SLOWING - 2 * scales.margin).clamp_min(0) * of_head * scales.is_likelihood()
-    return scales.error_left() ** power / passes(data) ** (how_trained * (1 - spared))
+    return scales.error_left() ** power / trained_slowing(data) ** (how_trained * (1 - spared))
 
 
 def decay_multiple(scales: Scales, data: Data, spread: Tensor, overconfidence: Tensor) -> Tensor:

@@ -8,13 +8,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from kfac_train.curvature.shards import is_sharded, local
+from kfac_train.optimizer.examples import HASHES
 from kfac_train.optimizer.guard import NORM_COUNT, NORMS, SKIP_COUNTS, SKIPS
 from kfac_train.optimizer.ladder import Rung
 from kfac_train.optimizer.layout import Layout
 from kfac_train.optimizer.matrices import MatrixWeight
-from kfac_train.optimizer.near_duplicates import RESERVOIR, RESERVOIR_COLUMNS, RESERVOIR_ROWS
 from kfac_train.optimizer.radial import GROWTH, SLOPES
-from kfac_train.optimizer.repeats import SKETCH, SKETCH_SIZE
 from kfac_train.optimizer.scales import SCALE_COUNT, SCALES
 from kfac_train.optimizer.tensors import as_sharded, working_dtype
 
@@ -61,8 +60,7 @@ def entries_of(
     if is_first:
         entries[SKIPS] = Entry(torch.Size([SKIP_COUNTS]), torch.float32)
         entries[NORMS] = Entry(torch.Size([NORM_COUNT]), dtype.to_real())
-        entries[SKETCH] = Entry(torch.Size([SKETCH_SIZE]), torch.float32)
-        entries[RESERVOIR] = Entry(torch.Size([RESERVOIR_ROWS, RESERVOIR_COLUMNS]), torch.float32)
+        entries |= {key: Entry(torch.Size(own), torch.float32) for key, own in HASHES.items()}
     return entries
 
 

@@ -18,7 +18,7 @@ from kfac_train.optimizer.overfitting import Data, LeftOut
 from kfac_train.optimizer.scales import PERSISTENT, Scales
 
 # The benchmarks key their stored runs by it. Raise it when results change by more than rounding.
-RULE_VERSION = 11
+RULE_VERSION = 12
 # No matrix's length is above this share of its reference, whatever has been measured.
 MAX_FRACTION = 0.5
 # The movement of the output and the ceiling of the fraction, in a run of the usual length.
@@ -106,6 +106,8 @@ class Start(NamedTuple):
     entry_reference: Tensor
     # Which matrices are embeddings and no more.
     is_lookup: Tensor
+    # Which began at zero inside a mostly frozen model.
+    is_adapter: Tensor
 
 
 class Fraction(NamedTuple):
@@ -195,7 +197,7 @@ def _head_lifts(scales: Scales, start: Start, data: Data) -> tuple[Tensor, Tenso
     """
     degree = start.model * scales.is_head * (1 - start.layers)
     of_plenty = _plenty(scales, start, data, 0) / _plenty(scales, start, data, scales.are_logits())
-    return overfitting.passes(data).clamp_max(MAX_CUT) ** degree, of_plenty**degree
+    return overfitting.trained_slowing(data).clamp_max(MAX_CUT) ** degree, of_plenty**degree
 
 
 def overconfidence_of(scales: Scales, start: Start) -> Tensor:
@@ -249,6 +251,7 @@ class StepSize:
         lengths = lengths / (of_repeats / most).clamp(1, MAX_GAIN)
         decays = of_repeats.maximum(fractions * self._usual_decays(scales, start, data))
         decays = decays + self.cooling(scales, start, data) / run_length
+        decays = decays + start.is_adapter * overfitting.adapter_decay(scales)
         of_vectors = start.entry_reference.fmax(start.references.median())
         vectors = VECTOR_RATE * shared.clamp_max(MAX_FRACTION) * of_vectors
         rates = radial.rates_of(scales, data, _shortness(run_length)) * (1 - start.model)
@@ -286,15 +289,16 @@ class StepSize:
         references = references.sqrt() * references.median().sqrt()
         least = ENTRY_REFERENCE * (1 - model) * scales.is_measured()
         references = references.maximum(least * is_lookup * (1 - own))
+        is_adapter = is_zero & ~is_head & self._shapes.is_mostly_frozen
         if self._shapes.is_mostly_frozen:
             # Zeros do not show the scale that an adapter's output is multiplied by.
-            movements = (references * scales.sensitivity.sqrt()).where(is_zero & ~is_head, 0)
+            movements = (references * scales.sensitivity.sqrt()).where(is_adapter, 0)
             lift = ADAPTER_MOVEMENT / torch.linalg.vector_norm(movements)
             # A new head hides how far the layers before it move, so it allows no lift.
             lift = lift.clamp_min(1 / MAX_CUT).minimum(MAX_GAIN**output)
             references = references * lift.where(movements > 0, 1)
         caution = OUTPUT_CAUTION**output
-        return Start(references, model, own * model, output, caution, least, is_lookup)
+        return Start(references, model, own * model, output, caution, least, is_lookup, is_adapter)
 
     def data_of(self, scales: Scales, run_length: float) -> Data:
         shapes = self._shapes

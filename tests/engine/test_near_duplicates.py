@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from kfac_train import KFACOptimizer
-from kfac_train.optimizer import examples, near_duplicates, repeats
+from kfac_train.optimizer import examples, near_duplicates
 from kfac_train.optimizer.schedule import is_refresh_due, last_refresh
 from kfac_train.optimizer.simhashes import BITS, signs_of, simhashes_of
 
@@ -22,11 +22,7 @@ def gathered(*ranks):
 
 
 def estimated_size(batches):
-    rows, columns = near_duplicates.RESERVOIR_ROWS, near_duplicates.RESERVOIR_COLUMNS
-    state = {
-        repeats.SKETCH: torch.zeros(repeats.SKETCH_SIZE),
-        near_duplicates.RESERVOIR: torch.zeros(rows * columns),
-    }
+    state = {key: torch.zeros(shape).flatten() for key, shape in examples.HASHES.items()}
     share = torch.zeros(())
     for batch in batches:
         share = examples.share_of_step(gathered([batch]), state, *torch.ones(2), share)
@@ -190,11 +186,11 @@ def test_a_finished_run_keeps_no_hashes_but_remembers_that_its_data_repeats(goes
     optimizer = KFACOptimizer(model, total_steps=20, update_freq=1)
     take_steps(model, optimizer, batches[:-1])
     state = optimizer.state[model[0].weight]
-    assert state[repeats.SKETCH].any() and state[near_duplicates.RESERVOIR].any()
+    assert all(state[key].any() for key in examples.HASHES)
     take_steps(model, optimizer, batches[-1:])
     saved = copy.deepcopy(optimizer.state_dict())
     state = saved["state"][0]
-    assert not state[repeats.SKETCH].any() and not state[near_duplicates.RESERVOIR].any()
+    assert not any(state[key].any() for key in examples.HASHES)
 
     optimizer = KFACOptimizer(model, total_steps=100, update_freq=1)
     optimizer.load_state_dict(saved)

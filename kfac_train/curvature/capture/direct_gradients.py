@@ -32,7 +32,7 @@ def _is_plain(gradient: Tensor) -> bool:
 
 
 def _direct_part(total: Tensor, sent: list[Tensor]) -> Tensor | None:
-    """The 2-norm and 1-norm of what `sent` lacks of `total`, and the 2-norm of `total`."""
+    """The 2-norm, 1-norm and sum of what `sent` lacks of `total`, and the 2-norm of `total`."""
     if not all(map(_is_plain, (total, *sent))):
         return None
     with torch.no_grad():
@@ -42,7 +42,8 @@ def _direct_part(total: Tensor, sent: list[Tensor]) -> Tensor | None:
         if through is not None and can_read and torch.equal(total, through):
             return None
         direct = total if through is None else total - through
-        return torch.stack([*norms(direct, (2, 1)), *norms(total, (2,))])
+        [whole] = norms(total, (2,))
+        return torch.stack([*norms(direct, (2, 1)), direct.sum(dtype=whole.dtype), whole])
 
 
 class _Marked:

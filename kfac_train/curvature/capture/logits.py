@@ -53,7 +53,9 @@ def likeness_to_logits(values: Tensor, grad: Tensor) -> Tensor:
     """
     of_softmax, is_softmax = _fit_of_logs(values - values.mean(-1, keepdim=True), grad)
     is_softmax |= _is_balanced(grad)
-    of_sigmoid, is_sigmoid = _fit_of_logs(F.logsigmoid(values), grad)
+    # Where a model gives the lead of the right item over a wrong one, no gradient is positive.
+    side = torch.where(_total(grad > 0) > 0, 1, -1)
+    of_sigmoid, is_sigmoid = _fit_of_logs(F.logsigmoid(values * side), grad * side)
     slope = of_softmax.where(is_softmax, 0).fmax(of_sigmoid.where(is_sigmoid, 0))
     likeness = (2 * slope).nan_to_num(0).clamp(0, 1).square()
     return likeness.masked_fill(_ignores_lengths(values, grad), 1)[..., 0, 0]

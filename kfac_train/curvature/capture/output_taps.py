@@ -3,7 +3,8 @@
 The output is where the loss reaches a layer, frozen or not, with no other layer in between. So a
 model may have several heads, may compute its own loss, and may end in a head that the loss does not
 use. What a layer gives both to the loss and to a later layer counts with its direct gradient alone,
-so a light second loss changes the readings little.
+so a light second loss changes the readings little. Dot products of layers' outputs count as a layer
+if the model returns them.
 """
 
 from collections.abc import Callable
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from kfac_train.curvature.capture.direct_gradients import DirectGradients, norms
+from kfac_train.curvature.capture.dot_products import ends_in_dot_products
 from kfac_train.curvature.capture.readings import DirectPart, Reading, Summary, summary_of, sums_of
 from kfac_train.curvature.capture.taps import (
     Listener,
@@ -51,11 +53,11 @@ def _sample(output: Tensor) -> Tensor:
 class _Call:
     """A module whose output is tapped."""
 
-    def __init__(self, taps: "OutputTaps", module: nn.Module) -> None:
+    def __init__(self, taps: "OutputTaps", module: nn.Module, heads: list[nn.Module]) -> None:
         self.source = id(module)
-        # The heads that may take its output unseen, by their width. A lookup is no hidden vector.
+        # The heads that may take its output unseen, by their width.
         self.heads: dict[int, list[nn.Module]] = {}
-        for head in () if isinstance(module, nn.Embedding | nn.EmbeddingBag) else taps.heads:
+        for head in heads:
             if head is not module:
                 self.heads.setdefault(head._parameters["weight"].shape[1], []).append(head)  # type: ignore[union-attr]
         self.listener = Listener(partial(taps.report_from_graph, self))
@@ -106,6 +108,13 @@ def _traced_tap(output: Tensor, values: Tensor, number: Tensor, owner: Tensor) -
     return _TracedTap.apply(output, values, number, owner)
 
 
+def _traced_tap_of_products(output: Tensor, number: Tensor, owner: Tensor) -> Tensor:
+    """Dynamo leaves this function to AOTAutograd, which traces with a real autograd graph."""
+    if not ends_in_dot_products(output):
+        return output
+    return _traced_tap(output, _sample(to_local(output.detach())), number, owner)
+
+
 class OutputTaps:
     """Gives each of `listeners` the readings of every backward pass."""
 
@@ -116,10 +125,12 @@ class OutputTaps:
         self._owner = torch.empty(1, device="cpu")
         self._latest: _Values | None = None
         self._pass_without_nodes = -1
-        torch.compiler.allow_in_graph(_traced_tap)
+        self._of_products = _Call(self, model, [])
+        torch.compiler.allow_in_graph([_traced_tap, _traced_tap_of_products])
 
     def add_call(self, module: nn.Module) -> _Call:
-        return _Call(self, module)
+        is_lookup = isinstance(module, nn.Embedding | nn.EmbeddingBag)  # It gives no hidden vector.
+        return _Call(self, module, [] if is_lookup else self.heads)
 
     def begin_pass(self) -> None:
         """The latest call of the pass before keeps its output."""
@@ -139,6 +150,16 @@ class OutputTaps:
             values = output.detach() if is_hidden else _sample(to_local(output.detach()))
             return _traced_tap(output, values, call.listener.number, self._owner)
         return self._tap(call.source, call.heads[output.shape[-1]] if is_hidden else [], output)
+
+    def after_model(self, output: Any) -> Any:
+        """For what a model returns, where it is no layer itself."""
+        if type(output) is tuple:
+            return tuple([self.after_model(part) for part in output])
+        if not (can_tap(output) and _is_measurable(output)):
+            return output
+        if torch.compiler.is_compiling():
+            return _traced_tap_of_products(output, self._of_products.listener.number, self._owner)
+        return self.tap(self._of_products, output) if ends_in_dot_products(output) else output
 
     def after_use(self, weight: Tensor | None, output: Tensor) -> Tensor:
         """For a function of a weight, such as `x @ embedding.weight.T`."""

@@ -19,7 +19,7 @@ class DirectPart(NamedTuple):
 
     # A sample of the output, stacked on the gradient at it.
     sample: Tensor
-    # The part's 2-norm and 1-norm, and the whole gradient's 2-norm.
+    # The part's 2-norm, 1-norm and sum, and the whole gradient's 2-norm.
     norms: Tensor
 
 
@@ -70,10 +70,9 @@ def with_sums(readings: Sequence[Reading]) -> list[Reading]:
             alike[part.sample.shape, part.sample.dtype, part.sample.device][index] = part
     for parts in alike.values():
         samples, norms = (torch.stack(own, 1) for own in zip(*parts.values()))
-        norm, magnitude, whole_norm = norms
+        norm, magnitude, total, whole_norm = norms
         share = (norm / whole_norm).square().nan_to_num(0).clamp_max(1)
-        # A part's total is not known, and by chance it would be about as large as its norm.
-        rows = sums_of(norm.square(), magnitude, summary_of(*samples), norm, share)
+        rows = sums_of(norm.square(), magnitude, summary_of(*samples), total, share)
         for index, row in zip(parts, rows):
             results[index] = readings[index]._replace(sums=row)
     return results

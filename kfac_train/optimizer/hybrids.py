@@ -1,0 +1,55 @@
+"""Whether inputs come again only because few are possible.
+
+Rows of a few categories, states of a small game and short contexts recur in data of any size. New
+data will hold the same inputs, so learning them by heart does no harm. A *hybrid* is spliced from
+two examples of a batch. It is new to a scarce data set, but if the data covers all possible inputs,
+hybrids recur as often as examples do. A second sketch of `repeats.py` counts them.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from kfac_train.curvature import batching
+from kfac_train.optimizer.hashes import HASHED_VALUES, as_integers, hashes_of
+
+# The first parameter's state keeps that sketch.
+HYBRIDS = "hybrids_seen"
+# Repeats count fully while hybrids recur up to the first share as often, and not from the second.
+BY_CHANCE = 0.4, 0.6
+
+
+def spliced(rows: Tensor) -> Tensor:
+    """Each row takes from the one before it the first half of the values in which they differ."""
+    others = rows.roll(1, 0)
+    places = (rows != others).cumsum(1)
+    cuts = places[:, -1:] // 2
+    own, of_others, of_hybrids = (
+        part.count_nonzero(1)[:, None]
+        for part in (rows, others, others.where(places <= cuts, rows))
+    )
+    # A cut inside a one-hot code would make an impossible input, so it moves back by one place.
+    is_inside_code = (own == of_others) & (of_hybrids != own)
+    return others.where(places <= cuts - is_inside_code.long(), rows)
+
+
+def hashes_of_hybrids(inputs: Sequence[Tensor], hashes: Tensor) -> Tensor:
+    """They are 0 unless two of the examples, which have these `hashes`, are equal.
+
+    Inputs that recur by chance also meet within a batch, which distinct ones in epochs never do.
+    """
+    parts = [own for own in inputs if len(own) == len(hashes) and own.device == hashes.device]
+    if sum(own[0].numel() for own in parts) > HASHED_VALUES:
+        return torch.zeros_like(hashes)
+    have_met = (hashes.sort().values.diff() == 0).any()
+    if batching.is_on_host(hashes) and not have_met:
+        return torch.zeros_like(hashes)
+    rows = torch.cat([as_integers(own.detach()).reshape(len(own), -1) for own in parts], 1)
+    return hashes_of([spliced(rows)]).of_all * have_met
+
+
+def beyond_chance(of_examples: Tensor, of_hybrids: Tensor) -> Tensor:
+    """How far repeats count, from 0 to 1. Each argument is one item's share of its set."""
+    some, enough = BY_CHANCE
+    return ((enough - of_hybrids / of_examples) / (enough - some)).nan_to_num(1, 1, 1).clamp(0, 1)
