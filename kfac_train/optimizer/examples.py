@@ -1,7 +1,7 @@
 """What a refresh learns of a batch's examples, and how ranks gather it."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,8 +22,8 @@ HASHES = {
     HYBRIDS: (SKETCH_SIZE,),
     RESERVOIR: (near_duplicates.RESERVOIR_ROWS, near_duplicates.RESERVOIR_COLUMNS),
 }
-# A set of up to this many examples is meant to be learned by heart, as a truth table is, or a batch
-# that tests the training loop. Repeats count fully from twice as many.
+# A set is meant to be learned by heart if its examples times an epoch's steps are at most this, as
+# with a truth table, or a batch that tests the training loop. Repeats count fully from twice this.
 TINY_SET = 32
 
 
@@ -36,13 +36,13 @@ class Examples(NamedTuple):
     probes: Tensor
 
 
-def hashes_and_probes(inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+def hashes_and_probes(inputs: Sequence[Tensor], step: int) -> tuple[Tensor, Tensor, Tensor]:
     """From the tensors that a model was given. Only the largest is compared for likeness."""
     # Its own hash marks an exact copy of it, such as one image with a second question.
     hashes, largest, keys = hashes_of(inputs)
     chosen = near_duplicates.lowest(keys)
     probes = torch.cat([keys[chosen, None], simhashes_of(largest[chosen])], 1)
-    return hashes, hybrids.hashes_of_hybrids(inputs, hashes), probes
+    return hashes, hybrids.hashes_of_hybrids(inputs, hashes, step), probes
 
 
 def for_sum(batches: Sequence[Sequence[Tensor]], rank: int, ranks: int, like: Tensor) -> Tensor:
@@ -102,13 +102,14 @@ def share_of_step(
     exact = repeats.share_of_data(sketch)
     of_one = exact + near_duplicates.share_of_data(reservoir) * are_logits.to(exact.device)
     held = earlier.to(exact.device).fmin(examples.number * repeats.highest_share(sketch))
-    is_large = (1 / (of_one * TINY_SET) - 1).clamp(0, 1)
+    share = examples.number * of_one
+    is_large = (1 / (of_one * share.clamp_max(1) * TINY_SET) - 1).clamp(0, 1)
     is_scarce = hybrids.beyond_chance(exact, repeats.share_of_data(of_hybrids))
-    return held.maximum(examples.number * of_one) * is_large * is_scarce
+    return held.maximum(share) * is_large * is_scarce
 
 
-def forget(states: Iterable[Tensors]) -> None:
+def forget(states: Iterable[Any]) -> None:
     """Erase the hashes, with which anyone could test whether an example was trained on."""
     for state in states:
-        for key in state.keys() & HASHES:
+        for key in state.keys() & HASHES if isinstance(state, dict) else ():
             state[key].zero_()

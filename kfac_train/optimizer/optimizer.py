@@ -160,7 +160,7 @@ class KFACOptimizer(torch.optim.Optimizer):
             for parameter in layout.group_of:
                 states[parameter]["steps_taken"] = number + 1
             if number + 1 == self._settings.total_steps:
-                examples.forget(states[parameter] for parameter in layout.group_of)
+                examples.forget(states.values())
             binding.arm_hooks(states, number + 1)
             self._alarm.check(skips, binding.attachment.names)
         return loss

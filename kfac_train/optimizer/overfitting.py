@@ -23,6 +23,8 @@ MATRIX_SHARE, TABLE_SHARE = 0.35, 2.0
 MAX_DATA_SHARE = 0.5
 # Beyond this rank of the inputs, the capacity already tells how much can be learned by heart.
 MAX_INPUT_RANK = 16.0
+# Between these ranks the capacity counts in proportion, as close neighbours correct each other.
+LOW_RANKS = 2.0, 5.0
 # Overconfidence changes the decay by at most the square of this factor, in either direction.
 MAX_OVERCONFIDENCE = 3.0
 # An adapter loses this many e-folds in each epoch at the peak.
@@ -59,15 +61,18 @@ def repeats_of(epochs: Tensor, targets_per_weight: Tensor) -> Tensor:
     return (epochs - 1) / EPOCHS_PER_REPEAT / (1 + plenty)
 
 
+def _lowest_rank(scales: Scales) -> Tensor:
+    return scales.input_rank.where(scales.input_rank > 0, torch.inf).amin()
+
+
 def sparsity(scales: Scales) -> Tensor:
     """How thinly the examples cover the space of inputs. It is about 1 for a small table.
 
     Where inputs have few dimensions, an example has close neighbours, and what is learned from it
     carries over to them. A wide net's size hides that, but its narrowest layer's inputs show it.
     """
-    rank = scales.input_rank.where(scales.input_rank > 0, torch.inf).amin()
-    product = rank.clamp_max(MAX_INPUT_RANK) * scales.data_share.clamp_max(MAX_DATA_SHARE)
-    return product.sqrt()
+    rank = _lowest_rank(scales).clamp_max(MAX_INPUT_RANK)
+    return (rank * scales.data_share.clamp_max(MAX_DATA_SHARE)).sqrt()
 
 
 def overconfidence(scales: Scales, is_lookup: Tensor) -> Tensor:
@@ -78,6 +83,7 @@ def overconfidence(scales: Scales, is_lookup: Tensor) -> Tensor:
     where nothing is known.
     """
     capacity = (scales.capacity * (MATRIX_SHARE + (TABLE_SHARE - MATRIX_SHARE) * is_lookup)).sum()
+    capacity = capacity * _lowest_rank(scales).clamp(*LOW_RANKS) / LOW_RANKS[1]
     share = scales.data_share.clamp_max(MAX_DATA_SHARE)
     # A margin within a batch's noise of zero proves no overconfidence.
     squared_margin = scales.margin.square() + 1 / scales.targets

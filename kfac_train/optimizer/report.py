@@ -11,13 +11,12 @@ from kfac_train.curvature.layers.layer import Layer
 from kfac_train.curvature.report import Report, Treatment, describe_layers
 from kfac_train.curvature.shards import is_sharded, local, own_region, shape_of
 from kfac_train.optimizer.attachment import Attachment
+from kfac_train.optimizer.examples import HASHES
 from kfac_train.optimizer.guard import SKIPS
 from kfac_train.optimizer.job import shard_count
 from kfac_train.optimizer.layout import Layout
 from kfac_train.optimizer.matrices import FACTORS, MatrixWeight
-from kfac_train.optimizer.near_duplicates import RESERVOIR_COLUMNS, RESERVOIR_ROWS
 from kfac_train.optimizer.plan import Plan, flops_of_weight, root_bytes
-from kfac_train.optimizer.repeats import SKETCH_SIZE
 from kfac_train.optimizer.state import Entry, States, chosen_rung, entries_of
 from kfac_train.optimizer.tensors import row_placements
 
@@ -103,7 +102,7 @@ def build_report(
             sizes[name.startswith(FACTORS)] += _own_numel(parameter, entry) * entry.dtype.itemsize
         if matrix and not plan:  # Until there are owners, each rank is given an even share.
             sizes[True] += root_bytes(matrix) // shard_count(parameter)
-    sizes[False] += (SKETCH_SIZE + RESERVOIR_ROWS * RESERVOIR_COLUMNS) * torch.float32.itemsize
+    sizes[False] += sum(map(math.prod, HASHES.values())) * torch.float32.itemsize
     if plan:
         sizes[True] += sum(round.owner_bytes(round.own) for round in plan.rounds if round.shares)
 

@@ -15,7 +15,7 @@ from kfac_train.optimizer.simhashes import BITS, signs_of, simhashes_of
 
 def gathered(*ranks):
     """Each rank has a list of batches."""
-    own = [[examples.hashes_and_probes([batch]) for batch in rank] for rank in ranks]
+    own = [[examples.hashes_and_probes([batch], 0) for batch in rank] for rank in ranks]
     like = torch.zeros(())
     sums = [examples.for_sum(batches, n, len(ranks), like) for n, batches in enumerate(own)]
     return examples.gathered(sum(sums))

@@ -99,6 +99,51 @@ def test_a_head_is_a_matrix_whose_output_reaches_the_loss_directly(run, heads):
     assert heads_of(Heads(run)) == heads
 
 
+PRODUCTS = {
+    "a sum of products": lambda a, b: (a * b).sum(1) + 3,
+    "all pairs": lambda a, b: a @ b.T / 2,
+    "an einsum": lambda a, b: torch.einsum("nd,nd->n", a, b),
+    "cosines": F.cosine_similarity,
+    "all pairs of one call": lambda a, b: a @ a.T,
+}
+NO_PRODUCTS = {
+    "a sum": lambda a, b: a + b,
+    "a gate": lambda a, b: a * b.sigmoid(),
+    "a mixture": lambda a, b: (a * b.softmax(1)).sum(1),
+    "a length": lambda a, b: (a * a).sum(1) + b[:, 0],
+    "a constant matrix": lambda a, b: torch.ones(6, 6) @ (a + b),
+}
+
+
+class Towers(nn.Module):
+    def __init__(self, join, wrap=lambda scores: scores):
+        super().__init__()
+        self.left, self.right, self.join, self.wrap = nn.Linear(3, 4), nn.Linear(3, 4), join, wrap
+
+    def forward(self, x):
+        return self.wrap(self.join(self.left(x), self.right(x)))
+
+
+@pytest.mark.parametrize("how", ["alone", "in a tuple", "in a dict", "compiled"])
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_dot_products_that_the_model_returns_are_its_output(name, how):
+    wraps = {"in a tuple": lambda z: (z, None), "in a dict": lambda z: {0: z}}
+    model, x = Towers(PRODUCTS[name], wraps.get(how, lambda z: z)), torch.randn(6, 3)
+
+    def run(m, x):
+        return [torch.atleast_2d(m(x)[0] if how in wraps else m(x))]
+
+    wanted = expected(model, x, run)
+    call = torch.compile(run, backend="aot_eager", fullgraph=True) if how == "compiled" else run
+    assert_close(measured(model, x, lambda x: call(model, x)), wanted)
+
+
+@pytest.mark.parametrize("name", PRODUCTS | NO_PRODUCTS)
+def test_the_factors_of_a_dot_product_are_not_heads(name):
+    model = Towers((PRODUCTS | NO_PRODUCTS)[name], lambda z: (z,))
+    assert bool(heads_of(model)) == (name in NO_PRODUCTS)
+
+
 def test_the_hidden_matrices_of_a_single_module_are_not_heads():
     class Bare(nn.Module):
         def __init__(self):

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from kfac_train import KFACOptimizer
 from kfac_train.curvature.capture.logits import margin_of
-from kfac_train.optimizer.overfitting import Data, decay_multiple, slowing
+from kfac_train.optimizer.overfitting import Data, decay_multiple, overconfidence, slowing
 from kfac_train.optimizer.scales import CHANCE_MARGIN, SCALE_COUNT, Scales
 
 
@@ -160,16 +160,16 @@ def test_a_trained_head_decays_only_under_a_likelihood_of_repeated_data(case):
         layer.weight.data += torch.randn(len(layer.weight), 1) * torch.randn(16) / 4
     if case == "tied":
         model[0].weight = model[4].weight
-    tokens = torch.randint(24, (10_000 if case == "fresh" else 4, 4))
+    tokens = torch.randint(24, (10_000 if case == "fresh" else 64, 2))
 
     def heads_norm(**settings):
         torch.manual_seed(0)
         own = copy.deepcopy(model)
-        optimizer = KFACOptimizer(own, total_steps=60, **settings)
-        for batch in tokens[torch.randint(len(tokens), (60, 4))]:
+        optimizer = KFACOptimizer(own, total_steps=120, **settings)
+        for batch in tokens[torch.randint(len(tokens), (120, 32))]:
             optimizer.zero_grad()
             losses = F.cross_entropy(own(batch), batch.flatten(), reduction="none")
-            signs = torch.tensor([1, -1 if case == "preference" else 1]).repeat(8)
+            signs = torch.tensor([1, -1 if case == "preference" else 1]).repeat(32)
             (losses * signs).mean().backward()
             optimizer.step()
         return own[4].weight.norm().item()
@@ -289,6 +289,7 @@ def contrastive(first, second):
 COMPARISONS = {
     "pairs in two calls": (1, lambda m, a, b: F.softplus(m(a) - m(b)).mean()),
     "pairs in one call": (1, lambda m, a, b: F.softplus(m(a).view(-1, 2).diff()).mean()),
+    "the lead of the right item": (1, lambda m, a, b: -F.logsigmoid(m(a)).mean()),
     "hinge": (4, lambda m, a, b: F.multi_margin_loss(m(a), b[:, :4].argmax(1))),
     "contrastive": (8, lambda m, a, b: contrastive(m(a), m(b))),
     "distances": (8, lambda m, a, b: F.triplet_margin_loss(m(a), m(a.roll(1, 0)), m(b))),
@@ -333,6 +334,76 @@ def test_a_reward_model_on_few_noisy_pairs_ends_below_the_untrained_loss():
     assert loss_of(slice(400, None)) < 0.6  # A coin gets 0.69.
 
 
+def test_a_ranking_counts_as_a_likelihood_beside_a_light_loss_through_a_critic():
+    model = nn.ModuleList([nn.Linear(6, 1), nn.Linear(1, 4)])
+    optimizer = KFACOptimizer(model, update_freq=1, step_scale=0.1)
+    for inputs in torch.randn(12, 20, 6):
+        optimizer.zero_grad()
+        scores = model[0](inputs)
+        ranking = F.softplus(scores.view(-1, 2).diff()).mean()
+        (ranking + 1e-4 * model[1](scores).square().mean()).backward()
+        optimizer.step()
+    assert Scales(*optimizer.state[model[0].weight]["scales"]).is_likelihood() > 0.9
+
+
+class Factorisation(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.users, self.items = nn.Embedding(200, 8), nn.Embedding(200, 8)
+        for table in self.parameters():
+            nn.init.normal_(table, std=0.1)
+
+    def forward(self, pairs):
+        return (self.users(pairs[:, 0]) * self.items(pairs[:, 1])).sum(1)
+
+
+def test_a_factorisation_of_scarce_random_ratings_stays_unsure():
+    pairs, liked = torch.randint(200, (2000, 2)), torch.rand(2000).round()
+    optimizer = KFACOptimizer(model := Factorisation(), total_steps=300)
+    for batch in torch.cat([torch.randperm(1000) for _ in range(30)]).split(100):
+        optimizer.zero_grad()
+        F.binary_cross_entropy_with_logits(model(pairs[batch]), liked[batch]).backward()
+        optimizer.step()
+    # A coin gets 0.69.
+    assert F.binary_cross_entropy_with_logits(model(pairs[1000:]), liked[1000:]) < 0.75
+
+
+@pytest.mark.parametrize("examples", [100, 100_000])
+def test_an_adapter_decays_toward_the_frozen_model_only_on_repeated_data(examples):
+    inputs, labels = torch.randn(examples, 24), torch.randint(24, (examples,))
+    order = torch.cat([torch.randperm(examples)[:2000] for _ in range(20)])[:2000]
+
+    def size_of_adapter(**settings):
+        torch.manual_seed(0)
+        base, head = (nn.Linear(24, 24).requires_grad_(False) for _ in range(2))
+        down, up = nn.Linear(24, 2, bias=False), nn.Linear(2, 24, bias=False)
+        nn.init.zeros_(up.weight)
+        optimizer = KFACOptimizer(
+            nn.ModuleList([base, down, up, head]), total_steps=100, **settings
+        )
+        for batch in order.split(20):
+            optimizer.zero_grad()
+            logits = head(base(inputs[batch]) + up(down(inputs[batch])))
+            F.cross_entropy(logits, labels[batch]).backward()
+            optimizer.step()
+        is_reported = "The adapters decay" in str(optimizer.report())
+        assert is_reported == (examples == 100 and not settings)
+        return up.weight.norm().item()
+
+    ratio = size_of_adapter() / size_of_adapter(weight_decay=0)
+    assert ratio < 0.5 if examples == 100 else ratio == pytest.approx(1)
+
+
+def test_inputs_of_few_dimensions_make_a_model_less_overconfident():
+    known = {"capacity": 50.0, "data_share": 0.1, "targets": 64.0, "margin": 0.3}
+    known |= {"logit_share": 1.0, "likelihood_share": 1.0}
+    ratios = [
+        overconfidence(measured(input_rank=rank, **known), torch.tensor(False)).item()
+        for rank in (1.0, 2.0, 4.0, 5.0, 30.0)
+    ]
+    assert [own / ratios[-1] for own in ratios] == pytest.approx([0.4, 0.4, 0.8, 1, 1])
+
+
 def test_a_trained_head_is_slowed_further_as_its_margin_grows():
     data, one = Data(*torch.tensor([1.0, 10.0, 4.5])), torch.tensor(1.0)
 
@@ -340,9 +411,9 @@ def test_a_trained_head_is_slowed_further_as_its_margin_grows():
         scales = measured(error=0.5, margin=margin, logit_share=1.0, likelihood_share=1.0)
         return slowing(scales, data, one, head_is_trained * one).item()
 
-    assert slowed(0.0, True) == pytest.approx(10**-0.3)
-    assert slowed(0.0, True) > slowed(0.2, True) > slowed(0.4, True) == pytest.approx(0.1)
-    assert slowed(0.0, False) == pytest.approx(0.1)
+    assert slowed(0.0, True) == pytest.approx(10 ** (-1.5 * 0.3))
+    assert slowed(0.0, True) > slowed(0.2, True) > slowed(0.4, True) == pytest.approx(10**-1.5)
+    assert slowed(0.0, False) == pytest.approx(10**-1.5)
 
 
 @pytest.mark.parametrize("activation", [nn.ReLU, nn.GELU])

@@ -12,6 +12,8 @@ from torch.autograd.function import BackwardCFunction
 
 MATRIX_PRODUCTS = "MmBackward0", "BmmBackward0"
 SUM, PRODUCT = "SumBackward1", "MulBackward0"
+# A product with probabilities is an average, as in a mixture of experts, attention or an entropy.
+SOFTMAXES = "SoftmaxBackward0", "LogSoftmaxBackward0"
 
 
 def _is_call(node: Any) -> bool:
@@ -24,11 +26,12 @@ def _operands(node: Any) -> list[Any]:
 
 
 def _nodes_since_calls(last: Any) -> Iterator[Any]:
-    """From `last` back to the nearest calls, which are included."""
+    """From `last` back to the nearest calls or softmaxes, which are included."""
     waiting, seen = [last], {last}
     while waiting:
         yield (node := waiting.pop())
-        new = set() if _is_call(node) else set(_operands(node)) - seen
+        is_end = _is_call(node) or node.name() in SOFTMAXES
+        new = set() if is_end else set(_operands(node)) - seen
         seen |= new
         waiting += new
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
 
 from kfac_train.curvature.capture.direct_gradients import DirectGradients, norms
 from kfac_train.curvature.capture.dot_products import ends_in_dot_products
@@ -153,13 +154,19 @@ class OutputTaps:
 
     def after_model(self, output: Any) -> Any:
         """For what a model returns, where it is no layer itself."""
+        if torch.compiler.is_compiling():
+            return self._after_traced_model(output)
+        tensors = [own for own in tree_leaves(output) if can_tap(own) and _is_measurable(own)]
+        products = filter(ends_in_dot_products, tensors)
+        tapped = {id(own): self.tap(self._of_products, own) for own in products}
+        return tree_map(lambda own: tapped.get(id(own), own), output) if tapped else output
+
+    def _after_traced_model(self, output: Any) -> Any:
         if type(output) is tuple:
-            return tuple([self.after_model(part) for part in output])
+            return tuple([self._after_traced_model(part) for part in output])
         if not (can_tap(output) and _is_measurable(output)):
             return output
-        if torch.compiler.is_compiling():
-            return _traced_tap_of_products(output, self._of_products.listener.number, self._owner)
-        return self.tap(self._of_products, output) if ends_in_dot_products(output) else output
+        return _traced_tap_of_products(output, self._of_products.listener.number, self._owner)
 
     def after_use(self, weight: Tensor | None, output: Tensor) -> Tensor:
         """For a function of a weight, such as `x @ embedding.weight.T`."""
