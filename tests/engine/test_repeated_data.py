@@ -153,23 +153,24 @@ def test_many_epochs_over_noisy_labels_of_several_kinds_end_below_the_untrained_
 
 
 @pytest.mark.parametrize("case", ["likelihood", "preference", "tied", "fresh"])
-def test_a_trained_head_decays_only_under_a_likelihood_of_repeated_data(case):
+def test_a_trained_head_decays_only_under_a_likelihood_of_repeated_data(case, monkeypatch):
+    monkeypatch.setattr("kfac_train.optimizer.examples.TINY_SET", 1)  # Four rows are soon fitted.
     model = nn.Sequential(nn.Embedding(24, 16), nn.Flatten(0, 1), nn.Linear(16, 16), nn.Tanh())
     model.append(nn.Linear(16, 24))
     for layer in model[2], model[4]:  # A large singular value is the mark of training.
         layer.weight.data += torch.randn(len(layer.weight), 1) * torch.randn(16) / 4
     if case == "tied":
         model[0].weight = model[4].weight
-    tokens = torch.randint(24, (10_000 if case == "fresh" else 64, 2))
+    tokens = torch.randint(24, (10_000 if case == "fresh" else 4, 4))
 
     def heads_norm(**settings):
         torch.manual_seed(0)
         own = copy.deepcopy(model)
-        optimizer = KFACOptimizer(own, total_steps=120, **settings)
-        for batch in tokens[torch.randint(len(tokens), (120, 32))]:
+        optimizer = KFACOptimizer(own, total_steps=60, **settings)
+        for batch in tokens[torch.randint(len(tokens), (60, 4))]:
             optimizer.zero_grad()
             losses = F.cross_entropy(own(batch), batch.flatten(), reduction="none")
-            signs = torch.tensor([1, -1 if case == "preference" else 1]).repeat(32)
+            signs = torch.tensor([1, -1 if case == "preference" else 1]).repeat(8)
             (losses * signs).mean().backward()
             optimizer.step()
         return own[4].weight.norm().item()
