@@ -1,4 +1,4 @@
-"""Problems that users are known to try first: small tables, a GAN and a SIREN.
+"""Problems that users are known to try first: small tables, a GAN, a SIREN and `unusual.py`.
 
 python -m benchmarks.drawn.known DATA
 
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from benchmarks.drawn.unusual import UNUSUAL, mlp
 from benchmarks.suite.command_line import parser_for, use_one_thread
 from benchmarks.suite.images import cifar
 from benchmarks.suite.problem import Problem, split_examples
@@ -26,11 +27,6 @@ EPOCHS, BATCH, MODES, GAN_STEPS = 100, 32, 8, 4000
 SEEDS = 5
 
 
-def _mlp(inputs: int, outputs: int) -> nn.Module:
-    hidden = [nn.Linear(inputs, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU()]
-    return nn.Sequential(*hidden, nn.Linear(64, outputs))
-
-
 def small_table(name: str, data: Path) -> Problem:
     from sklearn import datasets
 
@@ -41,7 +37,7 @@ def small_table(name: str, data: Path) -> Problem:
     criterion = F.mse_loss if is_regression else F.cross_entropy
     order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
     batches, held_out = split_examples((x[order], y[order]), BATCH, len(x) // 5, is_shuffled=True)
-    make_model = partial(_mlp, x.shape[1], 1 if is_regression else int(y.max()) + 1)
+    make_model = partial(mlp, x.shape[1], 1 if is_regression else int(y.max()) + 1)
     steps = EPOCHS * math.ceil(0.6 * len(x) / BATCH)
     return Problem(make_model, batches, lambda m, x, y: criterion(m(x), y), held_out, steps, "")
 
@@ -78,7 +74,7 @@ def modes_kept(make_optimizer: MakeOptimizer, seed: int) -> int:
     torch.manual_seed(seed)
     angles = torch.arange(MODES) * 2 * math.pi / MODES
     centres, deviation = 2 * torch.stack([angles.cos(), angles.sin()], 1), 0.1
-    generator, critic = _mlp(8, 2), _mlp(2, 1)
+    generator, critic = mlp(8, 2), mlp(2, 1)
     of_generator, of_critic = (make_optimizer(net) for net in (generator, critic))
     for _ in range(GAN_STEPS):
         real = centres[torch.randint(MODES, (128,))] + deviation * torch.randn(128, 2)
@@ -94,7 +90,7 @@ def modes_kept(make_optimizer: MakeOptimizer, seed: int) -> int:
 
 
 TABLES = ("wine", "breast_cancer", "diabetes", "digits")
-KNOWN = {name: partial(small_table, name) for name in TABLES} | {"siren": siren}
+KNOWN = {name: partial(small_table, name) for name in TABLES} | {"siren": siren} | UNUSUAL
 GAN_ARMS: dict[str, MakeOptimizer] = {
     "Ours": partial(KFACOptimizer, total_steps=GAN_STEPS),
     "Ours, β₁ 0.3": partial(KFACOptimizer, total_steps=GAN_STEPS, betas=(0.3, 0.95)),

@@ -1,0 +1,74 @@
+"""Small problems of kinds that the generator does not draw, on which repeats are hard to judge."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from benchmarks.suite.problem import Batch, Problem, split_examples
+
+BATCH, STEPS, HELD_OUT = 64, 600, 2048
+
+
+def mlp(inputs: int, outputs: int) -> nn.Module:
+    hidden = [nn.Linear(inputs, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU()]
+    return nn.Sequential(*hidden, nn.Linear(64, outputs))
+
+
+def _rows(training: int, columns: int) -> Tensor:
+    torch.manual_seed(0)
+    return torch.randn(training + 2 * HELD_OUT, columns)
+
+
+def _problem(
+    make_model: Callable[[], nn.Module], examples: Batch, loss: Callable[..., Tensor]
+) -> Problem:
+    batches, held_out = split_examples(examples, BATCH, HELD_OUT, is_shuffled=True)
+    return Problem(make_model, batches, loss, held_out, STEPS, "")
+
+
+def categories(data: Path) -> Problem:
+    """One epoch over rows of three one-hot fields, which have 216 combinations."""
+    fields = _rows(BATCH * STEPS, 18).view(-1, 3, 6).argmax(2)
+    labels = (2 * torch.randn(6, 6, 6))[fields.unbind(1)].sigmoid().bernoulli().long()
+    examples = F.one_hot(fields).flatten(1).float(), labels
+    return _problem(lambda: mlp(18, 2), examples, lambda m, x, y: F.cross_entropy(m(x), y))
+
+
+class Towers(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.queries, self.answers = mlp(20, 16), mlp(20, 16)
+
+    def forward(self, queries: Tensor, answers: Tensor) -> Tensor:
+        return self.queries(queries) @ self.answers(answers).T
+
+
+def retrieval(data: Path) -> Problem:
+    """Each query must pick its answer from a batch. Both are noisy views of 1,000 causes."""
+    causes = _rows(1000, 6)
+    views = [(0.4 * causes @ torch.randn(6, 20)).tanh() for _ in range(2)]
+
+    def loss(model: nn.Module, queries: Tensor, answers: Tensor) -> Tensor:
+        scores = torch.cat(list(map(model, queries.split(BATCH), answers.split(BATCH))))
+        return F.cross_entropy(scores, torch.arange(len(scores)) % BATCH)
+
+    return _problem(Towers, tuple(own + 0.5 * torch.randn_like(own) for own in views), loss)
+
+
+def learned_variance(data: Path) -> Problem:
+    """A Gaussian's mean and log-variance, from 1,000 rows."""
+    rows = _rows(1000, 8)
+    mean, log_deviation = (rows @ torch.randn(8, 2) / 3).sin().unbind(1)
+    targets = mean + (log_deviation / 2 - 1).exp() * torch.randn_like(mean)
+
+    def loss(model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
+        means, log_variances = model(inputs).unbind(1)
+        return F.gaussian_nll_loss(means, targets, log_variances.exp(), full=True)
+
+    return _problem(lambda: mlp(8, 2), (rows, targets), loss)
+
+
+UNUSUAL = {problem.__name__: problem for problem in (categories, retrieval, learned_variance)}
