@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from kfac_train.curvature.batching import to_device
 from kfac_train.curvature.capture.hooks import Capture
 from kfac_train.curvature.capture.readings import Reading, with_sums
+from kfac_train.curvature.capture.variances import evidence_of_variances
 from kfac_train.curvature.layers.layer import Layer
 
 # A call with less than this share of the strongest call's Σ g² is a head only in proportion.
@@ -36,6 +38,8 @@ class Output(NamedTuple):
     weighted_margin: Tensor
     # Σ g
     total: Tensor
+    # Σ |g|, times the last pass's evidence that the model predicts its variance.
+    weighted_evidence: Tensor
 
 
 class OutputMeter:
@@ -60,7 +64,12 @@ class OutputMeter:
         """The fields of `Output`, as one vector."""
         if not self._readings():
             return torch.zeros(len(Output._fields), device=device)
-        return self._sums(device)[:, : len(Output._fields)].sum(0)
+        sums, readings = self._sums(device)[:, : len(Output._fields) - 1].sum(0), self._readings()
+        latest = [own for own in readings if own.backward_pass == readings[-1].backward_pass]
+        samples = [own.sample.to(device) for own in latest if own.sample is not None]
+        if (evidence := evidence_of_variances(samples)) is None:
+            return F.pad(sums, (0, 1))
+        return torch.cat([sums, evidence * sums[Output._fields.index("magnitude"), None]])
 
     def heads(self, matrices: Sequence[Layer], device: torch.device) -> Tensor:
         """How far each is a head, from 0 to 1. Most are either, but a light second loss is neither.

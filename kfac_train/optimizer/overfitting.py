@@ -38,6 +38,8 @@ LEAST_SLOWING = 0.3
 # A regression's restraint follows the share of its error that is left, up to the first number.
 # Until it has fitted any of that error, it takes only the second share of its restraint.
 MAX_RESTRAINT, FIRST_SHARE = 0.6, 1 / 3
+# It is this many times as strong where the model predicts its own variance.
+VARIANCE_RESTRAINT = 5.0
 
 
 class Data(NamedTuple):
@@ -152,7 +154,8 @@ def decay_multiple(scales: Scales, data: Data, spread: Tensor, overconfidence: T
     A classifier's grows with the share of its error that it has fitted, and with overconfidence. A
     regression loses little by fitting noise, so its data must be scarce. Its decay fades where the
     weights must be large, and where gradients agree. It fades with the error too, since no more
-    noise than that error is left to fit.
+    noise than that error is left to fit. But a predicted variance shrinks with the noise that has
+    been fitted, and such a model grows as overconfident as a classifier.
     """
     error = scales.error_left()
     bounded = overconfidence.clamp(1 / MAX_OVERCONFIDENCE, MAX_OVERCONFIDENCE)
@@ -165,5 +168,6 @@ def decay_multiple(scales: Scales, data: Data, spread: Tensor, overconfidence: T
     # Counting all of chance would stall a task with a few exact targets, which must be memorised.
     agreement = agreement - scales.chance() / 2
     of_values = of_values * (1 - agreement / PERSISTENT).clamp(0, 1) / spread.square()
+    of_values = of_values * VARIANCE_RESTRAINT ** scales.predicts_variance()
     strength = (REPEAT_DECAY * data.repeats.sqrt()).clamp_max(1)
     return strength * of_values.lerp(of_logits, scales.is_likelihood())

@@ -50,6 +50,8 @@ MIN_TESTED_NEURONS = 4
 MIN_MARGIN = 0.02
 # A running share that was near 1 falls below this after two readings of 0, but not after one.
 MOSTLY = 0.6
+# Evidence of a predicted variance counts from this, and fully from twice this.
+CHANCE_EVIDENCE = 0.2
 
 
 class Scales(NamedTuple):
@@ -93,6 +95,8 @@ class Scales(NamedTuple):
     # The running share of the gradient that has lowered no targets, and the margin there.
     likelihood_share: Tensor
     margin: Tensor
+    # The running evidence that the model predicts its own variance.
+    variance_evidence: Tensor
 
     @classmethod
     def of_model(cls, table: Tensor) -> "Scales":
@@ -115,6 +119,10 @@ class Scales(NamedTuple):
 
     def is_likelihood(self) -> Tensor:
         return self.are_logits() * self.follows_targets()
+
+    def predicts_variance(self) -> Tensor:
+        """From 0 to 1."""
+        return (self.variance_evidence / CHANCE_EVIDENCE - 1).clamp(0, 1)
 
     def fitted_error(self) -> Tensor:
         """An offset of the targets may be most of a regression's first error, so it needs more."""
@@ -303,7 +311,8 @@ def _with_weights(before: Scales, measured: Measured, batch: Batch) -> Scales:
 
 
 def _with_output(before: Scales, batch: Batch, loss_scale: Tensor | float, step: int) -> Scales:
-    energy, weighted_variance, magnitude, of_logits, judged, weighted_margin, total = batch.output
+    *sums, evidence = batch.output
+    energy, weighted_variance, magnitude, of_logits, judged, weighted_margin, total = sums
     # A loss that ignores an offset of all outputs only compares them, so it rewards wider gaps.
     is_comparison = (total.abs() < CANCELLED * energy.sqrt()) & (judged > magnitude / 2)
     # An absolute error's gradients cancel too, but only now and then.
@@ -321,6 +330,7 @@ def _with_output(before: Scales, batch: Batch, loss_scale: Tensor | float, step:
         logit_share=_followed(before.logit_share, of_logits),
         likelihood_share=_followed(before.likelihood_share, judged / magnitude),
         margin=_latest(before.margin, margin),
+        variance_evidence=_followed(before.variance_evidence, evidence / magnitude),
         targets=_averaged(before.targets, targets),
         first_error=first,
         error=fresh.fmin(first).lerp(before.error, MEMORY).where(before.first_error > 0, first),

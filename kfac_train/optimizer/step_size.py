@@ -57,7 +57,8 @@ SCALE_FREE_RATE = 3.0
 # narrower than the second number and the run has more than the usual targets.
 DECAY, WIDE = 0.04, 768
 # Over a whole run at the peak, decay may take the first of these many e-folds from a weight. To
-# hold logits it may take one for each epoch, up to the second. No step takes over a sixteenth.
+# hold a model's certainty it may take one for each epoch, up to the second. No step takes over a
+# sixteenth.
 FORGETTING = 10.0, 40.0
 # An overshoot needs a copy of the last step, so only a model with few trained weights takes it.
 MAX_OVERSHOT_WEIGHTS = 1 << 20
@@ -244,7 +245,8 @@ class StepSize:
         lengths = fractions * fraction.cuts * radial.lifts_of(scales) * of_plenty
         lengths = lengths.clamp_max(MAX_FRACTION) * start.references
         fractions = fractions.clamp_max(MAX_FRACTION)
-        most = (data.epochs * scales.are_logits()).clamp(*FORGETTING) / run_length
+        can_be_certain = scales.are_logits().maximum(scales.predicts_variance())
+        most = (data.epochs * can_be_certain).clamp(*FORGETTING) / run_length
         most = most.clamp_max(1 / MAX_CUT)
         of_repeats = fractions * repeat_decays(scales, start, data)
         # Step over decay sets the weights' size, so the step gives way where decay is at its limit.

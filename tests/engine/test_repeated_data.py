@@ -347,6 +347,58 @@ def test_a_ranking_counts_as_a_likelihood_beside_a_light_loss_through_a_critic()
     assert Scales(*optimizer.state[model[0].weight]["scales"]).is_likelihood() > 0.9
 
 
+def gaussian(means, deviations, inputs):
+    return -torch.distributions.Normal(means, deviations).log_prob(inputs[:, :2]).mean()
+
+
+# Each is a loss of two heads of two outputs each, and of the inputs.
+VARIANCES = {
+    "two heads": lambda a, b, x: gaussian(a(x), b(x).exp(), x + torch.randn_like(x)),
+    "the variance first": lambda a, b, x: gaussian(b(x), F.softplus(a(x)), torch.randn_like(x)),
+    "the halves of a head": lambda a, b, x: F.gaussian_nll_loss(
+        (z := a(x))[:, 0], torch.randn(len(x)), z[:, 1].exp()
+    ),
+}
+NO_VARIANCES = {
+    "two means": lambda a, b, x: F.mse_loss(a(x), torch.randn(len(x), 2)),
+    "a shared, skewed error": lambda a, b, x: F.mse_loss(
+        a(x), torch.randn(len(x), 1).exp().expand(-1, 2)
+    ),
+    "two tasks": lambda a, b, x: F.mse_loss(a(x), x[:, :2]) + F.l1_loss(b(x), x[:, 2:4] ** 2),
+}
+
+
+@pytest.mark.parametrize("name", VARIANCES | NO_VARIANCES)
+def test_a_predicted_variance_is_told_from_a_second_mean(name):
+    heads = nn.ModuleList([nn.Linear(6, 2), nn.Linear(6, 2)])
+    optimizer = KFACOptimizer(heads, update_freq=1)
+    for inputs in torch.randn(30, 64, 6):
+        optimizer.zero_grad()
+        (VARIANCES | NO_VARIANCES)[name](*heads, inputs).backward()
+        optimizer.step()
+    degree = Scales(*optimizer.state[heads[0].weight]["scales"]).predicts_variance()
+    assert degree > 0.8 if name in VARIANCES else degree == 0
+
+
+def test_a_variance_that_is_predicted_from_few_rows_does_not_collapse():
+    inputs = torch.randn(1300, 8)
+    targets = inputs[:, 0].sin() + 0.4 * torch.randn(1300)
+    hidden = [nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU()]
+    model = nn.Sequential(*hidden, nn.Linear(32, 2))
+
+    def loss_of(rows):
+        means, log_variances = model(inputs[rows]).unbind(1)
+        return F.gaussian_nll_loss(means, targets[rows], log_variances.exp())
+
+    optimizer, untrained = KFACOptimizer(model, total_steps=300), loss_of(slice(300, None))
+    for batch in torch.cat([torch.randperm(300) for _ in range(60)]).split(60):
+        optimizer.zero_grad()
+        loss_of(batch).backward()
+        optimizer.step()
+    assert loss_of(slice(300, None)) < untrained
+    assert "predict its own variance" in str(optimizer.report())
+
+
 class Factorisation(nn.Module):
     def __init__(self):
         super().__init__()

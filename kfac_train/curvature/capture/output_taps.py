@@ -240,7 +240,8 @@ class OutputTaps:
         backward_pass: int,
     ) -> None:
         norm, magnitude = norms(grad, (2, 1))
-        readings, summary = [], summary_of(sample, _sample_like(sample, grad))
+        of_grad = _sample_like(sample, grad)
+        readings, summary = [], summary_of(sample, of_grad)
         sums = sums_of(norm.square(), magnitude, summary, grad.sum(dtype=norm.dtype))
         is_open: Any = True
         for head in heads if whole is not None else ():
@@ -252,9 +253,12 @@ class OutputTaps:
                 readings.append((id(head), False, own.where(fits, 0)))
                 sums, is_open = sums.where(~fits, 0), ~fits & is_open
         is_whole = torch.autograd._is_checkpoint_valid()
-        for reading in [(source, True, sums), *readings]:
+        # A compiled graph reuses its buffers, and a vocabulary's samples must not pile up.
+        kept = of_grad.detach().clone() if of_grad.numel() <= 2 * SAMPLED_VALUES else None
+        last = Reading(source, True, sums, backward_pass, is_whole, kept)
+        for reading in [last, *(Reading(*own, backward_pass, is_whole) for own in readings)]:
             for listener in self.listeners:
-                listener(Reading(*reading, backward_pass, is_whole))
+                listener(reading)
 
     def _send(
         self,

@@ -34,6 +34,8 @@ class Reading(NamedTuple):
     backward_pass: int
     # It is false for a pass that computes only some gradients, such as `autograd.grad`.
     is_whole_pass: bool
+    # A sample of g, for a last call whose output is not very wide.
+    sample: Tensor | None = None
 
 
 class Summary(NamedTuple):
