@@ -80,13 +80,14 @@ def train(parts, layout, steps):
 
 def outcome(parts, layout, steps):
     """The weights, and all that the automatic step follows from."""
-    found, states = train(parts, layout, steps), list(parts[1].state.values())
+    train(parts, layout, steps[:-1])
+    [sketch] = [own[SKETCH].clone() for own in parts[1].state.values() if SKETCH in own]
+    found, states = train(parts, layout, steps[-1:]), list(parts[1].state.values())
     table = torch.stack([own[SCALES] for own in states if SCALES in own])
     # Each rank estimates the output's variance, and what follows from it, from its own part.
-    sampled = "output_variance", "needed_variance", "logit_share", "margin"
+    sampled = "output_variance", "needed_variance", "logit_share", "margin", "variance_evidence"
     scales = {k: v for k, v in Scales(*table.unbind(1))._asdict().items() if k not in sampled}
-    [sketch] = [own[SKETCH] for own in states if SKETCH in own]
-    assert sketch.any()
+    assert sketch.any() and not any(own[SKETCH].any() for own in states if SKETCH in own)
     assert parts[1].param_groups[0]["lr_is_named"] or scales["growth"].abs().max() > 0.01
     return found, scales, sketch, parts[1].rate_in_use()
 
