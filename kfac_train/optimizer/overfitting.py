@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kfac_train.optimizer.scales import PERSISTENT, Scales
+from kfac_train.optimizer.scales import FITTED, PERSISTENT, Scales
 
 # This many epochs after the first make one repeat, where a weight has fewer distinct targets than
 # the second number.
@@ -141,11 +141,14 @@ def adapter_decay(scales: Scales) -> Tensor:
 def slowing(scales: Scales, data: Data, how_trained: Tensor, of_head: Tensor) -> Tensor:
     """A regression's close fit needs short steps, and decay would wear a trained model away.
 
+    A classifier that has fitted scarce data can only widen its logits, so it slows down too.
     A trained head's margin stays near zero until the model begins to learn examples by heart.
     """
-    power = (1 - scales.is_likelihood()) * data.repeats / (1 + data.repeats)
-    spared = (1 - LEAST_SLOWING - 2 * scales.margin).clamp_min(0) * of_head * scales.is_likelihood()
-    return scales.error_left() ** power / trained_slowing(data) ** (how_trained * (1 - spared))
+    error, is_likelihood = scales.error_left(), scales.is_likelihood()
+    of_values = error ** ((1 - is_likelihood) * data.repeats / (1 + data.repeats))
+    of_logits = (error / FITTED).clamp_max(1) ** (is_likelihood * scarcity(data.repeats))
+    spared = (1 - LEAST_SLOWING - 2 * scales.margin).clamp_min(0) * of_head * is_likelihood
+    return of_values * of_logits / trained_slowing(data) ** (how_trained * (1 - spared))
 
 
 def decay_multiple(scales: Scales, data: Data, spread: Tensor, overconfidence: Tensor) -> Tensor:
