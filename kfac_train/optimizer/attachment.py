@@ -108,7 +108,7 @@ class Attachment:
         have_gradients = partial(_have_gradients, self.observer.recorder, self.own_layers)
         self.outputs = OutputMeter(self.model, self.observer.capture, have_gradients)
         self._remove_hooks = weakref.finalize(self, _close, weakref.ref(self.outputs))
-        self.observer.recorder.hash_inputs = partial(hashes_and_probes, step=0)
+        self.observer.recorder.hash_inputs = hashes_and_probes
         self.buffers = BufferGuard(self.model)
         # Whether the hooks are measuring the batch of the coming step.
         self.is_measuring = False
@@ -124,7 +124,6 @@ class Attachment:
         self.is_measuring, self.measured_layers = bool(layers), set(layers)
         self.observer.capture.want(layers if with_hooks else (), are_all=True)
         self._step = step
-        self.observer.recorder.hash_inputs = partial(hashes_and_probes, step=step)
         self._restart()
 
     def forget_gradients(self) -> None:

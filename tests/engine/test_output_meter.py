@@ -124,7 +124,7 @@ class Towers(nn.Module):
         return self.wrap(self.join(self.left(x), self.right(x)))
 
 
-@pytest.mark.parametrize("how", ["alone", "in a tuple", "in a dict", "compiled"])
+@pytest.mark.parametrize("how", ["alone", "in a tuple", "in a dict"])
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_dot_products_that_the_model_returns_are_its_output(name, how):
     wraps = {"in a tuple": lambda z: (z, None), "in a dict": lambda z: {0: z}}
@@ -133,9 +133,7 @@ def test_dot_products_that_the_model_returns_are_its_output(name, how):
     def run(m, x):
         return [torch.atleast_2d(m(x)[0] if how in wraps else m(x))]
 
-    wanted = expected(model, x, run)
-    call = torch.compile(run, backend="aot_eager", fullgraph=True) if how == "compiled" else run
-    assert_close(measured(model, x, lambda x: call(model, x)), wanted)
+    assert_close(measured(model, x, lambda x: run(model, x)), expected(model, x, run))
 
 
 @pytest.mark.parametrize("name", PRODUCTS | NO_PRODUCTS)

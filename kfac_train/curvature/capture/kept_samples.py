@@ -226,12 +226,12 @@ class ShardRecorder(Recorder):
         for layer in layers:
             self.pieces.setdefault(layer.kind, []).append(layer)
         meshes = [layer.weight.device_mesh for layer in layers if is_sharded(layer.weight)]  # type: ignore[attr-defined]
-        self.ranks, self.step = max([mesh.size() for mesh in meshes], default=1), 0
+        self.ranks = max([mesh.size() for mesh in meshes], default=1)
         self.parts: dict[LayerKind, PartRecorder] = {}
 
     def restart(self, step: int, rank: int) -> None:
         super().restart(step, rank)
-        self.step, self.parts = step, {}
+        self.parts = {}
 
     def live_weight(self, layer: Layer) -> Tensor:
         """transformers has a module hold `weight.to_local()` while it runs."""

@@ -128,9 +128,9 @@ class ModelHooks:
             call = self.outputs.add_call(module) if is_layer(module) else None
             if not weights.isdisjoint(module.parameters()):
                 self._hooks.before(module, partial(self._enter, module is model))
-                self._hooks.after(module, partial(self._leave, module is model, sites, call))
+                self._hooks.after(module, partial(self._leave, sites, call))
             elif call:
-                self._output_hooks.after(module, partial(self._leave, False, sites, call))
+                self._output_hooks.after(module, partial(self._leave, sites, call))
 
     def follow_recorders(self) -> None:
         """Put the hooks on or take them off, after `recorders` has changed."""
@@ -204,7 +204,6 @@ class ModelHooks:
 
     def _leave(
         self,
-        is_model: bool,
         sites: Sequence[TapSite],
         call: Any,
         module: nn.Module,
@@ -212,19 +211,16 @@ class ModelHooks:
         kwargs: Any,
         output: Any,
     ) -> Any:
-        may_be_products = not (sites or call) and len(self.outputs.listeners) > 0
         if torch.compiler.is_compiling():
-            if not self.gathers_all:
-                return None
-            if is_model and may_be_products:
-                return self.outputs.after_model(output)
-            return self._tap(sites, call, module, args, kwargs, output)
+            return (
+                self._tap(sites, call, module, args, kwargs, output) if self.gathers_all else None
+            )
         running = self._running.modules
         if running and running[-1] is module:
             running.pop()
             if not running:
                 self.uses.__exit__(None, None, None)
-                if may_be_products:  # A loop may call a part of the model, and not the whole.
+                if self.outputs.listeners and not (sites or call):
                     return self.outputs.after_model(output)
         if not (sites or call):
             return None

@@ -4,7 +4,7 @@ The output is where the loss reaches a layer, frozen or not, with no other layer
 model may have several heads, may compute its own loss, and may end in a head that the loss does not
 use. What a layer gives both to the loss and to a later layer counts with its direct gradient alone,
 so a light second loss changes the readings little. Dot products of layers' outputs count as a layer
-if the model returns them.
+if an eager model returns them.
 """
 
 from collections.abc import Callable
@@ -54,11 +54,11 @@ def _sample(output: Tensor) -> Tensor:
 class _Call:
     """A module whose output is tapped."""
 
-    def __init__(self, taps: "OutputTaps", module: nn.Module, heads: list[nn.Module]) -> None:
+    def __init__(self, taps: "OutputTaps", module: nn.Module) -> None:
         self.source = id(module)
-        # The heads that may take its output unseen, by their width.
+        # The heads that may take its output unseen, by their width. A lookup is no hidden vector.
         self.heads: dict[int, list[nn.Module]] = {}
-        for head in heads:
+        for head in () if isinstance(module, nn.Embedding | nn.EmbeddingBag) else taps.heads:
             if head is not module:
                 self.heads.setdefault(head._parameters["weight"].shape[1], []).append(head)  # type: ignore[union-attr]
         self.listener = Listener(partial(taps.report_from_graph, self))
@@ -109,13 +109,6 @@ def _traced_tap(output: Tensor, values: Tensor, number: Tensor, owner: Tensor) -
     return _TracedTap.apply(output, values, number, owner)
 
 
-def _traced_tap_of_products(output: Tensor, number: Tensor, owner: Tensor) -> Tensor:
-    """Dynamo leaves this function to AOTAutograd, which traces with a real autograd graph."""
-    if not ends_in_dot_products(output):
-        return output
-    return _traced_tap(output, _sample(to_local(output.detach())), number, owner)
-
-
 class OutputTaps:
     """Gives each of `listeners` the readings of every backward pass."""
 
@@ -126,12 +119,11 @@ class OutputTaps:
         self._owner = torch.empty(1, device="cpu")
         self._latest: _Values | None = None
         self._pass_without_nodes = -1
-        self._of_products = _Call(self, model, [])
-        torch.compiler.allow_in_graph([_traced_tap, _traced_tap_of_products])
+        self._model_id = id(model)
+        torch.compiler.allow_in_graph(_traced_tap)
 
     def add_call(self, module: nn.Module) -> _Call:
-        is_lookup = isinstance(module, nn.Embedding | nn.EmbeddingBag)  # It gives no hidden vector.
-        return _Call(self, module, [] if is_lookup else self.heads)
+        return _Call(self, module)
 
     def begin_pass(self) -> None:
         """The latest call of the pass before keeps its output."""
@@ -154,19 +146,10 @@ class OutputTaps:
 
     def after_model(self, output: Any) -> Any:
         """For what a model returns, where it is no layer itself."""
-        if torch.compiler.is_compiling():
-            return self._after_traced_model(output)
         tensors = [own for own in tree_leaves(output) if can_tap(own) and _is_measurable(own)]
         products = filter(ends_in_dot_products, tensors)
-        tapped = {id(own): self.tap(self._of_products, own) for own in products}
+        tapped = {id(own): self._tap(self._model_id, [], own) for own in products}
         return tree_map(lambda own: tapped.get(id(own), own), output) if tapped else output
-
-    def _after_traced_model(self, output: Any) -> Any:
-        if type(output) is tuple:
-            return tuple([self._after_traced_model(part) for part in output])
-        if not (can_tap(output) and _is_measurable(output)):
-            return output
-        return _traced_tap_of_products(output, self._of_products.listener.number, self._owner)
 
     def after_use(self, weight: Tensor | None, output: Tensor) -> Tensor:
         """For a function of a weight, such as `x @ embedding.weight.T`."""

@@ -50,7 +50,8 @@ class Recorder:
         self.timer = timer
         self.batch: Tensor | None = None  # The mark of the latest forward pass.
         # If it is set, a forward pass's data waits in `inputs` until a backward pass counts.
-        self.hash_inputs: Callable[[list[Tensor]], Sequence[Tensor]] | None = None
+        self.hash_inputs: Callable[[list[Tensor], int], Sequence[Tensor]] | None = None
+        self.step = 0
         self.inputs: list[Tensor] = []
         # They came before `zero_grad`, so any further forward pass replaces them.
         self.are_inputs_old = False
@@ -66,7 +67,7 @@ class Recorder:
         }
 
     def restart(self, step: int, rank: int) -> None:
-        self.batch, self.inputs = None, []
+        self.batch, self.inputs, self.step = None, [], step
         self.sampler.reseed(step, rank)
         self.use_sampler.reseed(step, rank)
         for statistics in self.statistics.values():
@@ -128,7 +129,7 @@ class Recorder:
         if not statistics.accepts(source + penalty):
             return None
         if self.inputs and self.hash_inputs:
-            statistics.hashes.append(self.hash_inputs(self.inputs))
+            statistics.hashes.append(self.hash_inputs(self.inputs, self.step))
         self.inputs = []
         statistics.backward_pass = backward_pass
         statistics.samples_offered += samples
