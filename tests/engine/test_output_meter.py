@@ -50,7 +50,7 @@ def functional_head(m, x):
 
 
 def totals(optimizer):
-    """The last sum, of logits alone, is tested with repeated data."""
+    """The last sum, of logits alone, is tested with the kinds of loss."""
     return optimizer._bind().attachment.outputs.totals(torch.device("cpu"))[:3]
 
 
