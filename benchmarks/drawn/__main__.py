@@ -3,7 +3,7 @@
     python -m benchmarks.drawn DATA [--seeds tuning]
 
 Choose constants on the range "tuning" alone. Once a rule has been changed for what "fresh" showed,
-that range is used up: move it on to seeds that have never been run. Seeds from 4800 on are unused.
+that range is used up: move it on to seeds that have never been run. Seeds from 5000 on are unused.
 """
 
 import argparse
@@ -19,8 +19,8 @@ from benchmarks.suite.tables import show
 from kfac_train.comparison.report import table
 
 SEEDS = {
-    "tuning": [*range(80), *range(1000, 1200), *range(2000, 2200), *range(3000, 4600)],
-    "fresh": list(range(4600, 4800)),
+    "tuning": [*range(80), *range(1000, 1200), *range(2000, 2200), *range(3000, 4800)],
+    "fresh": list(range(4800, 5000)),
 }
 # For each problem, the scored runs of each arm, and the trials of AdamW's search.
 RUNS, TRIALS = 2, 14

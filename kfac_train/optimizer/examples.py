@@ -9,6 +9,7 @@ from torch import Tensor
 from kfac_train.optimizer import hybrids, near_duplicates, repeats
 from kfac_train.optimizer.hashes import hashes_of
 from kfac_train.optimizer.hybrids import HYBRIDS
+from kfac_train.optimizer.labels import labels_of
 from kfac_train.optimizer.near_duplicates import PROBE_COLUMNS, PROBES, RESERVOIR
 from kfac_train.optimizer.repeats import SKETCH, SKETCH_SIZE
 from kfac_train.optimizer.simhashes import simhashes_of
@@ -25,6 +26,9 @@ HASHES = {
 # A set is meant to be learned by heart if its examples times an epoch's steps are at most this, as
 # with a truth table, or a batch that tests the training loop. Repeats count fully from twice this.
 TINY_SET = 32
+# Equal inputs are one example while up to the first share of their labels conflicts, which is the
+# most that noise in a lone output's sign gives. From the second they are different examples.
+CONFLICTS = 0.5, 0.7
 
 
 class Examples(NamedTuple):
@@ -36,12 +40,17 @@ class Examples(NamedTuple):
     probes: Tensor
 
 
-def hashes_and_probes(inputs: Sequence[Tensor], step: int) -> tuple[Tensor, Tensor, Tensor]:
-    """From the tensors that a model was given. Only the largest is compared for likeness."""
+def hashes_and_probes(inputs: Sequence[Tensor], grad: Tensor, step: int) -> tuple[Tensor, ...]:
+    """From the tensors that a model was given, and the gradient at its last layer's output.
+
+    Only the largest input is compared for likeness.
+    """
     # Its own hash marks an exact copy of it, such as one image with a second question.
     hashes, largest, keys = hashes_of(inputs)
     chosen = near_duplicates.lowest(keys)
-    probes = torch.cat([keys[chosen, None], simhashes_of(largest[chosen])], 1)
+    # With a second input, one example may rightly have several labels.
+    labels = labels_of(grad, len(keys), chosen) * (hashes == keys)[chosen]
+    probes = torch.cat([keys[chosen, None], labels[:, None], simhashes_of(largest[chosen])], 1)
     return hashes, hybrids.hashes_of_hybrids(inputs, hashes, step), probes
 
 
@@ -69,8 +78,8 @@ def gathered(sums: Tensor) -> Examples:
     if len(sketches) > 1:
         keys, probes = sketches.sum(1), near_duplicates.merged(probes)
         numbers = numbers.masked_fill((keys[:, None] == keys).tril(-1).any(1, keepdim=True), 0)
-    sketch, of_hybrids = (repeats.merged(own).abs() for own in (sketches, of_hybrids))
-    return Examples(numbers.sum(), sketch, of_hybrids, probes)
+        sketches, of_hybrids = repeats.merged(sketches), repeats.merged(of_hybrids)
+    return Examples(numbers.sum(), sketches.flatten().abs(), of_hybrids.flatten().abs(), probes)
 
 
 def _remembered(examples: Examples, state: Tensors, is_sound: Tensor) -> list[Tensor]:
@@ -89,7 +98,12 @@ def _remembered(examples: Examples, state: Tensors, is_sound: Tensor) -> list[Te
 
 
 def share_of_step(
-    examples: Examples, state: Tensors, is_sound: Tensor, are_logits: Tensor, earlier: Tensor
+    examples: Examples,
+    state: Tensors,
+    is_sound: Tensor,
+    are_logits: Tensor,
+    error_left: Tensor,
+    earlier: Tensor,
 ) -> Tensor:
     """The share of the data set that these examples are, or 0 where its repeats do no harm.
 
@@ -99,13 +113,17 @@ def share_of_step(
     The `earlier` share holds until enough new examples refute it, so it outlasts `forget`.
     """
     sketch, of_hybrids, reservoir = _remembered(examples, state, is_sound)
-    exact = repeats.share_of_data(sketch)
-    of_one = exact + near_duplicates.share_of_data(reservoir) * are_logits.to(exact.device)
-    held = earlier.to(exact.device).fmin(examples.number * repeats.highest_share(sketch))
-    share = examples.number * of_one
-    is_large = (1 / (of_one * share.clamp_max(1) * TINY_SET) - 1).clamp(0, 1)
-    is_scarce = hybrids.beyond_chance(exact, repeats.share_of_data(of_hybrids))
-    return held.maximum(share) * is_large * is_scarce
+    exact, highest = repeats.shares_of_data(sketch)
+    of_one = exact.maximum(near_duplicates.share_of_data(reservoir) * are_logits.to(exact.device))
+    held = earlier.to(exact.device).fmin(examples.number * highest)
+    # Nobody augments a set that is to be learned by heart, so only exact repeats count here.
+    is_large = (1 / (exact * (examples.number * exact).clamp_max(1) * TINY_SET) - 1).clamp(0, 1)
+    is_scarce = hybrids.beyond_chance(exact, repeats.shares_of_data(of_hybrids)[0])
+    (few, many), conflicts = CONFLICTS, near_duplicates.conflicts_of_equals(reservoir)
+    # True conflicts cannot be fitted. A model that reorders its rows shows false ones.
+    conflicts = conflicts.fmin(error_left.to(conflicts))
+    are_copies = ((many - conflicts) / (many - few)).clamp(0, 1)
+    return held.maximum(examples.number * of_one) * is_large * is_scarce * are_copies
 
 
 def forget(states: Iterable[Any]) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kfac_train.optimizer.scales import FITTED, PERSISTENT, Scales
+from kfac_train.optimizer.scales import PERSISTENT, Scales
 
 # This many epochs after the first make one repeat, where a weight has fewer distinct targets than
 # the second number.
@@ -25,6 +25,9 @@ MAX_DATA_SHARE = 0.5
 MAX_INPUT_RANK = 16.0
 # Between these ranks the capacity counts in proportion, as close neighbours correct each other.
 LOW_RANKS = 2.0, 5.0
+# Once a model separates its examples, its margin grows without any gain on new ones. If more than
+# this counted, the decay would fade just as the logits ran away.
+MAX_MARGIN = 1.25
 # Overconfidence changes the decay by at most the square of this factor, in either direction.
 MAX_OVERCONFIDENCE = 3.0
 # An adapter loses this many e-folds in each epoch at the peak.
@@ -88,7 +91,7 @@ def overconfidence(scales: Scales, is_lookup: Tensor) -> Tensor:
     capacity = capacity * _lowest_rank(scales).clamp(*LOW_RANKS) / LOW_RANKS[1]
     share = scales.data_share.clamp_max(MAX_DATA_SHARE)
     # A margin within a batch's noise of zero proves no overconfidence.
-    squared_margin = scales.margin.square() + 1 / scales.targets
+    squared_margin = scales.margin.clamp_max(MAX_MARGIN).square() + 1 / scales.targets
     ratio = capacity * share / (scales.targets * squared_margin**0.75)
     return ratio.where((ratio > 0) & ratio.isfinite(), 1) ** scales.is_likelihood()
 
@@ -141,14 +144,12 @@ def adapter_decay(scales: Scales) -> Tensor:
 def slowing(scales: Scales, data: Data, how_trained: Tensor, of_head: Tensor) -> Tensor:
     """A regression's close fit needs short steps, and decay would wear a trained model away.
 
-    A classifier that has fitted scarce data can only widen its logits, so it slows down too.
     A trained head's margin stays near zero until the model begins to learn examples by heart.
     """
     error, is_likelihood = scales.error_left(), scales.is_likelihood()
     of_values = error ** ((1 - is_likelihood) * data.repeats / (1 + data.repeats))
-    of_logits = (error / FITTED).clamp_max(1) ** (is_likelihood * scarcity(data.repeats))
     spared = (1 - LEAST_SLOWING - 2 * scales.margin).clamp_min(0) * of_head * is_likelihood
-    return of_values * of_logits / trained_slowing(data) ** (how_trained * (1 - spared))
+    return of_values / trained_slowing(data) ** (how_trained * (1 - spared))
 
 
 def decay_multiple(scales: Scales, data: Data, spread: Tensor, overconfidence: Tensor) -> Tensor:

@@ -251,7 +251,12 @@ class Refresh:
         old, batch = self._evidence.old_scales, self._batch
         known, state = scales.Scales.of_model(old), flats[plan.first_round]
         share = examples.share_of_step(
-            batch.examples, state, is_sound, known.are_logits(), known.data_share
+            batch.examples,
+            state,
+            is_sound,
+            known.are_logits(),
+            known.error_left(),
+            known.data_share,
         )
         columns = scales.Measured(*measured.unbind(1))
         scale = 1.0 if loss_scale is None else loss_scale.to(old).view(())

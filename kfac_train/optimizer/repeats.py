@@ -25,15 +25,15 @@ def merged(*parts: Tensor) -> Tensor:
     return kept.where(~is_repeated[order], -kept).where(kept < 2, 0)
 
 
-def highest_share(sketch: Tensor) -> Tensor:
-    """One example's share of the data set, as if enough had come again to tell."""
-    kept, again = (sketch != 0).sum(), (sketch < 0).sum().clamp_min(MIN_REPEATS)
+def shares_of_data(sketch: Tensor) -> tuple[Tensor, Tensor]:
+    """One example's share of the data set, and the highest that it could be.
+
+    The first is 0 while too few have come again to tell, and is then equal to the second.
+    """
+    kept, repeated = (sketch != 0).sum(), (sketch < 0).sum()
+    again = repeated.clamp_min(MIN_REPEATS)
     seen = (kept / sketch[-1].abs()).where(sketch[-1] != 0, kept)
     # Chao's estimate (1984) of the examples not yet seen. A few very common ones cannot sway it.
     unseen = (kept - again) ** 2 / (2 * again * kept).clamp_min(1)
-    return 1 / (seen * (1 + unseen))
-
-
-def share_of_data(sketch: Tensor) -> Tensor:
-    """One example's share of the data set, or 0 while too few have come again to tell."""
-    return highest_share(sketch).where((sketch < 0).sum() >= MIN_REPEATS, 0)
+    highest = 1 / (seen * (1 + unseen))
+    return highest.where(repeated >= MIN_REPEATS, 0), highest

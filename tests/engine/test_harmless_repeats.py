@@ -12,14 +12,15 @@ from kfac_train.optimizer import examples
 from kfac_train.optimizer.hybrids import spliced
 
 
-def share_of(batches):
+def share_of(batches, gradient_of=lambda batch: torch.zeros(()), error=1.0):
     """Each batch is a tensor, or a tuple of the model's arguments."""
     state = {key: torch.zeros(shape).flatten() for key, shape in examples.HASHES.items()}
     share = zero = torch.zeros(())
     for step, batch in enumerate(batches):
-        found = examples.hashes_and_probes(batch if type(batch) is tuple else [batch], step)
+        inputs = batch if type(batch) is tuple else [batch]
+        found = examples.hashes_and_probes(inputs, gradient_of(batch), step)
         seen = examples.gathered(examples.for_sum([found], 0, 1, zero))
-        share = examples.share_of_step(seen, state, zero + 1, zero, share)
+        share = examples.share_of_step(seen, state, zero + 1, zero, zero + error, share)
     return share.item()
 
 
@@ -119,3 +120,32 @@ def test_a_run_in_which_hybrids_count_resumes_exactly():
 
     whole = trained(None)
     assert whole[0].any() and all(map(torch.equal, whole, trained(6)))
+
+
+def test_equal_inputs_with_other_labels_are_different_examples():
+    contexts, labels = torch.randint(30, (400, 6)), torch.randint(10, (400,))
+    order = torch.randint(400, (20, 32))
+
+    def share(labels_of, error=1.0):
+        gradients = (0.1 - F.one_hot(labels_of(own), 10) for own in order)
+        return share_of(contexts[order], lambda batch: next(gradients), error)
+
+    assert share(lambda own: labels[own]) == pytest.approx(32 / 400, rel=0.3)
+    assert share(lambda own: torch.randint(10, own.shape)) == 0
+    # Labels that a model has fitted only seem to conflict.
+    assert share(lambda own: torch.randint(10, own.shape), 0.4) == share(lambda own: labels[own])
+
+
+def test_one_input_with_several_questions_has_no_conflicts():
+    images, labels = torch.randn(50, 20), torch.randint(10, (400,))
+    questions = torch.randint(400, (400,))
+    batches = [(images[own % 50], questions[own]) for own in torch.randint(400, (20, 32))]
+    found = share_of(batches, lambda batch: 0.1 - F.one_hot(labels[batch[1]], 10))
+    assert found == pytest.approx(32 / 400, rel=0.3)
+
+
+@pytest.mark.parametrize("outputs", [1, 2, 3, 8])
+def test_a_regressions_changing_errors_are_not_taken_for_other_labels(outputs):
+    data = torch.randn(400, 6)
+    batches = data[torch.randint(400, (20, 32))]
+    assert share_of(batches, lambda _: torch.randn(32, outputs)) > 0.6 * share_of(batches) > 0

@@ -14,8 +14,9 @@ from kfac_train.optimizer.simhashes import BITS, signs_of, simhashes_of
 
 
 def gathered(*ranks):
-    """Each rank has a list of batches."""
-    own = [[examples.hashes_and_probes([batch], 0) for batch in rank] for rank in ranks]
+    """Each rank has a list of batches, which may be pairs of inputs and the output's gradient."""
+    pairs = [[b if type(b) is tuple else (b, torch.zeros(())) for b in rank] for rank in ranks]
+    own = [[examples.hashes_and_probes([x], grad, 0) for x, grad in rank] for rank in pairs]
     like = torch.zeros(())
     sums = [examples.for_sum(batches, n, len(ranks), like) for n, batches in enumerate(own)]
     return examples.gathered(sum(sums))
@@ -25,8 +26,8 @@ def estimated_size(batches):
     state = {key: torch.zeros(shape).flatten() for key, shape in examples.HASHES.items()}
     share = torch.zeros(())
     for batch in batches:
-        share = examples.share_of_step(gathered([batch]), state, *torch.ones(2), share)
-    return (len(batch) / share).item()
+        share = examples.share_of_step(seen := gathered([batch]), state, *torch.ones(3), share)
+    return (seen.number / share).item()
 
 
 def photographs(count):
@@ -93,6 +94,49 @@ def test_fresh_data_in_tight_clusters_does_not_seem_to_repeat(count):
     assert estimated_size(batches) > 30_000
 
 
+@pytest.mark.parametrize("classes", [1, 4])
+@pytest.mark.parametrize("count", [30, 300])
+def test_clusters_whose_labels_conflict_are_fresh_even_in_small_batches(count, classes):
+    centres = torch.randn(count, 24)
+    inputs = (centres[torch.randint(count, (8,))] + 0.1 * torch.randn(8, 24) for _ in range(60))
+    gradients = (0.25 - F.one_hot(torch.randint(4, (8,)), 4) for _ in range(60))
+    gradients = gradients if classes > 1 else torch.randn(60, 8, 1)
+    assert estimated_size(zip(inputs, gradients)) > 30_000
+
+
+@pytest.mark.parametrize("count", [60, 500])
+def test_a_tight_cluster_for_each_class_is_fresh(count):
+    centres = torch.randn(count, 24)
+    batches = (
+        (centres[own] + 0.1 * torch.randn(32, 24), 1 / count - F.one_hot(own, count))
+        for own in torch.randint(count, (30, 32))
+    )
+    assert estimated_size(batches) > 30_000
+
+
+GRADIENTS = {
+    "softmax": lambda n: 0.25 - F.one_hot(torch.randint(4, (n,)), 4),
+    "one logit": lambda n: torch.randn(n, 1),
+    "a logit for each label": lambda n: torch.randn(n, 30),
+}
+
+
+@pytest.mark.parametrize("noise", [0.01, 0.2])
+@pytest.mark.parametrize("name", GRADIENTS)
+def test_copies_that_meet_in_a_batch_are_known_by_their_labels(name, noise):
+    data, gradients = torch.randn(100, 24), GRADIENTS[name](100)
+    order = torch.randint(100, (15, 64))
+    batches = ((data[own] + noise * torch.randn(64, 24), gradients[own]) for own in order)
+    assert 25 < estimated_size(batches) < 200
+
+
+def test_chance_neighbours_with_other_labels_do_not_hide_exact_repeats():
+    centres, gradients = torch.randn(100, 24), GRADIENTS["softmax"](2000)
+    data = centres[torch.randint(100, (2000,))] + 0.1 * torch.randn(2000, 24)
+    batches = ((data[own], gradients[own]) for own in torch.randint(2000, (30, 64)))
+    assert 1400 < estimated_size(batches) < 2800
+
+
 def test_padded_texts_that_share_a_passage_do_not_seem_to_repeat():
     passages = torch.randint(1, 90, (600, 40))
     questions = (
@@ -139,11 +183,12 @@ def take_steps(model, optimizer, batches):
         optimizer.step()
 
 
-@pytest.mark.parametrize("how", ["with noise", "in a fixed order"])
+@pytest.mark.parametrize("how", ["with noise", "with noise and replacement", "in a fixed order"])
 def test_many_epochs_over_a_small_table_end_below_the_untrained_loss(how):
     (inputs, labels), model, count = noisy_table(), classifier(), 17 * 30
-    is_noisy = how == "with noise"
+    is_noisy = "noise" in how
     order = torch.cat([(torch.randperm if is_noisy else torch.arange)(count) for _ in range(18)])
+    order = torch.randint(count // 4, order.shape) if "replacement" in how else order
     noisy = inputs[order] + 0.05 * is_noisy * torch.randn(len(order), 16)
     optimizer = KFACOptimizer(model, total_steps=17 * 18)
     take_steps(model, optimizer, zip(noisy.split(30), labels[order].split(30)))

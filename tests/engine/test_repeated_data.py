@@ -335,13 +335,13 @@ def test_inputs_of_few_dimensions_make_a_model_less_overconfident():
     assert [own / ratios[-1] for own in ratios] == pytest.approx([0.4, 0.4, 0.8, 1, 1])
 
 
-def test_a_classifier_slows_down_once_it_has_fitted_scarce_data():
-    def slowed(error, repeats):
-        scales = measured(error=error, logit_share=1.0, likelihood_share=1.0)
-        return slowing(scales, Data(*torch.tensor([1.0, 10.0, repeats])), *torch.zeros(2)).item()
+def test_logits_that_run_away_count_as_ever_more_overconfident():
+    def ratio(scale):
+        known = {"capacity": 500 * scale, "margin": 1.5 * scale, "data_share": 0.1, "targets": 64.0}
+        known |= {"logit_share": 1.0, "likelihood_share": 1.0}
+        return overconfidence(measured(**known), torch.tensor(False)).item()
 
-    assert slowed(0.2, 1000.0) == slowed(0.015, 0.0) == 1
-    assert slowed(0.015, 1000.0) == pytest.approx(0.1, rel=0.01)
+    assert ratio(4.0) / ratio(1.0) == pytest.approx(4)
 
 
 def test_a_trained_head_is_slowed_further_as_its_margin_grows():

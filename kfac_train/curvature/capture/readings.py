@@ -29,7 +29,7 @@ class Reading(NamedTuple):
     # The `id` of the call's module, or of the weight that it uses.
     source: int
     is_last: bool
-    # The fields of the optimizer's `Output`, and then Σ g² times its share of the whole gradient.
+    # The optimizer's `Output` up to `total`, and then Σ g² times its share of the whole gradient.
     sums: Tensor | DirectPart
     backward_pass: int
     # It is false for a pass that computes only some gradients, such as `autograd.grad`.

@@ -50,7 +50,7 @@ class Recorder:
         self.timer = timer
         self.batch: Tensor | None = None  # The mark of the latest forward pass.
         # If it is set, a forward pass's data waits in `inputs` until a backward pass counts.
-        self.hash_inputs: Callable[[list[Tensor], int], Sequence[Tensor]] | None = None
+        self.hash_inputs: Callable[[list[Tensor], Tensor, int], Sequence[Tensor]] | None = None
         self.step = 0
         self.inputs: list[Tensor] = []
         # They came before `zero_grad`, so any further forward pass replaces them.
@@ -129,7 +129,7 @@ class Recorder:
         if not statistics.accepts(source + penalty):
             return None
         if self.inputs and self.hash_inputs:
-            statistics.hashes.append(self.hash_inputs(self.inputs, self.step))
+            statistics.hashes.append(self.hash_inputs(self.inputs, grad, self.step))
         self.inputs = []
         statistics.backward_pass = backward_pass
         statistics.samples_offered += samples
