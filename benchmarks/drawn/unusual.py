@@ -7,7 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from benchmarks.drawn.twists import resized_crops
+from benchmarks.suite.images import cifar, classification_loss
 from benchmarks.suite.problem import Batch, Problem, split_examples
+from benchmarks.suite.text import SHAKESPEARE, shuffled_windows
 
 BATCH, STEPS, HELD_OUT = 64, 600, 2048
 
@@ -71,4 +74,33 @@ def learned_variance(data: Path) -> Problem:
     return _problem(lambda: mlp(8, 2), (rows, targets), loss)
 
 
-UNUSUAL = {problem.__name__: problem for problem in (categories, retrieval, learned_variance)}
+def contexts(data: Path) -> Problem:
+    """One epoch of predicting a character from the three before it, which recur by chance."""
+    text = torch.tensor(list((data / SHAKESPEARE).read_bytes()))
+    symbols, text = text.unique(return_inverse=True)
+    windows = shuffled_windows(text, 4)[: BATCH * STEPS + 2 * HELD_OUT]
+
+    def make_model() -> nn.Module:
+        return nn.Sequential(nn.Embedding(len(symbols), 10), nn.Flatten(), mlp(30, len(symbols)))
+
+    return _problem(make_model, (windows[:, :3], windows[:, 3]), classification_loss)
+
+
+def few_cropped_images(data: Path) -> Problem:
+    """300 images, drawn with replacement and cropped a little."""
+    examples = tuple(part[: 300 + 2 * HELD_OUT] for part in cifar(data, 16))
+    batches, held_out = split_examples(examples, BATCH, HELD_OUT)
+    return Problem(
+        lambda: nn.Sequential(nn.Flatten(), mlp(768, 10)),
+        lambda: ((resized_crops(images, 0.1), labels) for images, labels in batches()),
+        classification_loss,
+        held_out,
+        STEPS,
+        "",
+    )
+
+
+UNUSUAL = {
+    problem.__name__: problem
+    for problem in (categories, retrieval, learned_variance, contexts, few_cropped_images)
+}
