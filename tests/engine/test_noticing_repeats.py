@@ -9,7 +9,11 @@ from torch.nn import functional as F
 
 from kfac_train import KFACOptimizer
 from kfac_train.optimizer import hashes as hashing
-from kfac_train.optimizer.repeats import SKETCH_SIZE, merged, share_of_data
+from kfac_train.optimizer.repeats import SKETCH_SIZE, merged, shares_of_data
+
+
+def share_of_data(sketch):
+    return shares_of_data(sketch)[0]
 
 
 def hashes_of(inputs):
