@@ -1,4 +1,4 @@
-"""Problems that users are known to try first: small tables, a GAN, a SIREN and `unusual.py`.
+"""Problems that users are known to try first: small tables, a SIREN and `unusual.py`.
 
 python -m benchmarks.drawn.known DATA
 
@@ -20,11 +20,8 @@ from benchmarks.suite.images import cifar
 from benchmarks.suite.problem import Problem, split_examples
 from benchmarks.suite.races import Races, Record
 from benchmarks.suite.tables import loss_table, show
-from kfac_train import KFACOptimizer
-from kfac_train.comparison.user_loop import MakeOptimizer
 
-EPOCHS, BATCH, MODES, GAN_STEPS = 100, 32, 8, 4000
-SEEDS = 5
+EPOCHS, BATCH, SEEDS = 100, 32, 5
 
 
 def small_table(name: str, data: Path) -> Problem:
@@ -69,48 +66,18 @@ def siren(data: Path) -> Problem:
     )
 
 
-def modes_kept(make_optimizer: MakeOptimizer, seed: int) -> int:
-    """Of eight Gaussians on a ring, those within three deviations of 2% of the samples."""
-    torch.manual_seed(seed)
-    angles = torch.arange(MODES) * 2 * math.pi / MODES
-    centres, deviation = 2 * torch.stack([angles.cos(), angles.sin()], 1), 0.1
-    generator, critic = mlp(8, 2), mlp(2, 1)
-    of_generator, of_critic = (make_optimizer(net) for net in (generator, critic))
-    for _ in range(GAN_STEPS):
-        real = centres[torch.randint(MODES, (128,))] + deviation * torch.randn(128, 2)
-        fake = generator(torch.randn(128, 8))
-        of_critic.zero_grad()
-        (F.softplus(-critic(real)) + F.softplus(critic(fake.detach()))).mean().backward()
-        of_critic.step()
-        of_generator.zero_grad()
-        F.softplus(-critic(fake)).mean().backward()
-        of_generator.step()
-    is_near = torch.cdist(generator(torch.randn(4000, 8)), centres) < 3 * deviation
-    return int((is_near.float().mean(0) > 0.02).sum())
-
-
 TABLES = ("wine", "breast_cancer", "diabetes", "digits")
 KNOWN = {name: partial(small_table, name) for name in TABLES} | {"siren": siren} | UNUSUAL
-GAN_ARMS: dict[str, MakeOptimizer] = {
-    "Ours": partial(KFACOptimizer, total_steps=GAN_STEPS),
-    "Ours, β₁ 0.3": partial(KFACOptimizer, total_steps=GAN_STEPS, betas=(0.3, 0.95)),
-    "Adam, 1e-3": lambda net: torch.optim.Adam(net.parameters()),
-    "Adam, 2e-4 and β₁ 0.5": lambda net: torch.optim.Adam(net.parameters(), 2e-4, (0.5, 0.999)),
-}
 
 
 def main() -> None:
-    options, record = parser_for(__doc__, [*KNOWN, "gan"]).parse_args(), Record("known")
+    options, record = parser_for(__doc__, KNOWN).parse_args(), Record("known")
     use_one_thread()
     problems = {
         name: Races(name, KNOWN[name](options.data), record, SEEDS, trials=0)
-        for name in filter(KNOWN.__contains__, options.problems)
+        for name in options.problems
     }
-    parts = [loss_table(problems, ["ours", "default"])]
-    for label, arm in GAN_ARMS.items() if "gan" in options.problems else ():
-        modes = [modes_kept(arm, seed) for seed in range(1, SEEDS + 1)]
-        parts.append(f"{label}: of {MODES} modes, the GAN keeps {modes}.")
-    show(parts)
+    show([loss_table(problems, ["ours", "default"])])
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from kfac_train.curvature.observer import Observer
 from kfac_train.curvature.ranks import group_of
 from kfac_train.curvature.shards import is_sharded
 from kfac_train.optimizer.examples import hashes_and_probes
+from kfac_train.optimizer.games import Opponents
 from kfac_train.optimizer.guard import BufferGuard
 from kfac_train.optimizer.modules import as_one_module, find_models
 from kfac_train.optimizer.outputs import OutputMeter
@@ -106,7 +107,8 @@ class Attachment:
         self.own_layers = [layer for layer in self.observer.layers if layer.weight in names]
         # The hooks must not refer to `self`, or the model would keep a dropped optimizer attached.
         have_gradients = partial(_have_gradients, self.observer.recorder, self.own_layers)
-        self.outputs = OutputMeter(self.model, self.observer.capture, have_gradients)
+        self._opponents = Opponents(names)
+        self.outputs = OutputMeter(self.observer.capture, have_gradients, self._opponents)
         self._remove_hooks = weakref.finalize(self, _close, weakref.ref(self.outputs))
         self.observer.recorder.hash_inputs = hashes_and_probes
         self.buffers = BufferGuard(self.model)
@@ -124,12 +126,14 @@ class Attachment:
         self.is_measuring, self.measured_layers = bool(layers), set(layers)
         self.observer.capture.want(layers if with_hooks else (), are_all=True)
         self._step = step
+        self._opponents.restart()
         self._restart()
 
     def forget_gradients(self) -> None:
         """A forward pass may have run already, so its examples are kept for the backward pass."""
         recorder = self.observer.recorder
         inputs = recorder.inputs
+        self._opponents.note_thrown_away()
         self._restart()
         recorder.inputs, recorder.are_inputs_old = inputs, True
 

@@ -12,6 +12,7 @@ from kfac_train.curvature.layers.layer import Layer
 from kfac_train.curvature.ranks import Ranks
 from kfac_train.optimizer import examples, scales
 from kfac_train.optimizer.attachment import Attachment
+from kfac_train.optimizer.games import Roles
 from kfac_train.optimizer.layout import Layout
 from kfac_train.optimizer.outputs import Output
 from kfac_train.optimizer.overfitting import LeftOut
@@ -86,12 +87,14 @@ def summed_batch(
     rank, world_size = (ranks.rank, ranks.world_size) if ranks else (0, 1)
     hashes = [part for own in statistics for part in own.hashes]
     seen = examples.for_sum(hashes, rank, world_size, output)
-    sums = torch.cat([heads, output, count, seen])
+    roles = attachment.outputs.roles(layout.device).to(layout.dtype)
+    parts = [heads, torch.cat([output, count]), roles, seen]
+    sums = torch.cat(parts)
     if ranks:
         with attachment.observer.timer.phase("factors"):
             ranks.sum_packed([] if shards else statistics)
             sums = ranks.sum_numbers(sums).to(layout.device)
-    heads, totals, seen = sums.split([len(heads), len(output) + 1, len(seen)])
+    heads, totals, roles, seen = sums.split(list(map(len, parts)))
     *output, samples = totals * batches
     # A table that has once been a head is tied, so it must never take a lookup's longer step.
     are_tables = to_device([layer.is_embedding for layer in firsts], layout.device, layout.dtype)
@@ -100,4 +103,4 @@ def summed_batch(
     losses = shards.batches() if shards else world_size * batches
     found = examples.gathered(seen)
     found = found._replace(number=found.number * batches)
-    return scales.Batch(Output(*output), samples, is_head, found, losses)
+    return scales.Batch(Output(*output), samples, is_head, found, losses, Roles(*roles))

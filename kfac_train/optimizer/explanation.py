@@ -55,6 +55,18 @@ def _of_fraction(fraction: Fraction, names: list[str]) -> list[str]:
     return lines
 
 
+def _of_game(scales: Scales, start: Start, automatic: Automatic) -> list[str]:
+    if not scales.has_opponent():
+        return []
+    role = "generator" if scales.is_generator else "discriminator"
+    effects = {
+        "The automatic step is shortened.": scales.is_generator,
+        "The matrices have no momentum.": automatic.momentum,
+        "Decay keeps it smooth.": automatic.decay and scales.is_discriminator and start.model < 0.5,
+    }
+    return [f"It is the {role} of a GAN.", *(line for line, holds in effects.items() if holds)]
+
+
 def _slowing(lengths: Tensor, step_size: StepSize, table: Tensor, run_length: float) -> Tensor:
     """The median matrix's step, over what it would be if no example had come again."""
     fresh = table.clone()
@@ -77,6 +89,7 @@ def explain(
     for verb, factors in (("doubled", scales.growth.exp()), ("halved", (-scales.growth).exp())):
         if changed := [name for name, own in zip(names, factors.tolist()) if own > 2]:
             lines.append(f"Radial steps have more than {verb} the size of {_listed(changed)}.")
+    lines += _of_game(scales, start, automatic)
     if scales.shortfall() > 0:
         lines.append("Successive gradients agree, so the step is lengthened.")
     if automatic.momentum and (horizon := horizon_of(scales)) > 1.2:

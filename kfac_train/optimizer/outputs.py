@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from kfac_train.curvature.batching import to_device
@@ -16,6 +16,7 @@ from kfac_train.curvature.capture.hooks import Capture
 from kfac_train.curvature.capture.readings import Reading, with_sums
 from kfac_train.curvature.capture.variances import evidence_of_variances
 from kfac_train.curvature.layers.layer import Layer
+from kfac_train.optimizer.games import Opponents
 
 # A call with less than this share of the strongest call's Σ g² is a head only in proportion.
 LIGHT_SHARE = 0.01
@@ -45,8 +46,8 @@ class Output(NamedTuple):
 class OutputMeter:
     """Keeps the readings of a step's backward passes."""
 
-    def __init__(self, model: nn.Module, capture: Capture, have_gradients: Callable[[], bool]):
-        self._capture, self._have_gradients = capture, have_gradients
+    def __init__(self, capture: Capture, have_gradients: Callable[[], bool], opponents: Opponents):
+        self._capture, self._have_gradients, self._opponents = capture, have_gradients, opponents
         self.restart()
         capture.on_output = self._add
 
@@ -59,6 +60,7 @@ class OutputMeter:
 
     def close(self) -> None:
         self._capture.on_output = None
+        self._opponents.restart()
 
     def totals(self, device: torch.device) -> Tensor:
         """The fields of `Output`, as one vector."""
@@ -70,6 +72,10 @@ class OutputMeter:
         if (evidence := evidence_of_variances(samples)) is None:
             return F.pad(sums, (0, 1))
         return torch.cat([sums, evidence * sums[Output._fields.index("magnitude"), None]])
+
+    def roles(self, device: torch.device) -> Tensor:
+        """The fields of `games.Roles`, as one vector."""
+        return self._opponents.roles(self._readings(), device)
 
     def heads(self, matrices: Sequence[Layer], device: torch.device) -> Tensor:
         """How far each is a head, from 0 to 1. Most are either, but a light second loss is neither.
@@ -116,8 +122,10 @@ class OutputMeter:
             self._backward_pass = reading.backward_pass
             if not self._have_gradients():  # An earlier pass was thrown away.
                 self._by_kind[True].clear()
+                self._opponents.note_thrown_away()
         own, (number, earlier, start) = self._by_kind[reading.is_whole_pass], self._latest
         if number != reading.backward_pass or earlier is not own:  # Samples must not pile up.
             earlier[start:] = with_sums(earlier[start:])
             self._latest = reading.backward_pass, own, len(own)
+            self._opponents.note_pass(reading.is_whole_pass)
         own.append(reading)

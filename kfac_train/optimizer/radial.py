@@ -33,7 +33,8 @@ def rates_of(scales: Scales, data: Data, shortness: float) -> Tensor:
     # Where batches of different examples agree, the model has yet to learn what they share.
     are_different = 1 - scales.data_share / MAX_DATA_SHARE
     trust = trust.maximum((scales.shortfall() / PERSISTENT).clamp_max(1) * are_different)
-    trust = trust * scales.follows_targets()
+    # A larger discriminator always pays too, but leaves its generator no gradient to follow.
+    trust = trust * scales.follows_targets() * ~scales.has_opponent()
     has_effect = (scales.radial_share / MIN_RADIAL_SHARE).clamp_max(1)
     room = (MAX_GROWTH / scales.growth.exp()).clamp_max(1)
     return RADIAL_RATE * min(shortness, 2) * error * trust * has_effect * room

@@ -16,6 +16,7 @@ from kfac_train.curvature import batching
 from kfac_train.curvature.capture.logits import CANCELLED
 from kfac_train.curvature.factors import cosine_basis
 from kfac_train.optimizer.examples import Examples
+from kfac_train.optimizer.games import Roles
 from kfac_train.optimizer.outputs import Output
 from kfac_train.optimizer.tensors import to_unit_norm, working_dtype
 
@@ -97,6 +98,9 @@ class Scales(NamedTuple):
     margin: Tensor
     # The running evidence that the model predicts its own variance.
     variance_evidence: Tensor
+    # 1 once the model has been found to be that part of a GAN.
+    is_generator: Tensor
+    is_discriminator: Tensor
 
     @classmethod
     def of_model(cls, table: Tensor) -> "Scales":
@@ -123,6 +127,9 @@ class Scales(NamedTuple):
     def predicts_variance(self) -> Tensor:
         """From 0 to 1."""
         return (self.variance_evidence / CHANCE_EVIDENCE - 1).clamp(0, 1)
+
+    def has_opponent(self) -> Tensor:
+        return self.is_generator + self.is_discriminator > 0
 
     def fitted_error(self) -> Tensor:
         """An offset of the targets may be most of a regression's first error, so it needs more."""
@@ -172,6 +179,7 @@ class Batch(NamedTuple):
     examples: Examples
     # Each rank's loss is a mean of its own, so their summed error is this many times too large.
     ranks: Tensor | int
+    roles: Roles
 
 
 class Measured(NamedTuple):
@@ -295,6 +303,8 @@ def _with_weights(before: Scales, measured: Measured, batch: Batch) -> Scales:
     is_new &= ~(measured.spectral_size < 0)
     # A cosine that underflow has spoilt may be anything.
     persistence = measured.persistence.nan_to_num(0).clamp(-1, 1)
+    # In a GAN, gradients agree because the opponent moves, however long the steps are.
+    persistence = persistence.masked_fill(before.has_opponent(), 0)
     return before._replace(
         first_rms=measured.mean_square.sqrt().where(is_new, before.first_rms),
         # Even a matrix of zeros must count as measured.
@@ -331,6 +341,8 @@ def _with_output(before: Scales, batch: Batch, loss_scale: Tensor | float, step:
         likelihood_share=_followed(before.likelihood_share, judged / magnitude),
         margin=_latest(before.margin, margin),
         variance_evidence=_followed(before.variance_evidence, evidence / magnitude),
+        is_generator=before.is_generator.maximum(batch.roles.generator.sign()),
+        is_discriminator=before.is_discriminator.maximum(batch.roles.discriminator.sign()),
         targets=_averaged(before.targets, targets),
         first_error=first,
         error=fresh.fmin(first).lerp(before.error, MEMORY).where(before.first_error > 0, first),

@@ -18,7 +18,7 @@ from kfac_train.optimizer.overfitting import Data, LeftOut
 from kfac_train.optimizer.scales import PERSISTENT, Scales
 
 # The benchmarks key their stored runs by it. Raise it when results change by more than rounding.
-RULE_VERSION = 13
+RULE_VERSION = 14
 # No matrix's length is above this share of its reference, whatever has been measured.
 MAX_FRACTION = 0.5
 # The movement of the output and the ceiling of the fraction, in a run of the usual length.
@@ -60,6 +60,12 @@ DECAY, WIDE = 0.04, 768
 # hold a model's certainty it may take one for each epoch, up to the second. No step takes over a
 # sixteenth.
 FORGETTING = 10.0, 40.0
+# The default momentum averages over this many steps.
+MOMENTUM_STEPS = 5.0
+# A generator takes this share of the step, so that its discriminator can keep up.
+GENERATOR_STEP = 0.25
+# A new discriminator shrinks by this multiple of the fraction, which keeps it smooth.
+DISCRIMINATOR_DECAY = 0.1
 # An overshoot needs a copy of the last step, so only a model with few trained weights takes it.
 MAX_OVERSHOT_WEIGHTS = 1 << 20
 
@@ -177,17 +183,18 @@ def _gain(scales: Scales, start: Start, data: Data) -> Tensor:
     """It multiplies every step."""
     boost = _ramp(scales.shortfall())
     slowing = overfitting.slowing(scales, data, start.model, start.output)
-    return (
-        _plenty(scales, start, data, scales.are_logits()) * boost * slowing.clamp_min(1 / MAX_CUT)
-    )
+    slowing = (slowing * GENERATOR_STEP**scales.is_generator).clamp_min(1 / MAX_CUT)
+    return _plenty(scales, start, data, scales.are_logits()) * boost * slowing
 
 
 def horizon_of(scales: Scales) -> Tensor:
-    """It rises as gradients oppose the momentum.
+    """It rises as gradients oppose the momentum, and leaves none to a GAN's nets.
 
-    Such gradients come from an oscillation of the weights, which a longer average cancels.
+    Such gradients come from an oscillation of the weights, which a longer average cancels. But two
+    nets that chase each other circle ever more widely if they lag (Gidel et al., arXiv 1807.04740).
     """
-    return _ramp(-scales.persistence.mean() - PERSISTENT)
+    horizon = _ramp(-scales.persistence.mean() - PERSISTENT)
+    return horizon.masked_fill(scales.has_opponent(), 1 / MOMENTUM_STEPS)
 
 
 def _head_lifts(scales: Scales, start: Start, data: Data) -> tuple[Tensor, Tensor]:
@@ -254,12 +261,15 @@ class StepSize:
         decays = of_repeats.maximum(fractions * self._usual_decays(scales, start, data))
         decays = decays + self.cooling(scales, start, data) / run_length
         decays = decays + start.is_adapter * overfitting.adapter_decay(scales)
+        # A discriminator's task keeps changing, so there is no limit on what it may forget.
+        smoothing = DISCRIMINATOR_DECAY * scales.is_discriminator * (1 - start.model)
+        decays = decays.minimum(most).maximum(fractions * smoothing)
         of_vectors = start.entry_reference.fmax(start.references.median())
         vectors = VECTOR_RATE * shared.clamp_max(MAX_FRACTION) * of_vectors
         rates = radial.rates_of(scales, data, _shortness(run_length)) * (1 - start.model)
         overshoot = overshoot_of(scales, start, data, lengths) * self.may_overshoot
         horizon = horizon_of(scales)
-        return PeakStep(lengths, decays.minimum(most), rates, vectors, overshoot, horizon)
+        return PeakStep(lengths, decays, rates, vectors, overshoot, horizon)
 
     def cooling(self, scales: Scales, start: Start, data: Data) -> Tensor:
         """Of a trained head, unless it is tied and so would shrink the model's inputs too."""
