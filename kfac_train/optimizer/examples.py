@@ -13,7 +13,7 @@ from kfac_train.optimizer.labels import labels_of
 from kfac_train.optimizer.near_duplicates import PROBE_COLUMNS, PROBES, RESERVOIR
 from kfac_train.optimizer.repeats import SKETCH, SKETCH_SIZE
 from kfac_train.optimizer.simhashes import simhashes_of
-from kfac_train.optimizer.tensors import Tensors
+from kfac_train.optimizer.tensors import Tensors, ramp
 
 # The parts of a rank's row in a sum over ranks.
 PARTS = 1, SKETCH_SIZE, SKETCH_SIZE, PROBES * PROBE_COLUMNS
@@ -23,9 +23,9 @@ HASHES = {
     HYBRIDS: (SKETCH_SIZE,),
     RESERVOIR: (near_duplicates.RESERVOIR_ROWS, near_duplicates.RESERVOIR_COLUMNS),
 }
-# A set is meant to be learned by heart if its examples times an epoch's steps are at most this, as
-# with a truth table, or a batch that tests the training loop. Repeats count fully from twice this.
-TINY_SET = 32
+# A set is meant to be learned by heart if its examples times an epoch's steps are at most the first
+# number, as with a truth table, or a batch that tests a loop. Repeats count fully from the second.
+TINY_SETS = 32, 64
 # Equal inputs are one example while up to the first share of their labels conflicts, which is the
 # most that noise in a lone output's sign gives. From the second they are different examples.
 CONFLICTS = 0.5, 0.7
@@ -117,12 +117,11 @@ def share_of_step(
     of_one = exact.maximum(near_duplicates.share_of_data(reservoir) * are_logits.to(exact.device))
     held = earlier.to(exact.device).fmin(examples.number * highest)
     # Nobody augments a set that is to be learned by heart, so only exact repeats count here.
-    is_large = (1 / (exact * (examples.number * exact).clamp_max(1) * TINY_SET) - 1).clamp(0, 1)
+    is_large = ramp(1 / (exact * (examples.number * exact).clamp_max(1)), *TINY_SETS)
     is_scarce = hybrids.beyond_chance(exact, repeats.shares_of_data(of_hybrids)[0])
-    (few, many), conflicts = CONFLICTS, near_duplicates.conflicts_of_equals(reservoir)
     # True conflicts cannot be fitted. A model that reorders its rows shows false ones.
-    conflicts = conflicts.fmin(error_left.to(conflicts))
-    are_copies = ((many - conflicts) / (many - few)).clamp(0, 1)
+    conflicts = near_duplicates.conflicts_of_equals(reservoir).fmin(error_left.to(exact))
+    are_copies = 1 - ramp(conflicts, *CONFLICTS)
     return held.maximum(examples.number * of_one) * is_large * is_scarce * are_copies
 
 

@@ -110,8 +110,8 @@ def explain(
         lines.append("The model could learn it by heart, so the automatic decay is raised.")
         if overconfidence_of(scales, start) > 1:
             lines.append("That holds back an output that is more certain than the data warrants.")
-        if scales.predicts_variance() * (1 - scales.is_likelihood()) > 0.5:
-            lines.append("The model seems to predict its own variance, which raises it further.")
+    if scales.predicts_variance() * (1 - scales.is_likelihood()) > 0.5:
+        lines.append("The model seems to predict its own variance, so it is held back more.")
     if automatic.schedule and peak.overshoot > 0.5:
         lines.append(
             f"To find a flat minimum, the automatic step overshoots by {peak.overshoot:.1f} times "

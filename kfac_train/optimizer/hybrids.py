@@ -13,6 +13,7 @@ from torch import Tensor
 
 from kfac_train.curvature import batching
 from kfac_train.optimizer.hashes import HASHED_VALUES, as_integers, hashes_of
+from kfac_train.optimizer.tensors import ramp
 
 # The first parameter's state keeps that sketch.
 HYBRIDS = "hybrids_seen"
@@ -53,5 +54,4 @@ def hashes_of_hybrids(inputs: Sequence[Tensor], hashes: Tensor, step: int) -> Te
 
 def beyond_chance(of_examples: Tensor, of_hybrids: Tensor) -> Tensor:
     """How far repeats count, from 0 to 1. Each argument is one item's share of its set."""
-    some, enough = BY_CHANCE
-    return ((enough - of_hybrids / of_examples) / (enough - some)).nan_to_num(1, 1, 1).clamp(0, 1)
+    return 1 - ramp((of_hybrids / of_examples).nan_to_num(0, 0), *BY_CHANCE)

@@ -5,10 +5,10 @@ the *probes*, with them. A near-duplicate is far closer than the distances of th
 would lead one to expect, so the test suits data of any density and dimension.
 
 A probe is a row with its exact hash, its label and its SimHashes. The reservoir's rows also have
-the number of probes that they were compared with, how alike the first near-duplicate was, how alike
-the closest labelled probe was (1 if equal, and negated if its label conflicts), and whether their
-own batch held a near-duplicate that was not known to share their label. Unused rows are zero.
+their `Findings`. Unused rows are zero.
 """
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,11 +16,31 @@ from torch.nn import functional as F
 
 from kfac_train.optimizer.labels import agreements
 from kfac_train.optimizer.simhashes import BITS, VIEWS, WORDS, signs_of
+from kfac_train.optimizer.tensors import ramp
+
+
+class Findings(NamedTuple):
+    """Each has a value for each row of the reservoir."""
+
+    # The number of probes that it was compared with, and how alike its first near-duplicate was.
+    compared: Tensor
+    likeness: Tensor
+    # How alike the closest labelled probe was. It is 1 if equal, and negative for a conflict.
+    agreement: Tensor
+    # 1 if its own batch held near-duplicates, or −1 if one was not known to share its label.
+    mate: Tensor
+
+    @classmethod
+    def of(cls, reservoir: Tensor) -> "Findings":
+        return cls(*reservoir[:, PROBE_COLUMNS:].unbind(1))
+
 
 # The first parameter's state keeps the reservoir.
 RESERVOIR, RESERVOIR_ROWS, PROBES = "first_examples", 256, 64
-PROBE_COLUMNS = 2 + VIEWS * WORDS
-RESERVOIR_COLUMNS = PROBE_COLUMNS + 4
+# The places in a probe.
+HASH, LABEL, SIMHASHES = range(3)
+PROBE_COLUMNS = SIMHASHES + VIEWS * WORDS
+RESERVOIR_COLUMNS = PROBE_COLUMNS + len(Findings._fields)
 # The distances of these two neighbours show how fast the number of neighbours grows with distance.
 NEAR, FAR = 8, 32
 # That growth predicts at most NEAR × (NEAR / FAR)^RARITY strangers as close as a near-duplicate.
@@ -34,9 +54,12 @@ ADDED_BITS = 2
 CLUSTERED_CONFLICTS, CLUSTERED_SHARE = 0.4, 0.12
 # Most copies are changed too much to be found, so a hit that its label confirms counts this much.
 CONFIRMED_HIT = 2.5
-# With up to this many examples for each class, they are the classes' own clusters, which a model is
-# meant to learn. They count fully from twice as many.
-EXAMPLES_PER_CLASS = 2.0
+# With up to the first number of examples for each class, they are the classes' own clusters, which
+# a model is meant to learn. They count fully from the second.
+EXAMPLES_PER_CLASS = 2.0, 4.0
+# Near-duplicates that meet in a batch with one label are either copies that are drawn with
+# replacement, or fresh data in clusters. Nothing tells which, and this belief ruins neither.
+DOUBTFUL_BELIEF = 0.25
 # On fresh data, this many probes and this share of all may seem to have a near-duplicate.
 CHANCE_HITS, CHANCE_SHARE = 2, 0.01
 
@@ -49,7 +72,7 @@ def lowest(keys: Tensor) -> Tensor:
 def merged(*parts: Tensor) -> Tensor:
     """PROBES distinct probes, of all those in the parts."""
     rows = torch.cat([*parts, parts[0].new_zeros(PROBES, PROBE_COLUMNS)])
-    keys, order = rows[:, 0].sort()
+    keys, order = rows[:, HASH].sort()
     is_unused = (keys == 0) | (keys == keys.roll(1))
     keys, chosen = keys.masked_fill(is_unused, 2).topk(PROBES, largest=False)
     return rows[order[chosen]].where(keys[:, None] < 2, 0)
@@ -57,7 +80,8 @@ def merged(*parts: Tensor) -> Tensor:
 
 def _likeness(rows: Tensor) -> tuple[Tensor, Tensor]:
     """Of the last PROBES rows to all, from 0 to 1, and which had enough neighbours to be judged."""
-    signs, have_views = signs_of(rows[:, 2:]), rows[:, 2:].view(-1, VIEWS, WORDS).any(2).T
+    words = rows[:, SIMHASHES:]
+    signs, have_views = signs_of(words), words.view(-1, VIEWS, WORDS).any(2).T
     offsets = torch.where(have_views[:, None], BITS / 2 + ADDED_BITS, torch.inf).to(signs)
     distances = offsets.baddbmm(signs[:, -PROBES:], signs.mT, alpha=-0.5)
     distances[:, :, -PROBES:].diagonal(dim1=1, dim2=2).fill_(torch.inf)
@@ -71,32 +95,50 @@ def _likeness(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 def updated(reservoir: Tensor, probes: Tensor) -> Tensor:
     """A row stops counting at its first near-duplicate, so a few common examples weigh little."""
-    kept, compared, hits, agreed, had_mate = reservoir.split([PROBE_COLUMNS, 1, 1, 1, 1], 1)
+    kept, old = reservoir[:, :PROBE_COLUMNS], Findings.of(reservoir)
     likeness, is_judged = _likeness(both := torch.cat([kept, probes]))
     to_kept, to_mates = likeness.split([RESERVOIR_ROWS, PROBES], 1)
-    with_kept, with_mates = agreements(probes[:, 1], both[:, 1]).split([RESERVOIR_ROWS, PROBES], 1)
+    labels = agreements(probes[:, LABEL], both[:, LABEL])
+    with_kept, with_mates = labels.split([RESERVOIR_ROWS, PROBES], 1)
     # An exact repeat is counted by `repeats.py`.
-    is_known = (are_equal := probes[:, :1] == kept[:, 0]).any(1, keepdim=True)
-    closeness, closest = torch.where(is_known, are_equal, to_kept).max(0, keepdim=True)
-    agreement = (with_kept.gather(0, closest) * closeness).T
-    agreed = agreement.where(agreement.abs() > agreed.abs(), agreed)
+    is_known = (are_equal := probes[:, HASH, None] == kept[:, HASH]).any(1, keepdim=True)
+    closeness, closest = torch.where(is_known, are_equal, to_kept).max(0)
+    agreement = with_kept.gather(0, closest[None])[0] * closeness
     # Half of the rows are evidence enough. The rest may be too heavily augmented ever to be hit.
-    is_counting = (hits == 0) & (kept[:, :1] > 0) & ((hits > 0).sum() < RESERVOIR_ROWS / 2)
-    compared = compared + is_counting * is_judged.sum()
-    hits = hits + is_counting * to_kept.masked_fill(is_known, 0).amax(0)[:, None]
-    has_mate = to_mates.masked_fill(with_mates > 0, 0).amax(1, keepdim=True).sign()
-    new = torch.cat([F.pad(probes, (0, 3)), has_mate], 1).masked_fill(is_known, 0)
-    rows = torch.cat([torch.cat([kept, compared, hits, agreed, had_mate], 1), new])
-    return rows[(rows[:, 0] == 0).int().argsort(stable=True)[:RESERVOIR_ROWS]]
+    are_hit = old.likeness > 0
+    is_counting = ~are_hit & (kept[:, HASH] > 0) & (are_hit.sum() < RESERVOIR_ROWS / 2)
+    found = old._replace(
+        compared=old.compared + is_counting * is_judged.sum(),
+        likeness=old.likeness + is_counting * to_kept.masked_fill(is_known, 0).amax(0),
+        agreement=agreement.where(agreement.abs() > old.agreement.abs(), old.agreement),
+    )
+    has_stranger = to_mates.masked_fill(with_mates > 0, 0).any(1, keepdim=True)
+    mates = to_mates.amax(1, keepdim=True).sign_().masked_fill_(has_stranger, -1)
+    new = torch.cat([F.pad(probes, (0, len(found) - 1)), mates], 1).masked_fill(is_known, 0)
+    rows = torch.cat([torch.cat([kept, torch.stack(found, 1)], 1), new])
+    return rows[(rows[:, HASH] == 0).int().argsort(stable=True)[:RESERVOIR_ROWS]]
 
 
-def _conflicts(agreed: Tensor) -> Tensor:
-    return -agreed.clamp_max(0).sum() / (agreed.abs().sum() + CHANCE_HITS)
+def _conflicts(agreement: Tensor) -> Tensor:
+    return -agreement.clamp_max(0).sum() / (agreement.abs().sum() + CHANCE_HITS)
 
 
 def conflicts_of_equals(reservoir: Tensor) -> Tensor:
     """Of the examples whose very input came again, the share for which it had another label."""
-    return _conflicts(reservoir[:, -2].trunc())
+    return _conflicts(Findings.of(reservoir).agreement.trunc())
+
+
+def _belief_in_copies(reservoir: Tensor, share: Tensor) -> Tensor:
+    """From 0 to 1. Near-duplicates may also be different examples that lie in tight clusters."""
+    found, examples = Findings.of(reservoir), reservoir[:, HASH].count_nonzero()
+    of_strangers = (found.mate < 0).sum() / (CLUSTERED_SHARE * examples)
+    of_clusters = of_strangers.maximum(_conflicts(found.agreement) / CLUSTERED_CONFLICTS)
+    classes = reservoir[:, LABEL].amax().clamp_min(1)
+    has_many = ramp(1 / (share * classes), *EXAMPLES_PER_CLASS)
+    # Only a photograph has a second SimHash, and those are augmented far more often than clustered.
+    are_photographs = reservoir[:, SIMHASHES + WORDS : PROBE_COLUMNS].any()
+    doubt = ramp((found.mate > 0).sum(), CHANCE_HITS, 2 * CHANCE_HITS) * ~are_photographs
+    return (1 - of_clusters.square()).clamp_min(0) * has_many * DOUBTFUL_BELIEF**doubt
 
 
 def share_of_data(reservoir: Tensor) -> Tensor:
@@ -104,12 +146,8 @@ def share_of_data(reservoir: Tensor) -> Tensor:
 
     Chance hits are barely within the limit, so the hits' likeness tells how many of them are real.
     """
-    compared, hits, agreed, had_mate = reservoir[:, PROBE_COLUMNS:].unbind(1)
+    compared, hits, agreement, _ = Findings.of(reservoir)
     excess = hits.sum() - CHANCE_HITS - CHANCE_SHARE * compared.amax()
-    copies = (hits.sign() * CONFIRMED_HIT ** (agreed > 0)).sum()
+    copies = (hits.sign() * CONFIRMED_HIT ** (agreement > 0)).sum()
     share = copies * excess / hits.sum() / compared.sum()
-    of_clusters = had_mate.sum() / (CLUSTERED_SHARE * (reservoir[:, 0] > 0).sum())
-    of_clusters = of_clusters.maximum(_conflicts(agreed) / CLUSTERED_CONFLICTS)
-    classes = reservoir[:, 1].amax().clamp_min(1)
-    has_many = (1 / (share * classes * EXAMPLES_PER_CLASS) - 1).clamp(0, 1)
-    return (share * has_many * (1 - of_clusters.square()).clamp_min(0)).where(excess > 0, 0)
+    return (share * _belief_in_copies(reservoir, share)).where(excess > 0, 0)

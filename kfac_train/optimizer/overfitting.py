@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from kfac_train.optimizer.scales import PERSISTENT, Scales
+from kfac_train.optimizer.tensors import ramp
 
 # This many epochs after the first make one repeat, where a weight has fewer distinct targets than
 # the second number.
@@ -147,9 +148,9 @@ def slowing(scales: Scales, data: Data, how_trained: Tensor, of_head: Tensor) ->
     A trained head's margin stays near zero until the model begins to learn examples by heart.
     """
     error, is_likelihood = scales.error_left(), scales.is_likelihood()
-    of_values = error ** ((1 - is_likelihood) * data.repeats / (1 + data.repeats))
+    of_fit = error ** ((1 - is_likelihood) * data.repeats / (1 + data.repeats))
     spared = (1 - LEAST_SLOWING - 2 * scales.margin).clamp_min(0) * of_head * is_likelihood
-    return of_values / trained_slowing(data) ** (how_trained * (1 - spared))
+    return of_fit / trained_slowing(data) ** (how_trained * (1 - spared))
 
 
 def decay_multiple(scales: Scales, data: Data, spread: Tensor, overconfidence: Tensor) -> Tensor:
@@ -171,7 +172,7 @@ def decay_multiple(scales: Scales, data: Data, spread: Tensor, overconfidence: T
     agreement = scales.persistence.sort().values[(len(scales.persistence) - 1) // 4]
     # Counting all of chance would stall a task with a few exact targets, which must be memorised.
     agreement = agreement - scales.chance() / 2
-    of_values = of_values * (1 - agreement / PERSISTENT).clamp(0, 1) / spread.square()
+    of_values = of_values * ramp(agreement, PERSISTENT, 0) / spread.square()
     of_values = of_values * VARIANCE_RESTRAINT ** scales.predicts_variance()
     strength = (REPEAT_DECAY * data.repeats.sqrt()).clamp_max(1)
     return strength * of_values.lerp(of_logits, scales.is_likelihood())

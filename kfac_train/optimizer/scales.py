@@ -18,7 +18,7 @@ from kfac_train.curvature.factors import cosine_basis
 from kfac_train.optimizer.examples import Examples
 from kfac_train.optimizer.games import Roles
 from kfac_train.optimizer.outputs import Output
-from kfac_train.optimizer.tensors import to_unit_norm, working_dtype
+from kfac_train.optimizer.tensors import ramp, to_unit_norm, working_dtype
 
 SCALES = "scales"
 POWER_ITERATIONS = 4
@@ -51,8 +51,10 @@ MIN_TESTED_NEURONS = 4
 MIN_MARGIN = 0.02
 # A running share that was near 1 falls below this after two readings of 0, but not after one.
 MOSTLY = 0.6
-# Evidence of a predicted variance counts from this, and fully from twice this.
-CHANCE_EVIDENCE = 0.2
+# A running share of readings counts from the first of these, and fully from the second.
+DECISIVE_SHARES = 0.5, 0.75
+# So does the evidence of a predicted variance, between these.
+VARIANCE_EVIDENCE = 0.2, 0.4
 
 
 class Scales(NamedTuple):
@@ -115,18 +117,18 @@ class Scales(NamedTuple):
 
     def are_logits(self) -> Tensor:
         """From 0 to 1. A regression on few inputs may pass for logits in a batch or two."""
-        return (4 * self.logit_share - 2).clamp(0, 1)
+        return ramp(self.logit_share, *DECISIVE_SHARES)
 
     def follows_targets(self) -> Tensor:
         """From 0 to 1. A preference or a reward lowers some targets, but not in every batch."""
-        return (4 * self.likelihood_share - 2).clamp(0, 1)
+        return ramp(self.likelihood_share, *DECISIVE_SHARES)
 
     def is_likelihood(self) -> Tensor:
         return self.are_logits() * self.follows_targets()
 
     def predicts_variance(self) -> Tensor:
         """From 0 to 1."""
-        return (self.variance_evidence / CHANCE_EVIDENCE - 1).clamp(0, 1)
+        return ramp(self.variance_evidence, *VARIANCE_EVIDENCE)
 
     def has_opponent(self) -> Tensor:
         return self.is_generator + self.is_discriminator > 0

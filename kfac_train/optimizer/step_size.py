@@ -16,6 +16,7 @@ from kfac_train.curvature.batching import to_device
 from kfac_train.optimizer import overfitting, radial
 from kfac_train.optimizer.overfitting import Data, LeftOut
 from kfac_train.optimizer.scales import PERSISTENT, Scales
+from kfac_train.optimizer.tensors import ramp
 
 # The benchmarks key their stored runs by it. Raise it when results change by more than rounding.
 RULE_VERSION = 14
@@ -138,7 +139,7 @@ def _shortness(run_length: float) -> float:
 
 
 def _how_trained(peak: Tensor) -> Tensor:
-    return ((peak - 1) / (TRAINED_PEAK - 1)).clamp(0, 1)
+    return ramp(peak, 1, TRAINED_PEAK)
 
 
 def _spread(scales: Scales) -> Tensor:
@@ -174,14 +175,14 @@ def _lifts(scales: Scales, start: Start, fraction: Fraction) -> Tensor:
     return of_lookups.where(start.is_lookup, of_others) ** (1 - start.layers)
 
 
-def _ramp(excess: Tensor) -> Tensor:
+def _lengthening(excess: Tensor) -> Tensor:
     """From 1 to MAX_GAIN, as a cosine goes beyond PERSISTENT by as much again."""
-    return MAX_GAIN ** (excess / PERSISTENT).clamp(0, 1)
+    return MAX_GAIN ** ramp(excess, 0, PERSISTENT)
 
 
 def _gain(scales: Scales, start: Start, data: Data) -> Tensor:
     """It multiplies every step."""
-    boost = _ramp(scales.shortfall())
+    boost = _lengthening(scales.shortfall())
     slowing = overfitting.slowing(scales, data, start.model, start.output)
     slowing = (slowing * GENERATOR_STEP**scales.is_generator).clamp_min(1 / MAX_CUT)
     return _plenty(scales, start, data, scales.are_logits()) * boost * slowing
@@ -193,7 +194,7 @@ def horizon_of(scales: Scales) -> Tensor:
     Such gradients come from an oscillation of the weights, which a longer average cancels. But two
     nets that chase each other circle ever more widely if they lag (Gidel et al., arXiv 1807.04740).
     """
-    horizon = _ramp(-scales.persistence.mean() - PERSISTENT)
+    horizon = _lengthening(-scales.persistence.mean() - PERSISTENT)
     return horizon.masked_fill(scales.has_opponent(), 1 / MOMENTUM_STEPS)
 
 

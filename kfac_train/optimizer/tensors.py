@@ -17,6 +17,11 @@ Tensors = dict[str, Tensor]
 SMALLEST_NORM = 1e-15
 
 
+def ramp(x: Tensor, zero_at: float, one_at: float) -> Tensor:
+    """From 0 to 1, linearly between the two places. Either may be the higher."""
+    return ((x - zero_at) / (one_at - zero_at)).clamp(0, 1)
+
+
 def plain(tensor: Tensor) -> Tensor:
     """This rank's part of it, dense and as real numbers."""
     tensor = local(tensor).to_dense()

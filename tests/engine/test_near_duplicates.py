@@ -127,6 +127,12 @@ def test_copies_that_meet_in_a_batch_are_known_by_their_labels(name, noise):
     data, gradients = torch.randn(100, 24), GRADIENTS[name](100)
     order = torch.randint(100, (15, 64))
     batches = ((data[own] + noise * torch.randn(64, 24), gradients[own]) for own in order)
+    assert 25 < estimated_size(batches) * near_duplicates.DOUBTFUL_BELIEF < 200
+
+
+def test_photographs_that_meet_in_a_batch_count_fully():
+    data, gradients = photographs(100), GRADIENTS["softmax"](100)
+    batches = ((zoomed(data[own]), gradients[own]) for own in torch.randint(100, (15, 64)))
     assert 25 < estimated_size(batches) < 200
 
 
@@ -194,6 +200,15 @@ def test_many_epochs_over_a_small_table_end_below_the_untrained_loss(how):
     take_steps(model, optimizer, zip(noisy.split(30), labels[order].split(30)))
     assert "The data repeats" in str(optimizer.report())
     assert F.cross_entropy(model(inputs[count:]), labels[count:]) < 1.05  # Chance is 1.1.
+
+
+def test_fresh_data_in_many_clusters_of_one_label_each_is_learned():
+    centres, model = torch.randn(150, 16), classifier()
+    batches = [
+        (centres[own] + 0.1 * torch.randn(64, 16), own % 3) for own in torch.randint(150, (301, 64))
+    ]
+    take_steps(model, KFACOptimizer(model, total_steps=300), batches[1:])
+    assert F.cross_entropy(model(batches[0][0]), batches[0][1]) < 0.4  # Chance is 1.1.
 
 
 def test_a_regression_on_a_densely_sampled_surface_is_not_held_back():

@@ -154,7 +154,9 @@ def test_many_epochs_over_noisy_labels_of_several_kinds_end_below_the_untrained_
 
 @pytest.mark.parametrize("case", ["likelihood", "preference", "tied", "fresh"])
 def test_a_trained_head_decays_only_under_a_likelihood_of_repeated_data(case, monkeypatch):
-    monkeypatch.setattr("kfac_train.optimizer.examples.TINY_SET", 1)  # Four rows are soon fitted.
+    monkeypatch.setattr(
+        "kfac_train.optimizer.examples.TINY_SETS", (1, 2)
+    )  # Four rows are soon fitted.
     model = nn.Sequential(nn.Embedding(24, 16), nn.Flatten(0, 1), nn.Linear(16, 16), nn.Tanh())
     model.append(nn.Linear(16, 24))
     for layer in model[2], model[4]:  # A large singular value is the mark of training.
