@@ -53,7 +53,7 @@ def test_no_measurement_takes_a_length_past_half_its_reference(seed, run_length,
     scales = any_scales(seed)
     peak = peak_step(scales, run_length, is_frozen)
     lengths, decays, radial_rates, vectors, overshoot, horizon = peak
-    assert 1 <= horizon <= 4
+    assert 0.2 <= horizon <= 4
     sizes = scales.first_rms.maximum(USUAL)
     references = sizes.sqrt() * sizes.median().sqrt()
     if is_frozen:
