@@ -40,6 +40,8 @@ def any_scales(seed):
         growth=scales.growth * torch.randn(shape[0]).sign(),
         error=scales.error.minimum(scales.first_error.max()),
         data_share=scales.data_share.clamp_max(1e6),
+        is_generator=torch.zeros(shape[0]),
+        is_discriminator=torch.zeros(shape[0]),
     )
 
 
@@ -53,7 +55,7 @@ def test_no_measurement_takes_a_length_past_half_its_reference(seed, run_length,
     scales = any_scales(seed)
     peak = peak_step(scales, run_length, is_frozen)
     lengths, decays, radial_rates, vectors, overshoot, horizon = peak
-    assert 0.2 <= horizon <= 4
+    assert 1 <= horizon <= 4
     sizes = scales.first_rms.maximum(USUAL)
     references = sizes.sqrt() * sizes.median().sqrt()
     if is_frozen:
@@ -64,6 +66,14 @@ def test_no_measurement_takes_a_length_past_half_its_reference(seed, run_length,
     assert 0 < vectors <= 1.5001 * max(references.median(), 0.1)
     assert (decays >= 0).all() and (decays <= min(1 / 16, 40.001 / run_length)).all()
     assert (radial_rates >= 0).all() and (radial_rates <= 0.1601).all()
+
+
+@given(SEEDS, st.sampled_from(["is_generator", "is_discriminator"]))
+def test_a_net_of_a_gan_has_no_radial_step_and_decays_by_at_most_a_sixteenth(seed, role):
+    scales = any_scales(seed)
+    peak = peak_step(scales._replace(**{role: torch.ones(len(FAN_INS))}))
+    assert peak.horizon == 0.2 and not peak.radial_rates.any()
+    assert (peak.decays >= 0).all() and (peak.decays <= 1 / 16).all()
 
 
 @settings(max_examples=150)
