@@ -90,6 +90,11 @@ def explain(
         if changed := [name for name, own in zip(names, factors.tolist()) if own > 2]:
             lines.append(f"Radial steps have more than {verb} the size of {_listed(changed)}.")
     lines += _of_game(scales, start, automatic)
+    if scales.rarity() > 0.5:
+        lines.append(
+            "A few examples hold most of the gradient, so steps follow its size, and keep mostly "
+            "to its direction."
+        )
     if scales.shortfall() > 0:
         lines.append("Successive gradients agree, so the step is lengthened.")
     if automatic.momentum and (horizon := horizon_of(scales)) > 1.2:
@@ -102,7 +107,7 @@ def explain(
     peak = step_size.automatic(table, run_length)
     if (slowing := _slowing(peak.lengths, step_size, table, run_length)) < 0.9:
         lines.append(f"That shortens most steps to {slowing:.2f} of their length.")
-    if step_size.left_out(table, run_length).levelling > 0.5:
+    if step_size.left_out(table, run_length).levelling > 0.5 >= scales.rarity():
         lines.append("Examples are scarce, so the step keeps mostly to the gradient's direction.")
     if not automatic.decay:
         return [*lines, "The weight decay was given, so it is not raised."]

@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from kfac_train.curvature import batching
 from kfac_train.curvature.shards import local
+from kfac_train.optimizer.pace import FRESH_NORM, note_norm
 from kfac_train.optimizer.ranks import have_drifted
 from kfac_train.optimizer.tensors import HostCopy, Tensors, widest_dtype
 
@@ -34,11 +35,6 @@ MAX_SCALER_SKIPS_IN_A_ROW = 100
 MAX_OUTLIER = 100.0
 # The largest norm grows by at most this factor in a step.
 MAX_GROWTH = 2.0
-# The mean gives this weight to each norm. A jump is what a norm has beyond this many means, and it
-# fades by this share in each step.
-FRESH_NORM, USUAL_MEANS, JUMP_FADING = 1 / 8, 2.4, 0.01
-# Matrices take their whole step unless the mean is below the jump by more than this factor.
-QUIET = 3.0
 # The yardstick stays within these bounds, so that the moments' squares fit in float32.
 NORM_LIMITS = 1e-12, 1e13
 # The `stacklevel` of the user's line in `KFACOptimizer.step`, past torch's three wrappers.
@@ -84,19 +80,6 @@ def _summed_over_shards(
     return sums[0].sqrt(), None if slopes is None else sums[1:]
 
 
-def _set_pace(norms: Tensor, norm: Tensor, weight: Tensor, is_sound: Tensor, pace: Tensor) -> None:
-    """Note a gradient's norm, and write the share of their step that matrices are to take.
-
-    A direction ignores the gradient's size, so many quiet batches would outvote the few that hold a
-    rare class. Steps therefore shrink after a jump, as Adam's do, to no less than `weight`, which
-    is this norm's in the mean. A norm that only falls has no jump, and slows nothing.
-    """
-    _, mean, jump = norms.unbind()
-    beyond = norm.sub(mean.lerp_(norm, weight), alpha=USUAL_MEANS)
-    jump.addcmul_(jump, is_sound, value=-JUMP_FADING).clamp_min_(beyond)
-    torch.fmin(weight.addcdiv_(mean, jump, value=QUIET), is_sound, out=pace)
-
-
 def screen(
     plan: "Plan",
     gradients: Sequence[Tensor | None],
@@ -109,7 +92,8 @@ def screen(
 
     `slopes` are this rank's terms of those of a sharded model.
     """
-    largest, counts, layout = state[NORMS][LARGEST], state[SKIPS], plan.layout
+    (largest, mean, jump), counts, layout = state[NORMS].unbind(), state[SKIPS], plan.layout
+    pacing = plan.pacing.to(largest)
     # Squares of a finite gradient may overflow in float32. A CPU is slow in float64, but can look.
     is_on_host, wide = batching.is_on_host(largest), widest_dtype(layout.device)
     norms = _norms(plan, gradients, None if is_on_host else wide)
@@ -127,7 +111,8 @@ def screen(
     if is_on_host and is_alone and 0 < norm.item() <= largest.item():
         in_a_row.zero_()  # A CPU can see that the batch is ordinary, which saves the rest.
         norm = norm.to(largest.dtype)
-        _set_pace(state[NORMS], norm, is_sound * FRESH_NORM, is_sound, pace)
+        share = note_norm(mean, jump, norm, is_sound * FRESH_NORM, is_sound, pacing)
+        torch.fmin(share, is_sound, out=pace)
         return Screening(is_sound, None, norm, paces, slopes)
 
     if found_inf is not None:
@@ -156,7 +141,8 @@ def screen(
     factor = kept.clamp_min(1 / MAX_OUTLIER).mul_(kept)
     factor = factor if loss_scale is None else factor.div_(loss_scale.to(norm).view(()))
     is_needed = not is_on_host or factor.item() != 1
-    _set_pace(state[NORMS], noted, is_first.lerp_(is_sound, FRESH_NORM), is_sound, pace)
+    share = note_norm(mean, jump, noted, is_first.lerp_(is_sound, FRESH_NORM), is_sound, pacing)
+    torch.fmin(share, is_sound, out=pace)
     slopes = None if slopes is None else slopes * factor.to(slopes.device)
     return Screening(is_sound, factor if is_needed else None, limited[0], paces, slopes)
 

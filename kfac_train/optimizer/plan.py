@@ -17,6 +17,7 @@ from torch import Tensor
 from kfac_train.curvature.batching import cpu_has_bfloat16, to_device
 from kfac_train.curvature.factors import cosine_basis
 from kfac_train.curvature.ranks import Ranks
+from kfac_train.optimizer import pace
 from kfac_train.optimizer.distributor import Distributor, ReplicaDistributor
 from kfac_train.optimizer.guard import MAX_GROWTH, MAX_OUTLIER, NORM_LIMITS
 from kfac_train.optimizer.job import Job
@@ -333,6 +334,8 @@ class Plan:
         # the lowest and the highest values that they may have.
         limits = [own * unit for unit in (1, *NORM_LIMITS) for own in (MAX_OUTLIER, MAX_GROWTH)]
         self.norm_limits = to_device(limits, layout.device, layout.dtype).view(3, 2)
+        # `Sizes` writes these, from `pace.pacing_of`.
+        self.pacing = to_device(pace.USUAL, layout.device, layout.dtype)
         self.shards = ranks if isinstance(ranks, Job) else None
         self.replicas = None if self.shards else ranks
         distributor = ReplicaDistributor(self.replicas) if self.replicas else Distributor()

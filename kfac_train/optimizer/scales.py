@@ -55,6 +55,11 @@ MOSTLY = 0.6
 DECISIVE_SHARES = 0.5, 0.75
 # So does the evidence of a predicted variance, between these.
 VARIANCE_EVIDENCE = 0.2, 0.4
+# So does the gradient's concentration. That of Gaussian errors is π / 2.
+CONCENTRATIONS = 2.0, 4.0
+# With the first number of targets in a step, the momentum holds enough rare examples to average
+# them. Their concentration counts fully up to the second.
+FEW_TARGETS = 128.0, 64.0
 
 
 class Scales(NamedTuple):
@@ -100,6 +105,8 @@ class Scales(NamedTuple):
     margin: Tensor
     # The running evidence that the model predicts its own variance.
     variance_evidence: Tensor
+    # The running k, where one example in k holds the gradient. It is 0 if those are still many.
+    concentration: Tensor
     # 1 once the model has been found to be that part of a GAN.
     is_generator: Tensor
     is_discriminator: Tensor
@@ -129,6 +136,10 @@ class Scales(NamedTuple):
     def predicts_variance(self) -> Tensor:
         """From 0 to 1."""
         return ramp(self.variance_evidence, *VARIANCE_EVIDENCE)
+
+    def rarity(self) -> Tensor:
+        """From 0 to 1, as far as the gradient hangs on a few examples, such as a rare class's."""
+        return ramp(self.concentration, *CONCENTRATIONS)
 
     def has_opponent(self) -> Tensor:
         return self.is_generator + self.is_discriminator > 0
@@ -322,9 +333,16 @@ def _with_weights(before: Scales, measured: Measured, batch: Batch) -> Scales:
     )
 
 
+def _concentration(output: Output, targets: Tensor) -> Tensor:
+    """As it will be once the model has learned what all examples share."""
+    offset = output.weighted_offset / output.magnitude
+    concentration = offset * output.weighted_concentration / output.magnitude
+    return concentration * ramp(targets / offset, *FEW_TARGETS)
+
+
 def _with_output(before: Scales, batch: Batch, loss_scale: Tensor | float, step: int) -> Scales:
-    *sums, evidence = batch.output
-    energy, weighted_variance, magnitude, of_logits, judged, weighted_margin, total = sums
+    *sums, _, _, total, evidence = batch.output
+    energy, weighted_variance, magnitude, of_logits, judged, weighted_margin = sums
     # A loss that ignores an offset of all outputs only compares them, so it rewards wider gaps.
     is_comparison = (total.abs() < CANCELLED * energy.sqrt()) & (judged > magnitude / 2)
     # An absolute error's gradients cancel too, but only now and then.
@@ -343,6 +361,7 @@ def _with_output(before: Scales, batch: Batch, loss_scale: Tensor | float, step:
         likelihood_share=_followed(before.likelihood_share, judged / magnitude),
         margin=_latest(before.margin, margin),
         variance_evidence=_followed(before.variance_evidence, evidence / magnitude),
+        concentration=_followed(before.concentration, _concentration(batch.output, targets)),
         is_generator=before.is_generator.maximum(batch.roles.generator.sign()),
         is_discriminator=before.is_discriminator.maximum(batch.roles.discriminator.sign()),
         targets=_averaged(before.targets, targets),

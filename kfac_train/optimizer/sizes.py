@@ -18,6 +18,7 @@ from kfac_train.optimizer.attachment import Groups, OptimizerSettings
 from kfac_train.optimizer.explanation import Automatic, explain
 from kfac_train.optimizer.layout import Layout
 from kfac_train.optimizer.overfitting import LeftOut
+from kfac_train.optimizer.pace import pacing_of
 from kfac_train.optimizer.plan import Plan
 from kfac_train.optimizer.replay import Replay, Result
 from kfac_train.optimizer.scales import SCALE_COUNT, SCALES
@@ -134,9 +135,9 @@ class Sizes:
         return schedule.last_refresh(max(0, number - 1), self.settings.update_freq)
 
     def _lengths(self, groups: Groups, states: States, number: int) -> tuple[Tensor, ...]:
-        """Each parameter's length, decay and radial rate, and then the overshoot and horizon.
+        """Each parameter's length, decay and radial rate, and the single numbers of `PeakStep`.
 
-        They are for a rate of 1, and in the order of `Layout.position`.
+        The first three are for a rate of 1, and in the order of `Layout.position`.
         """
         layout, settings = self._layout, self.settings
         will_end, number = self._will_end(number), self._last_refresh_before(number)
@@ -167,7 +168,7 @@ class Sizes:
             is_named = of_groups([mode.is_named for mode in modes])
             lengths, decays = named.where(is_named, lengths), decays.masked_fill(is_named, 1)
         radial_rates = radial.within_period(radial_rates, settings.update_freq)
-        return lengths, decays, radial_rates, peak.overshoot * will_end, peak.horizon
+        return lengths, decays, radial_rates, peak.overshoot * will_end, peak.horizon, peak.rarity
 
     def _will_end(self, number: int) -> bool:
         """Only a schedule that falls to zero takes the last overshoot out of the weights."""
@@ -201,7 +202,9 @@ class Sizes:
         if key == self.written_for:
             return
         self.written_for = key
-        lengths, decays, radial_rates, overshoot, horizon = self._lengths(groups, states, number)
+        sizes = self._lengths(groups, states, number)
+        lengths, decays, radial_rates, overshoot, horizon, rarity = sizes
+        plan.pacing.copy_(pacing_of(rarity))
         for round in plan.rounds:
             round.lengths.copy_(lengths[round.positions])
             round.decays.copy_(decays[round.positions])

@@ -98,6 +98,8 @@ class PeakStep(NamedTuple):
     overshoot: Tensor
     # The matrices' momentum averages over this many times as many steps as the default β does.
     horizon: Tensor
+    # From 0 to 1, as far as the gradient hangs on rare examples.
+    rarity: Tensor
 
 
 class Start(NamedTuple):
@@ -242,7 +244,7 @@ class StepSize:
             ceiling = min(CEILING * _shortness(run_length), MAX_FRACTION)
             length = VECTOR_RATE * ceiling * _usual_size(self._shapes.usual_fan_in)
             none, zero = self._widths, table.new_zeros(())
-            return PeakStep(none, none, none, zero + length, zero, zero + 1)
+            return PeakStep(none, none, none, zero + length, zero, zero + 1, zero)
         scales = Scales.of_model(table)
         start, data = self.start_of(scales), self.data_of(scales, run_length)
         fraction = fraction_of(scales, start, run_length)
@@ -270,7 +272,7 @@ class StepSize:
         rates = radial.rates_of(scales, data, _shortness(run_length)) * (1 - start.model)
         overshoot = overshoot_of(scales, start, data, lengths) * self.may_overshoot
         horizon = horizon_of(scales)
-        return PeakStep(lengths, decays, rates, vectors, overshoot, horizon)
+        return PeakStep(lengths, decays, rates, vectors, overshoot, horizon, scales.rarity())
 
     def cooling(self, scales: Scales, start: Start, data: Data) -> Tensor:
         """Of a trained head, unless it is tied and so would shrink the model's inputs too."""
@@ -285,7 +287,9 @@ class StepSize:
         is_lookup = self._are_lookups(scales)
         # A trained model's capacity is overstated, but a ratio above 1 changes nothing here.
         data = self.data_of(scales, run_length)
-        return overfitting.left_out(scales, data, overfitting.overconfidence(scales, is_lookup))
+        own = overfitting.left_out(scales, data, overfitting.overconfidence(scales, is_lookup))
+        # A rare example's gradient is one large singular value, which levelling would cut down.
+        return own._replace(levelling=own.levelling.maximum(scales.rarity()))
 
     def start_of(self, scales: Scales) -> Start:
         is_head, usual = scales.is_head > 0, self._usual_sizes

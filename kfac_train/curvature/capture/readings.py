@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kfac_train.curvature.capture.logits import likeness_to_logits, margin_of
+from kfac_train.curvature.capture.rare_examples import Spread, spread_of
 
 
 class DirectPart(NamedTuple):
@@ -39,11 +40,12 @@ class Reading(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """Of a sample of the output. `logits.py` defines the last two."""
+    """Of a sample of the output. `logits.py` defines the likeness and the margin."""
 
     variance: Tensor
     likeness: Tensor | float
     margin: Tensor
+    spread: Spread = Spread()
 
 
 def summary_of(values: Tensor, grad: Tensor) -> Summary:
@@ -51,7 +53,8 @@ def summary_of(values: Tensor, grad: Tensor) -> Summary:
     values = values.to(torch.promote_types(values.dtype, torch.float32))
     grad = grad.to(values.dtype)
     variance = (values - values.mean(-1, keepdim=True)).square().mean((-2, -1))
-    return Summary(variance, likeness_to_logits(values, grad), margin_of(values, grad))
+    likeness = likeness_to_logits(values, grad)
+    return Summary(variance, likeness, margin_of(values, grad), spread_of(grad, likeness))
 
 
 def sums_of(
@@ -60,7 +63,8 @@ def sums_of(
     variance, of_logits = energy * summary.variance, energy * summary.variance * summary.likeness
     judged = magnitude * summary.margin.isfinite()
     lead = judged * summary.margin.nan_to_num(0, 0, 0)
-    sums = [energy, variance, magnitude, of_logits, judged, lead, total, energy * share]
+    spread = [magnitude * own for own in summary.spread]
+    sums = [energy, variance, magnitude, of_logits, judged, lead, *spread, total, energy * share]
     return torch.stack(sums, -1)
 
 
