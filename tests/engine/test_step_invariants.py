@@ -54,8 +54,8 @@ def peak_step(scales, run_length=300, is_mostly_frozen=False):
 def test_no_measurement_takes_a_length_past_half_its_reference(seed, run_length, is_frozen):
     scales = any_scales(seed)
     peak = peak_step(scales, run_length, is_frozen)
-    lengths, decays, radial_rates, vectors, overshoot, horizon = peak
-    assert 1 <= horizon <= 4
+    lengths, decays, radial_rates, vectors, overshoot, horizon, rarity = peak
+    assert 1 <= horizon <= 4 and 0 <= rarity <= 1
     sizes = scales.first_rms.maximum(USUAL)
     references = sizes.sqrt() * sizes.median().sqrt()
     if is_frozen:
