@@ -3,23 +3,28 @@
 A *discriminator* shows two signs. It throws away the gradient of a pass that went through it into
 weights that are not its own, and its own loss raises the outputs of one set of examples and lowers
 those of another. An actor's critic shows only the first, and a reward model only the second. The
-weights that such a pass reached are the generator's.
+weights that such a pass reached are a *generator's*, unless they mostly follow another loss.
 """
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from kfac_train.curvature.capture.graphs import nodes_before
+from kfac_train.curvature.capture.direct_gradients import Trail
 from kfac_train.curvature.capture.readings import Reading
+from kfac_train.curvature.shards import is_sharded
 
 # A discriminator's contrast is about 1. Chance hardly ever gives the first number to as many signs
 # as the second.
 MIN_CONTRAST, MIN_SIGNS = 0.75, 16
+# Fewer signs than this often agree by chance.
+MIN_SET = 4
+# A discriminator changes the norm of the gradient at its generator's output by over this share.
+MIN_INFLUENCE = 0.1
 
 # A generator's optimizer cannot see the discriminator, whose optimizer leaves its finding here.
 _findings = WeakIdKeyDictionary()
@@ -38,10 +43,27 @@ def contrast(samples: Iterable[Tensor]) -> Tensor:
     Real and generated examples come in separate calls or one after the other, so each half of a
     call joins the set of its commoner sign.
     """
-    halves = [half for own in samples for half in own.flatten().sign().float().chunk(2)]
+    calls = [own.flatten().sign().float() for own in samples]
+    halves = [half for own in calls for half in own.chunk(1 + (len(own) >= 2 * MIN_SET))]
+    halves = [half * (len(half) >= MIN_SET) for half in halves]
     leads = torch.stack([half.sum() for half in halves])
     signs = torch.cat(halves).count_nonzero().clamp_min(MIN_SIGNS)
     return (leads.abs().sum() - leads.sum().abs()) / signs
+
+
+class _Reach(NamedTuple):
+    """Where a pass went after it left the model."""
+
+    weights: list[Tensor]
+    # The direct parts that other losses added on its way to those weights.
+    additions: list[Tensor]
+
+    def has_influence(self, device: torch.device) -> Tensor | bool:
+        """A light adversarial term beside a reconstruction loss does not make a game."""
+        if not self.additions:
+            return True
+        added, _, _, whole = torch.stack([own.to(device).float() for own in self.additions], 1)
+        return ((added - whole).abs() > MIN_INFLUENCE * whole).all()
 
 
 class Opponents:
@@ -49,24 +71,28 @@ class Opponents:
 
     def __init__(self, own: Collection[Tensor]) -> None:
         self._own = own
+        # A pass goes through gathered copies of sharded weights, which would seem to be another's.
+        self._can_tell = not any(map(is_sharded, own))
         self._take_findings()  # They were meant for an earlier optimizer.
         self.restart()
 
     def restart(self) -> None:
-        # The autograd node at the output, in the latest whole pass and in the latest partial one.
-        self._nodes: dict[bool, Any] = {}
-        self._reached: list[Tensor] = []
+        # Of the latest whole pass, and of the latest partial one.
+        self._trails: dict[bool, Trail] = {}
+        self._reach = _Reach([], [])
 
-    def note_pass(self, is_whole: bool) -> None:
-        if (node := torch._C._current_autograd_node()) is not None:
-            self._nodes[is_whole] = node
+    def note_pass(self, first: Reading) -> None:
+        if first.trail and self._can_tell:
+            self._trails[first.is_whole_pass] = first.trail
 
     def note_thrown_away(self) -> None:
         """The passes so far are no part of the step's gradient."""
-        nodes, self._nodes = nodes_before(self._nodes.values()), {}
-        leaves = (getattr(node, "variable", None) for node in nodes)
-        weights = [own for own in leaves if isinstance(own, torch.nn.Parameter)]
-        self._reached = [own for own in weights if own not in self._own] or self._reached
+        trails, self._trails = self._trails.values(), {}
+        for weights, parts in trails:
+            if uses := [(number, own) for number, own in weights if own not in self._own]:
+                last_use = max(number for number, _ in uses)
+                additions = [own for number, found in parts if number >= last_use for own in found]
+                self._reach = _Reach([own for _, own in uses], additions)
 
     def roles(self, readings: Iterable[Reading], device: torch.device) -> Tensor:
         """The fields of `Roles`, as one vector. A discriminator also tells its generator."""
@@ -74,14 +100,15 @@ class Opponents:
         is_generator, is_discriminator = Roles(*roles)
         for finding in self._take_findings():
             is_generator.clamp_min_(finding.to(device))
-        for reading in readings if self._reached else ():
+        for reading in readings if self._reach.weights else ():
             if reading.sample is not None:
                 samples[reading.source].append(reading.sample.to(device))
         if samples:
             contrasts = torch.stack(list(map(contrast, samples.values())))
             is_discriminator.copy_(contrasts.amax() > MIN_CONTRAST)
-            for weight in self._reached:  # A generator may have several discriminators.
-                _findings.setdefault(weight, {})[id(self)] = is_discriminator
+            finding = is_discriminator * self._reach.has_influence(device)
+            for weight in self._reach.weights:  # A generator may have several discriminators.
+                _findings.setdefault(weight, {})[id(self)] = finding
         return roles
 
     def _take_findings(self) -> set[Tensor]:

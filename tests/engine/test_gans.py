@@ -145,6 +145,50 @@ def test_they_are_recognised_under_other_losses(loss):
     assert Game(loss).run().roles() == [["generator"], ["discriminator"]]
 
 
+@pytest.mark.parametrize(("weight", "role"), [(1e-3, []), (1e3, ["generator"])])
+@pytest.mark.parametrize(("habit", "after_layers"), [(Game, nn.Tanh()), (OneModule, nn.Identity())])
+def test_a_net_that_mostly_follows_another_loss_is_no_generator(weight, role, habit, after_layers):
+    class Restoration(habit):
+        def generator_step(self, fake):
+            self.of_generator.zero_grad()
+            adversarial = F.softplus(-self.critic(fake)).mean()
+            (F.mse_loss(fake, torch.randn(16, 2)) + weight * adversarial).backward()
+            self.of_generator.step()
+
+    game = Restoration()
+    game.generator.append(after_layers)
+    assert game.run(9).roles() == [role, ["discriminator"]]
+
+
+def test_a_second_loss_inside_the_generator_does_not_hide_it():
+    class Regularised(Game):
+        def generator_step(self, _):
+            self.of_generator.zero_grad()
+            code = self.generator[:2](torch.randn(16, 4))
+            adversarial = F.softplus(-self.critic(self.generator[2](code))).mean()
+            (adversarial + 100 * code.square().mean()).backward()
+            self.of_generator.step()
+
+    assert Regularised().run(9).roles() == [["generator"], ["discriminator"]]
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_tiny_batches_that_accumulate_have_no_contrast(size):
+    assert contrast(torch.randn(64, 1, size)) == 0
+
+
+def test_no_graph_outlives_its_backward_pass():
+    """Some versions of torch crash if the nodes of a freed graph are read."""
+    model = net(2, 1)
+    optimizer = KFACOptimizer(model)
+    inputs = torch.randn(16, 2, requires_grad=True)
+    model(inputs).sum().backward()
+    inputs = weakref.ref(inputs)
+    gc.collect()
+    assert inputs() is None
+    optimizer.zero_grad()
+
+
 def test_an_actor_and_its_critic_are_no_gan():
     """Without momentum and the boost, a critic's values could not grow fast enough."""
 

@@ -9,7 +9,7 @@ not say who uses a node, so that part is found as the node's gradient less what 
 import weakref
 from collections.abc import Hashable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -46,6 +46,18 @@ def _direct_part(total: Tensor, sent: list[Tensor]) -> Tensor | None:
         return torch.stack([*norms(direct, (2, 1)), direct.sum(dtype=whole.dtype), whole])
 
 
+class Trail(NamedTuple):
+    """What a pass has met. Each item has its node's number, which rises along the forward pass.
+
+    It holds no node, so it may outlive the graph.
+    """
+
+    # The weights before the last calls, which may be another model's.
+    weights: list[tuple[int, Tensor]]
+    # The direct parts. Once the pass has ended, only those that reached no call are not empty.
+    parts: list[tuple[int, list[Tensor]]]
+
+
 class _Marked:
     """What is known of a node that lies before a last call."""
 
@@ -65,6 +77,7 @@ class DirectGradients:
     """The marks of one backward pass. They go when the pass ends."""
 
     def __init__(self) -> None:
+        self.trail = Trail([], [])
         self._marked: dict[Any, _Marked] = {}
         # The nodes whose reports count.
         self._counted: set[Any] = set()
@@ -95,7 +108,7 @@ class DirectGradients:
             self._mark_before(node)
             self._send(node.next_functions, [gradient], [])
             return None
-        self._find(marked, [gradient])
+        self._find(node, marked, [gradient])
         self._send(marked.edges, [gradient], [])
         return [found.pop() for found in marked.found if found]
 
@@ -116,14 +129,18 @@ class DirectGradients:
         return True
 
     def _mark_before(self, node: Any) -> None:
-        waiting, marked = [node.next_functions], self._marked
+        waiting, marked = [(node, node.next_functions)], self._marked
         while waiting:
-            for before, _ in waiting.pop():
-                if before is None or before in marked or not (edges := before.next_functions):
+            user, operands = waiting.pop()
+            for before, _ in operands:
+                if before is None or before in marked:
                     continue
-                marked[before] = _Marked(edges)
-                waiting.append(edges)
-                self._handles.append(before.register_hook(partial(self._after, before)))
+                if edges := before.next_functions:
+                    marked[before] = _Marked(edges)
+                    waiting.append((before, edges))
+                    self._handles.append(before.register_hook(partial(self._after, before)))
+                elif isinstance(leaf := getattr(before, "variable", None), torch.nn.Parameter):
+                    self.trail.weights.append((user._sequence_nr(), leaf))
 
     def _after(self, node: Any, results: Sequence[Any], gradients: Sequence[Any]) -> None:
         if torch._C._current_graph_task_id() != self._task:
@@ -133,21 +150,21 @@ class DirectGradients:
         if taker := self._takers.pop(node, None):
             size, take = taker
             # Its other outputs may be anything, such as a loss.
-            self._find(
-                marked, [g if g is not None and g.numel() == size else None for g in gradients]
-            )
+            outputs = [g if g is not None and g.numel() == size else None for g in gradients]
+            self._find(node, marked, outputs)
             take([found.pop() for found in marked.found if found])
         else:
-            self._find(marked, gradients)
+            self._find(node, marked, gradients)
         self._send(marked.edges, results, marked.found)
 
-    def _find(self, marked: _Marked, gradients: Sequence[Tensor | None]) -> None:
+    def _find(self, node: Any, marked: _Marked, gradients: Sequence[Tensor | None]) -> None:
         for output, total in enumerate(gradients):
             sent = marked.sent.get(output, [])
             if total is None or (len(sent) == 1 and sent[0] is total) or output in marked.unknown:
                 continue
             if (direct := _direct_part(total, sent)) is not None:
-                marked.found.append([direct])
+                marked.found.append(found := [direct])
+                self.trail.parts.append((node._sequence_nr(), found))
 
     def _send(
         self, edges: Any, results: Sequence[Tensor | None], found: list[list[Tensor]]

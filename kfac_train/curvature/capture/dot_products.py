@@ -10,8 +10,6 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from kfac_train.curvature.capture.graphs import nodes_before, operands
-
 MATRIX_PRODUCTS = "MmBackward0", "BmmBackward0"
 SUM, PRODUCT = "SumBackward1", "MulBackward0"
 # A product with probabilities is an average, as in a mixture of experts, attention or an entropy.
@@ -23,14 +21,24 @@ def _is_call(node: Any) -> bool:
     return isinstance(node, BackwardCFunction)
 
 
+def _operands(node: Any) -> list[Any]:
+    return [before for before, _ in node.next_functions if before is not None]
+
+
 def _nodes_since_calls(last: Any) -> Iterator[Any]:
     """From `last` back to the nearest calls or softmaxes, which are included."""
-    return nodes_before([last], lambda node: _is_call(node) or node.name() in SOFTMAXES)
+    waiting, seen = [last], {last}
+    while waiting:
+        yield (node := waiting.pop())
+        is_end = _is_call(node) or node.name() in SOFTMAXES
+        new = set() if is_end else set(_operands(node)) - seen
+        seen |= new
+        waiting += new
 
 
 def _is_dot_product(node: Any) -> bool:
     if node.name() == SUM:
-        [node] = operands(node)
+        [node] = _operands(node)
         if node.name() != PRODUCT:
             return False
     elif node.name() not in MATRIX_PRODUCTS:

@@ -238,7 +238,9 @@ class OutputTaps:
         is_whole = torch.autograd._is_checkpoint_valid()
         # A compiled graph reuses its buffers, and a vocabulary's samples must not pile up.
         kept = of_grad.detach().clone() if of_grad.numel() <= 2 * SAMPLED_VALUES else None
-        last = Reading(source, True, sums, backward_pass, is_whole, kept)
+        has_nodes = torch._C._current_autograd_node() is not None
+        trail = DirectGradients.of_current_pass(id(self._owner)).trail if has_nodes else None
+        last = Reading(source, True, sums, backward_pass, is_whole, kept, trail)
         for reading in [last, *(Reading(*own, backward_pass, is_whole) for own in readings)]:
             for listener in self.listeners:
                 listener(reading)

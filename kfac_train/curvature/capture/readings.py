@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kfac_train.curvature.capture.direct_gradients import Trail
 from kfac_train.curvature.capture.logits import likeness_to_logits, margin_of
 from kfac_train.curvature.capture.rare_examples import Spread, spread_of
 
@@ -37,6 +38,8 @@ class Reading(NamedTuple):
     is_whole_pass: bool
     # A sample of g, for a last call whose output is not very wide.
     sample: Tensor | None = None
+    # For a last call, unless autograd is compiled. It grows until the pass ends.
+    trail: Trail | None = None
 
 
 class Summary(NamedTuple):
