@@ -107,7 +107,7 @@ class Attachment:
         self.own_layers = [layer for layer in self.observer.layers if layer.weight in names]
         # The hooks must not refer to `self`, or the model would keep a dropped optimizer attached.
         have_gradients = partial(_have_gradients, self.observer.recorder, self.own_layers)
-        self._opponents = Opponents(names)
+        self._opponents = Opponents(self.model, names)
         self.outputs = OutputMeter(self.observer.capture, have_gradients, self._opponents)
         self._remove_hooks = weakref.finalize(self, _close, weakref.ref(self.outputs))
         self.observer.recorder.hash_inputs = hashes_and_probes

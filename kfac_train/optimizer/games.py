@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from kfac_train.curvature.capture.direct_gradients import Trail
@@ -69,29 +69,35 @@ class _Reach(NamedTuple):
 class Opponents:
     """Finds the other optimizers' weights that a step's thrown-away passes have reached."""
 
-    def __init__(self, own: Collection[Tensor]) -> None:
+    def __init__(self, model: nn.Module, own: Collection[Tensor]) -> None:
         self._own = own
+        modules = [
+            module for module in model.modules() if any(p in own for p in module.parameters())
+        ]
+        self._own_sources = set(map(id, (*modules, *own)))
         # A pass goes through gathered copies of sharded weights, which would seem to be another's.
         self._can_tell = not any(map(is_sharded, own))
         self._take_findings()  # They were meant for an earlier optimizer.
         self.restart()
 
     def restart(self) -> None:
-        # Of the latest whole pass, and of the latest partial one.
-        self._trails: dict[bool, Trail] = {}
+        # Of the latest whole pass and the latest partial one, with the number of our earliest call.
+        self._trails: dict[bool, tuple[Trail, int]] = {}
         self._reach = _Reach([], [])
 
-    def note_pass(self, first: Reading) -> None:
-        if first.trail and self._can_tell:
-            self._trails[first.is_whole_pass] = first.trail
+    def note(self, reading: Reading) -> None:
+        node, latest = torch._C._current_autograd_node(), self._trails.get(reading.is_whole_pass)
+        trail = reading.trail or (latest and latest[0])
+        if self._can_tell and trail and node is not None and reading.source in self._own_sources:
+            self._trails[reading.is_whole_pass] = trail, node._sequence_nr()
 
     def note_thrown_away(self) -> None:
         """The passes so far are no part of the step's gradient."""
         trails, self._trails = self._trails.values(), {}
-        for weights, parts in trails:
+        for (weights, parts), first_call in trails:
             if uses := [(number, own) for number, own in weights if own not in self._own]:
                 last_use = max(number for number, _ in uses)
-                additions = [own for number, found in parts if number >= last_use for own in found]
+                additions = [own for number, own in parts if last_use <= number < first_call]
                 self._reach = _Reach([own for _, own in uses], additions)
 
     def roles(self, readings: Iterable[Reading], device: torch.device) -> Tensor:

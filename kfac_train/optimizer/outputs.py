@@ -130,5 +130,5 @@ class OutputMeter:
         if number != reading.backward_pass or earlier is not own:  # Samples must not pile up.
             earlier[start:] = with_sums(earlier[start:])
             self._latest = reading.backward_pass, own, len(own)
-            self._opponents.note_pass(reading)
+        self._opponents.note(reading)
         own.append(reading)

@@ -5,6 +5,8 @@ rare class. Steps therefore shrink after a *jump* of the norm, as Adam's do. A n
 has no jump, and slows nothing, unless the gradient is known to hang on rare examples.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -12,14 +14,23 @@ from torch import Tensor
 FRESH_NORM = 0.2
 # A jump fades by this share in each step.
 JUMP_FADING = 0.01
-# The first row is for most runs, and the second for those with rare examples. A jump is what a norm
-# has beyond the first number of means. Matrices take their whole step unless the momentum is below
-# the jump by more than the second factor. The third number is their least share.
-USUAL, RARE = (2.0, 3.0, 1 / 8), (0.0, 1.5, 1 / 32)
+# The share is the least one, and this many times a batch's size over the jump.
+SIZE_WEIGHT = 0.6
+
+
+class Pacing(NamedTuple):
+    """A batch's jump and its size are each its norm and some number of means."""
+
+    means_in_jump: float
+    means_in_size: float
+    least_share: float
+
+
+USUAL, RARE = Pacing(-2.0, 4.0, 1 / 8), Pacing(0.0, 0.0, 1 / 32)
 
 
 def pacing_of(rarity: Tensor) -> Tensor:
-    """Between those rows, for a rarity from 0 to 1."""
+    """The fields of `Pacing` as one vector, for a rarity from 0 to 1."""
     return torch.stack([rarity * (rare - usual) + usual for usual, rare in zip(USUAL, RARE)])
 
 
@@ -27,8 +38,6 @@ def note_norm(
     mean: Tensor, jump: Tensor, norm: Tensor, weight: Tensor, is_sound: Tensor, pacing: Tensor
 ) -> Tensor:
     """Bring `mean` and `jump` up to date, and return the share, which may be above 1 or NaN."""
-    usual_means, quiet, least = pacing.unbind()
-    beyond = norm.addcmul(mean.lerp_(norm, weight), usual_means, value=-1)
-    jump.addcmul_(jump, is_sound, value=-JUMP_FADING).clamp_min_(beyond)
-    momentum = mean.lerp(norm, weight)  # It looks ahead, as Nesterov's does.
-    return least.addcdiv(momentum.mul_(quiet), jump)
+    own_jump, size = norm.addcmul(mean.lerp_(norm, weight), pacing[:2])
+    jump.addcmul_(jump, is_sound, value=-JUMP_FADING).clamp_min_(own_jump)
+    return pacing[2].addcdiv(size, jump, value=SIZE_WEIGHT)

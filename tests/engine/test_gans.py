@@ -160,6 +160,19 @@ def test_a_net_that_mostly_follows_another_loss_is_no_generator(weight, role, ha
     assert game.run(9).roles() == [role, ["discriminator"]]
 
 
+@pytest.mark.parametrize("habit", [Game, OneModule])
+def test_a_generator_that_matches_the_discriminator_s_features_is_recognised(habit):
+    class Matching(habit):
+        def generator_step(self, fake):
+            self.of_generator.zero_grad()
+            features = self.critic[:2](fake)
+            adversarial = F.softplus(-self.critic[2](features)).mean()
+            (adversarial + 100 * features.square().mean()).backward()
+            self.of_generator.step()
+
+    assert Matching().run(9).roles() == [["generator"], ["discriminator"]]
+
+
 def test_a_second_loss_inside_the_generator_does_not_hide_it():
     class Regularised(Game):
         def generator_step(self, _):

@@ -54,8 +54,7 @@ class Trail(NamedTuple):
 
     # The weights before the last calls, which may be another model's.
     weights: list[tuple[int, Tensor]]
-    # The direct parts. Once the pass has ended, only those that reached no call are not empty.
-    parts: list[tuple[int, list[Tensor]]]
+    parts: list[tuple[int, Tensor]]
 
 
 class _Marked:
@@ -163,8 +162,8 @@ class DirectGradients:
             if total is None or (len(sent) == 1 and sent[0] is total) or output in marked.unknown:
                 continue
             if (direct := _direct_part(total, sent)) is not None:
-                marked.found.append(found := [direct])
-                self.trail.parts.append((node._sequence_nr(), found))
+                marked.found.append([direct])
+                self.trail.parts.append((node._sequence_nr(), direct))
 
     def _send(
         self, edges: Any, results: Sequence[Tensor | None], found: list[list[Tensor]]
