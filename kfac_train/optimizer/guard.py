@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from kfac_train.curvature import batching
 from kfac_train.curvature.shards import local
-from kfac_train.optimizer.pace import FRESH_NORM, note_norm
+from kfac_train.optimizer.pace import FRESH_NORM, JUMP_FADING, SIZE_WEIGHT
 from kfac_train.optimizer.ranks import have_drifted
 from kfac_train.optimizer.tensors import HostCopy, Tensors, widest_dtype
 
@@ -80,6 +80,15 @@ def _summed_over_shards(
     return sums[0].sqrt(), None if slopes is None else sums[1:]
 
 
+def _share_of_step(
+    mean: Tensor, jump: Tensor, norm: Tensor, weight: Tensor, is_sound: Tensor, pacing: Tensor
+) -> Tensor:
+    """It may be above 1 or NaN. This also brings `mean` and `jump` up to date with `norm`."""
+    own_jump, size = norm.addcmul(mean.lerp_(norm, weight), pacing[:2])
+    jump.addcmul_(jump, is_sound, value=-JUMP_FADING).clamp_min_(own_jump)
+    return pacing[2].addcdiv(size, jump, value=SIZE_WEIGHT)
+
+
 def screen(
     plan: "Plan",
     gradients: Sequence[Tensor | None],
@@ -111,7 +120,7 @@ def screen(
     if is_on_host and is_alone and 0 < norm.item() <= largest.item():
         in_a_row.zero_()  # A CPU can see that the batch is ordinary, which saves the rest.
         norm = norm.to(largest.dtype)
-        share = note_norm(mean, jump, norm, is_sound * FRESH_NORM, is_sound, pacing)
+        share = _share_of_step(mean, jump, norm, is_sound * FRESH_NORM, is_sound, pacing)
         torch.fmin(share, is_sound, out=pace)
         return Screening(is_sound, None, norm, paces, slopes)
 
@@ -141,7 +150,8 @@ def screen(
     factor = kept.clamp_min(1 / MAX_OUTLIER).mul_(kept)
     factor = factor if loss_scale is None else factor.div_(loss_scale.to(norm).view(()))
     is_needed = not is_on_host or factor.item() != 1
-    share = note_norm(mean, jump, noted, is_first.lerp_(is_sound, FRESH_NORM), is_sound, pacing)
+    weight = is_first.lerp_(is_sound, FRESH_NORM)
+    share = _share_of_step(mean, jump, noted, weight, is_sound, pacing)
     torch.fmin(share, is_sound, out=pace)
     slopes = None if slopes is None else slopes * factor.to(slopes.device)
     return Screening(is_sound, factor if is_needed else None, limited[0], paces, slopes)

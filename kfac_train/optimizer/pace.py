@@ -1,4 +1,4 @@
-"""The share of their step that matrices take, which follows the recent norms of the gradient.
+"""How the share of their step that matrices take follows the gradient's norm. `guard.py` applies it.
 
 A direction ignores the gradient's size, so many quiet batches would outvote the few that hold a
 rare class. Steps therefore shrink after a *jump* of the norm, as Adam's do. A norm that only falls
@@ -32,12 +32,3 @@ USUAL, RARE = Pacing(-2.0, 4.0, 1 / 8), Pacing(0.0, 0.0, 1 / 32)
 def pacing_of(rarity: Tensor) -> Tensor:
     """The fields of `Pacing` as one vector, for a rarity from 0 to 1."""
     return torch.stack([rarity * (rare - usual) + usual for usual, rare in zip(USUAL, RARE)])
-
-
-def note_norm(
-    mean: Tensor, jump: Tensor, norm: Tensor, weight: Tensor, is_sound: Tensor, pacing: Tensor
-) -> Tensor:
-    """Bring `mean` and `jump` up to date, and return the share, which may be above 1 or NaN."""
-    own_jump, size = norm.addcmul(mean.lerp_(norm, weight), pacing[:2])
-    jump.addcmul_(jump, is_sound, value=-JUMP_FADING).clamp_min_(own_jump)
-    return pacing[2].addcdiv(size, jump, value=SIZE_WEIGHT)

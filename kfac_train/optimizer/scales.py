@@ -60,6 +60,8 @@ CONCENTRATIONS = 2.0, 4.0
 # With the first number of targets in a step, the momentum holds enough rare examples to average
 # them. Their concentration counts fully up to the second.
 FEW_TARGETS = 128.0, 64.0
+# Between these numbers of targets, a step becomes too small to show that its examples count alike.
+TOO_FEW_TARGETS = 16.0, 8.0
 
 
 class Scales(NamedTuple):
@@ -138,8 +140,12 @@ class Scales(NamedTuple):
         return ramp(self.variance_evidence, *VARIANCE_EVIDENCE)
 
     def rarity(self) -> Tensor:
-        """From 0 to 1, as far as the gradient hangs on a few examples, such as a rare class's."""
-        return ramp(self.concentration, *CONCENTRATIONS)
+        """From 0 to 1, as far as the gradient hangs on a few examples, such as a rare class's.
+
+        A discriminator's calls each have one label, which says nothing about how rare it is.
+        """
+        of_size = ramp(self.targets, *TOO_FEW_TARGETS) * (self.targets > 0)
+        return ramp(self.concentration, *CONCENTRATIONS).maximum(of_size) * ~self.has_opponent()
 
     def has_opponent(self) -> Tensor:
         return self.is_generator + self.is_discriminator > 0
@@ -341,14 +347,15 @@ def _concentration(output: Output, targets: Tensor) -> Tensor:
 
 
 def _with_output(before: Scales, batch: Batch, loss_scale: Tensor | float, step: int) -> Scales:
-    *sums, _, _, total, evidence = batch.output
-    energy, weighted_variance, magnitude, of_logits, judged, weighted_margin = sums
+    output = batch.output
+    energy, weighted_variance, magnitude = output.energy, output.weighted_variance, output.magnitude
+    judged = output.judged_magnitude
     # A loss that ignores an offset of all outputs only compares them, so it rewards wider gaps.
-    is_comparison = (total.abs() < CANCELLED * energy.sqrt()) & (judged > magnitude / 2)
+    is_comparison = (output.total.abs() < CANCELLED * energy.sqrt()) & (judged > magnitude / 2)
     # An absolute error's gradients cancel too, but only now and then.
     is_comparison &= (before.logit_share > MOSTLY) | (step <= FIRST_ERROR_STEP)
-    of_logits = (of_logits / weighted_variance).masked_fill(is_comparison, 1)
-    margin = (weighted_margin / judged).lerp(before.margin, MEMORY).clamp_min(MIN_MARGIN)
+    of_logits = (output.weighted_certainty / weighted_variance).masked_fill(is_comparison, 1)
+    margin = (output.weighted_margin / judged).lerp(before.margin, MEMORY).clamp_min(MIN_MARGIN)
     fresh, first = magnitude / (loss_scale * batch.ranks), before.first_error
     first = _latest(first, fresh.minimum(first).where(first > 0, fresh)).where(
         (first == 0) | (step <= FIRST_ERROR_STEP), first
@@ -360,8 +367,8 @@ def _with_output(before: Scales, batch: Batch, loss_scale: Tensor | float, step:
         logit_share=_followed(before.logit_share, of_logits),
         likelihood_share=_followed(before.likelihood_share, judged / magnitude),
         margin=_latest(before.margin, margin),
-        variance_evidence=_followed(before.variance_evidence, evidence / magnitude),
-        concentration=_followed(before.concentration, _concentration(batch.output, targets)),
+        variance_evidence=_followed(before.variance_evidence, output.weighted_evidence / magnitude),
+        concentration=_followed(before.concentration, _concentration(output, targets)),
         is_generator=before.is_generator.maximum(batch.roles.generator.sign()),
         is_discriminator=before.is_discriminator.maximum(batch.roles.discriminator.sign()),
         targets=_averaged(before.targets, targets),

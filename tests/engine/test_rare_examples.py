@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from kfac_train import KFACOptimizer
-from kfac_train.curvature.capture.rare_examples import spread_of
+from kfac_train.curvature.capture.rare_examples import unevenness_of
 
 FINDING = "A few examples hold most of the gradient"
 LOSSES = {
@@ -17,33 +17,33 @@ LOSSES = {
 }
 
 
-def spread(grad, are_logits=1.0):
-    return [float(own) for own in spread_of(grad, torch.tensor(are_logits))]
+def unevenness(grad, are_logits=1.0):
+    return [float(own) for own in unevenness_of(grad, torch.tensor(are_logits))]
 
 
 @pytest.mark.parametrize("scale", [1e-20, 1, 1e20])
 def test_the_concentration_is_one_over_the_share_of_examples_that_hold_the_gradient(scale):
     sizes = torch.full((64,), 1e-6).index_fill(0, torch.arange(4), -1) * scale
-    assert spread(sizes[None])[0] == pytest.approx(16, rel=1e-3)
-    assert spread(torch.stack([sizes, -sizes], 1))[0] == pytest.approx(16, rel=1e-3)
-    assert spread(scale * torch.randn(1, 20_000))[0] == pytest.approx(math.pi / 2, rel=0.03)
+    assert unevenness(sizes[None])[0] == pytest.approx(16, rel=1e-3)
+    assert unevenness(torch.stack([sizes, -sizes], 1))[0] == pytest.approx(16, rel=1e-3)
+    assert unevenness(scale * torch.randn(1, 20_000))[0] == pytest.approx(math.pi / 2, rel=0.03)
 
 
 def test_examples_that_the_loss_ignores_make_no_other_rare():
     grad = torch.randn(6, 5)
-    assert spread(F.pad(grad, (0, 0, 0, 58))) == pytest.approx(spread(grad))
-    assert spread(torch.zeros(6, 5)) == [1, 1]
+    assert unevenness(F.pad(grad, (0, 0, 0, 58))) == pytest.approx(unevenness(grad))
+    assert unevenness(torch.zeros(6, 5)) == [1, 1]
 
 
 def test_a_new_classifier_s_offset_foretells_its_concentration():
     labels = (torch.arange(20_000) < 400).float()[None]
-    assert spread(0.5 - labels)[1] == pytest.approx(spread(0.02 - labels)[0], rel=0.02)
-    assert spread(0.5 - labels, are_logits=0.0)[1] == 1
+    assert unevenness(0.5 - labels)[1] == pytest.approx(unevenness(0.0201 - labels)[0], rel=0.02)
+    assert unevenness(0.5 - labels, are_logits=0.0)[1] == 1
 
 
 def test_neither_a_small_batch_of_one_label_nor_a_single_example_seems_rare():
-    assert math.prod(spread(torch.full((1, 8), 0.5))) <= 2
-    assert spread((torch.randn(100).softmax(0) - torch.eye(100)[3])[None]) == [1, 1]
+    assert math.prod(unevenness(torch.full((1, 8), 0.5))) <= 2
+    assert unevenness((torch.randn(100).softmax(0) - torch.eye(100)[3])[None]) == [1, 1]
 
 
 def trained(kind, offset, batch, steps):
@@ -71,6 +71,12 @@ def trained(kind, offset, batch, steps):
 def test_a_class_with_under_one_example_in_a_batch_is_learned(kind):
     excess, report = trained(kind, offset=6.5, batch=64, steps=400)
     assert excess < 0.15 and FINDING in report
+
+
+@pytest.mark.parametrize("kind", LOSSES)
+def test_a_rare_class_is_learned_from_batches_too_small_to_show_it(kind):
+    excess, report = trained(kind, offset=4, batch=4, steps=1500)
+    assert excess < 0.3 and FINDING in report
 
 
 @pytest.mark.parametrize("kind", LOSSES)

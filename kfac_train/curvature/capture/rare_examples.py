@@ -15,7 +15,7 @@ from kfac_train.curvature.capture.logits import CANCELLED
 ADDED_EXAMPLES = 4
 
 
-class Spread(NamedTuple):
+class Unevenness(NamedTuple):
     """Each is about 1 if all examples count alike."""
 
     # It is k if one example in k holds all of the gradient.
@@ -25,7 +25,7 @@ class Spread(NamedTuple):
     offset: Tensor | float = 1.0
 
 
-def spread_of(grad: Tensor, are_logits: Tensor) -> Spread:
+def unevenness_of(grad: Tensor, are_logits: Tensor) -> Unevenness:
     """A regression's offset says nothing about its examples, so only that of logits counts."""
     grad = grad / grad.abs().sum((-2, -1), keepdim=True)
     if grad.shape[-2] == 1:  # Values that cancel are the classes of a single example.
@@ -36,4 +36,5 @@ def spread_of(grad: Tensor, are_logits: Tensor) -> Spread:
     differences = grad.addcmul(is_reached, grad.sum(-2, keepdim=True) / count, value=-1)
     offset = 1 / (differences.abs().sum((-2, -1)) + ADDED_EXAMPLES / count[..., 0, 0])
     concentration = (sizes.square() * count).sum((-2, -1))
-    return Spread(concentration.nan_to_num(1), offset.nan_to_num(1).clamp_min(1) ** are_logits)
+    concentration, offset = (own.nan_to_num(1).clamp_min(1) for own in (concentration, offset))
+    return Unevenness(concentration, offset**are_logits)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kfac_train.curvature.capture.direct_gradients import Trail
 from kfac_train.curvature.capture.logits import likeness_to_logits, margin_of
-from kfac_train.curvature.capture.rare_examples import Spread, spread_of
+from kfac_train.curvature.capture.rare_examples import Unevenness, unevenness_of
 
 
 class DirectPart(NamedTuple):
@@ -48,7 +48,7 @@ class Summary(NamedTuple):
     variance: Tensor
     likeness: Tensor | float
     margin: Tensor
-    spread: Spread = Spread()
+    unevenness: Unevenness = Unevenness()
 
 
 def summary_of(values: Tensor, grad: Tensor) -> Summary:
@@ -57,7 +57,7 @@ def summary_of(values: Tensor, grad: Tensor) -> Summary:
     grad = grad.to(values.dtype)
     variance = (values - values.mean(-1, keepdim=True)).square().mean((-2, -1))
     likeness = likeness_to_logits(values, grad)
-    return Summary(variance, likeness, margin_of(values, grad), spread_of(grad, likeness))
+    return Summary(variance, likeness, margin_of(values, grad), unevenness_of(grad, likeness))
 
 
 def sums_of(
@@ -66,8 +66,18 @@ def sums_of(
     variance, of_logits = energy * summary.variance, energy * summary.variance * summary.likeness
     judged = magnitude * summary.margin.isfinite()
     lead = judged * summary.margin.nan_to_num(0, 0, 0)
-    spread = [magnitude * own for own in summary.spread]
-    sums = [energy, variance, magnitude, of_logits, judged, lead, *spread, total, energy * share]
+    unevenness = [magnitude * own for own in summary.unevenness]
+    sums = [
+        energy,
+        variance,
+        magnitude,
+        of_logits,
+        judged,
+        lead,
+        *unevenness,
+        total,
+        energy * share,
+    ]
     return torch.stack(sums, -1)
 
 
