@@ -1,6 +1,7 @@
-"""Small problems of kinds that the generator does not draw, on which repeats are hard to judge."""
+"""Small problems of kinds that the generator does not draw."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -100,7 +101,29 @@ def few_cropped_images(data: Path) -> Problem:
     )
 
 
+def rare_class(data: Path) -> Problem:
+    """One epoch with a class of one row in 200. The score is the divergence from the true odds."""
+    rows = _rows(BATCH * STEPS, 10)
+    chances = (2 * rows[:, 0] * rows[:, 1].tanh() + rows[:, 2] - 6.6).sigmoid()
+
+    def loss(model: nn.Module, inputs: Tensor, labels: Tensor, chances: Tensor) -> Tensor:
+        return F.binary_cross_entropy_with_logits(model(inputs)[:, 0], labels)
+
+    def score(model: nn.Module, inputs: Tensor, labels: Tensor, chances: Tensor) -> Tensor:
+        return loss(model, inputs, chances, chances) - F.binary_cross_entropy(chances, chances)
+
+    problem = _problem(lambda: mlp(10, 1), (rows, chances.bernoulli(), chances), loss)
+    return replace(problem, score=score)
+
+
 UNUSUAL = {
     problem.__name__: problem
-    for problem in (categories, retrieval, learned_variance, contexts, few_cropped_images)
+    for problem in (
+        categories,
+        retrieval,
+        learned_variance,
+        contexts,
+        few_cropped_images,
+        rare_class,
+    )
 }

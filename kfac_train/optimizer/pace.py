@@ -1,4 +1,4 @@
-"""How the share of their step that matrices take follows the gradient's norm. `guard.py` applies it.
+"""How far matrices slow down after a large gradient. `guard.py` applies it in each step.
 
 A direction ignores the gradient's size, so many quiet batches would outvote the few that hold a
 rare class. Steps therefore shrink after a *jump* of the norm, as Adam's do. A norm that only falls

@@ -23,11 +23,11 @@ from kfac_train.optimizer.plan import Plan
 from kfac_train.optimizer.replay import Replay, Result
 from kfac_train.optimizer.scales import SCALE_COUNT, SCALES
 from kfac_train.optimizer.state import States
-from kfac_train.optimizer.step_size import PeakStep
+from kfac_train.optimizer.step_size import MOMENTUM_STEPS, PeakStep
 
 # AdamW's steps have about this length, in units of its rate.
 ADAMW_LENGTH = 0.2
-DEFAULT_BETAS, DEFAULT_WEIGHT_DECAY = (0.8, 0.99), 0.01
+DEFAULT_BETAS, DEFAULT_WEIGHT_DECAY = (1 - 1 / MOMENTUM_STEPS, 0.99), 0.01
 # A named rate's steps are lengthened toward the automatic ones by at most this factor. They are
 # then as long as the rate itself, as AdamW's are while its gradients agree.
 MAX_LENGTHENING = 5.0

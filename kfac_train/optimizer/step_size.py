@@ -62,7 +62,7 @@ DECAY, WIDE = 0.04, 768
 # sixteenth.
 FORGETTING = 10.0, 40.0
 # The default momentum averages over this many steps.
-MOMENTUM_STEPS = 5.0
+MOMENTUM_STEPS = 5
 # A generator takes this share of the step, so that its discriminator can keep up.
 GENERATOR_STEP = 0.25
 # A new discriminator shrinks by this multiple of the fraction, which keeps it smooth.

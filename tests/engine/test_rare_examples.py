@@ -36,9 +36,10 @@ def test_examples_that_the_loss_ignores_make_no_other_rare():
 
 
 def test_a_new_classifier_s_offset_foretells_its_concentration():
-    labels = (torch.arange(20_000) < 400).float()[None]
-    assert unevenness(0.5 - labels)[1] == pytest.approx(unevenness(0.0201 - labels)[0], rel=0.02)
-    assert unevenness(0.5 - labels, are_logits=0.0)[1] == 1
+    labels = F.one_hot((torch.arange(20_000) < 400).long())
+    new, with_prior = 0.5 - labels, labels.float().mean(0) - labels
+    assert unevenness(new)[1] == pytest.approx(unevenness(with_prior)[0], rel=0.02)
+    assert unevenness(new, are_logits=0.0)[1] == 1
 
 
 def test_neither_a_small_batch_of_one_label_nor_a_single_example_seems_rare():

@@ -93,7 +93,9 @@ def test_once_the_error_has_fallen_neither_agreement_nor_a_wider_output_lengthen
     share, fitted = [(ones, 0.15), (0 * ones, 0.15**2)][seed % 2]
     scales = scales._replace(first_error=ones, error=fitted * torch.rand(4), logit_share=share)
     grown = scales._replace(persistence=torch.ones(4), output_variance=9 * scales.output_variance)
-    assert (peak_step(grown).lengths <= peak_step(scales).lengths).all()
+    before = peak_step(scales)
+    is_shortened = before.decays >= 0.999 * 10 / 300  # Its decay may be at the limit.
+    assert (peak_step(grown).lengths <= before.lengths * 4**is_shortened).all()
 
 
 def model_of_size(size):

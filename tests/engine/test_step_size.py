@@ -32,7 +32,8 @@ def test_the_automatic_step_moves_the_output_by_the_allowed_amount(count, kept):
         movement = (layer(inputs) - before).square().mean().sqrt().item()
         if step:  # The first step measures, and the warm-up takes 15.
             gain = min(4, (kept * 300 / 60 / 1.5) ** 0.25)
-            assert movement == pytest.approx(0.1 * gain * (step + 1) / 15, rel=1e-3)
+            pace = 1 if kept > 1 else 0.6 + 1 / 32  # One target counts as a rare example.
+            assert movement == pytest.approx(0.1 * gain * pace * (step + 1) / 15, rel=1e-3)
 
 
 @pytest.mark.parametrize(
