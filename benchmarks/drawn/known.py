@@ -6,6 +6,7 @@ No rival is tuned, because a search would fit the noise of so few validation row
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from itertools import repeat
 from pathlib import Path
@@ -24,11 +25,12 @@ from benchmarks.suite.tables import loss_table, show
 EPOCHS, BATCH, SEEDS = 100, 32, 5
 
 
-def small_table(name: str, data: Path) -> Problem:
+def small_table(name: str, data: Path, is_raw: bool = False) -> Problem:
     from sklearn import datasets
 
-    x, y = map(torch.tensor, getattr(datasets, f"load_{name}")(return_X_y=True))
-    x = ((x - x.mean(0)) / x.std(0).clamp_min(1e-6)).float()
+    options = {"scaled": False} if is_raw and name == "diabetes" else {}
+    x, y = map(torch.tensor, getattr(datasets, f"load_{name}")(return_X_y=True, **options))
+    x = (x if is_raw else (x - x.mean(0)) / x.std(0).clamp_min(1e-6)).float()
     is_regression = y.is_floating_point()
     y = ((y - y.mean()) / y.std()).float()[:, None] if is_regression else y
     criterion = F.mse_loss if is_regression else F.cross_entropy
@@ -67,7 +69,9 @@ def siren(data: Path) -> Problem:
 
 
 TABLES = ("wine", "breast_cancer", "diabetes", "digits")
-KNOWN = {name: partial(small_table, name) for name in TABLES} | {"siren": siren} | UNUSUAL
+KNOWN: dict[str, Callable[[Path], Problem]] = {name: partial(small_table, name) for name in TABLES}
+KNOWN |= {f"raw_{name}": partial(small_table, name, is_raw=True) for name in TABLES}
+KNOWN |= {"siren": siren} | UNUSUAL
 
 
 def main() -> None:

@@ -12,6 +12,7 @@ belongs to: 1 for their rows, and 2 for their columns.
 import functools
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +26,18 @@ from kfac_train.optimizer.tensors import Tensors, widest_dtype
 DAMPING, LEAST_DAMPING = 0.1, 0.003
 
 Shapes = dict[str, tuple[int, int]]
+
+
+class Omission(NamedTuple):
+    """How much of the whitening along one axis is left out."""
+
+    # From 0 to 1, for each matrix.
+    share: Tensor
+    # Whether a dense factor still evens out its features' variances, and ignores only correlations.
+    keeps_units: bool
+
+    def gives_identity(self) -> bool:
+        return not self.keeps_units and bool((self.share == 1).all())
 
 
 def orthonormalise(columns: Tensor) -> tuple[Tensor, Tensor]:
@@ -89,9 +102,9 @@ class Factor(ABC):
 
     @abstractmethod
     def root(
-        self, state: Tensors, of_core: Tensor, axis: int, left_out: Tensor | None, twice: bool
+        self, state: Tensors, of_core: Tensor, axis: int, left_out: Omission | None, twice: bool
     ) -> Tensor:
-        """The root, or with `twice` its square. It is the identity where `left_out` is 1.
+        """The root, or with `twice` its square.
 
         `of_core` is the damped inverse fourth root of `state["factor"]`, where that is square.
         """
@@ -154,13 +167,15 @@ class DenseFactor(Factor):
         }
 
     def root(
-        self, state: Tensors, of_core: Tensor, axis: int, left_out: Tensor | None, twice: bool
+        self, state: Tensors, of_core: Tensor, axis: int, left_out: Omission | None, twice: bool
     ) -> Tensor:
-        root = (
-            of_core
-            if left_out is None
-            else of_core.lerp(_identity_like(of_core), left_out.to(of_core))
-        )
+        root = of_core
+        if left_out is not None:
+            plain = _identity_like(root)
+            if left_out.keeps_units:
+                variances = state["factor"].diagonal(dim1=1, dim2=2)
+                plain = (variances * (1 + DAMPING)).add_(LEAST_DAMPING).pow_(-0.25).diag_embed()
+            root = root.lerp(plain.to(root), left_out.share.to(root))
         return root.bmm(root) if twice else root
 
     def multiply(self, state: Tensors, x: Tensor, axis: int) -> Tensor:
@@ -224,12 +239,12 @@ class LowRankFactor(Factor):
         return {"basis": basis.to(sums.dtype), "factor": core.to(sums.dtype)}
 
     def root(
-        self, state: Tensors, of_core: Tensor, axis: int, left_out: Tensor | None, twice: bool
+        self, state: Tensors, of_core: Tensor, axis: int, left_out: Omission | None, twice: bool
     ) -> Tensor:
         """The root is 1 + basis · change · basisᵀ, and this is the change."""
         change = of_core * (self._rest(state["factor"]) + DAMPING).pow(0.25)
         change = change.sub_(_identity_like(change))
-        change = change if left_out is None else change.mul_(1 - left_out)
+        change = change if left_out is None else change.mul_(1 - left_out.share)
         return change.baddbmm(change, change, beta=2) if twice else change
 
     def root_trace(self, state: Tensors, of_core: Tensor | None) -> Tensor:
@@ -274,7 +289,7 @@ class DiagonalFactor(Factor):
         return {"factor": _averaged(old, fresh / fresh.mean(2, keepdim=True), is_known, decay)}
 
     def root(
-        self, state: Tensors, of_core: Tensor, axis: int, left_out: Tensor | None, twice: bool
+        self, state: Tensors, of_core: Tensor, axis: int, left_out: Omission | None, twice: bool
     ) -> Tensor:
         root = (state["factor"] + DAMPING).pow(-0.5 if twice else -0.25)
         return root.mT if axis == 1 else root

@@ -71,6 +71,12 @@ def _lowest_rank(scales: Scales) -> Tensor:
     return scales.input_rank.where(scales.input_rank > 0, torch.inf).amin()
 
 
+def breadth(scales: Scales) -> Tensor:
+    """It is 1 unless one direction dominates the inputs of every layer, as a raw table's may."""
+    highest = scales.input_rank.amax()
+    return (highest.clamp(1, LOW_RANKS[1]) / LOW_RANKS[1]).where(highest > 0, 1)
+
+
 def sparsity(scales: Scales) -> Tensor:
     """How thinly the examples cover the space of inputs. It is about 1 for a small table.
 
@@ -90,6 +96,8 @@ def overconfidence(scales: Scales, is_lookup: Tensor) -> Tensor:
     """
     capacity = (scales.capacity * (MATRIX_SHARE + (TABLE_SHARE - MATRIX_SHARE) * is_lookup)).sum()
     capacity = capacity * _lowest_rank(scales).clamp(*LOW_RANKS) / LOW_RANKS[1]
+    # The capacity counts a large direction many times over, though it can hold only one value.
+    capacity = capacity * breadth(scales) ** 3
     share = scales.data_share.clamp_max(MAX_DATA_SHARE)
     # A margin within a batch's noise of zero proves no overconfidence.
     squared_margin = scales.margin.clamp_max(MAX_MARGIN).square() + 1 / scales.targets

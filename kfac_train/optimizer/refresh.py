@@ -14,7 +14,7 @@ from kfac_train.curvature.stacks import stacked_sums
 from kfac_train.optimizer import examples, radial, scales
 from kfac_train.optimizer.attachment import Attachment
 from kfac_train.optimizer.evidence import Evidence
-from kfac_train.optimizer.factors import DiagonalFactor
+from kfac_train.optimizer.factors import DiagonalFactor, Omission
 from kfac_train.optimizer.matrices import FACTORS, NEURONS, SLOT_HEADER
 from kfac_train.optimizer.plan import Bucket, Plan, Round, Share
 from kfac_train.optimizer.roots import roots_of
@@ -30,14 +30,15 @@ WEIGHTS = "weights"
 SMALLEST_TRACE = 1e-30
 
 
-def _left_out(bucket: Bucket, axis: int, factors: Tensor) -> Tensor | None:
-    """For each matrix, how much of the whitening along this axis is left out.
+def _left_out(bucket: Bucket, axis: int, factors: Tensor) -> Omission | None:
+    """A diagonal factor only evens out the counts of tokens, and is always kept.
 
-    A diagonal factor only evens out the counts of tokens, and is always kept.
+    So are the inputs' units, since a column is no noisier for being given in small numbers.
     """
     if isinstance(bucket.rule.factor_on(axis), DiagonalFactor) or bucket.rule.kind == EMBEDDING:
         return None
-    return bucket.slots(factors)[:, int(axis != bucket.piece.axes[1]), None, None]
+    is_of_inputs = axis != bucket.piece.axes[1]
+    return Omission(bucket.slots(factors)[:, int(is_of_inputs), None, None], is_of_inputs)
 
 
 def make_roots(round: Round, factors: Tensor) -> dict[tuple[Bucket, int], Tensor]:
@@ -57,7 +58,7 @@ def make_roots(round: Round, factors: Tensor) -> dict[tuple[Bucket, int], Tensor
         for axis in bucket.rule.whitened_axes:
             left_out = _left_out(bucket, axis, factors)
             # A CPU can see that a root would be the identity, and leaves it out.
-            if left_out is None or not (batching.is_on_host(factors) and (left_out == 1).all()):
+            if not (left_out and batching.is_on_host(factors) and left_out.gives_identity()):
                 state = bucket.slot.views(bucket.slots(factors), axis)
                 sides.append((bucket, axis, bucket.rule.factor_on(axis), state, left_out))
     cores = [(own, state) for *_, own, state, _ in sides if not isinstance(own, DiagonalFactor)]

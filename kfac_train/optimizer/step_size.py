@@ -155,7 +155,8 @@ def fraction_of(scales: Scales, start: Start, run_length: float) -> Fraction:
     movements = start.references * scales.sensitivity.sqrt()
     cuts = ((OUTLIER * movements.median()).maximum(allowed / ceiling) / movements).clamp_max(1)
     movements = (movements * cuts).masked_fill(start.is_lookup, 0)
-    floor = CEILING * shortness / MAX_CUT / start.caution
+    # The movement along one dominant direction averages out, and must not stall all the others.
+    floor = CEILING * shortness / MAX_CUT / start.caution / overfitting.breadth(scales)
     shared = (allowed / torch.linalg.vector_norm(movements)).clamp(floor, ceiling)
     return Fraction(shared, floor, ceiling, cuts)
 

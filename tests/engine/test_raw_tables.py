@@ -1,0 +1,41 @@
+"""Columns that were not standardised are learned too, also from a small table."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from kfac_train import KFACOptimizer
+from kfac_train.optimizer.factors import DenseFactor, Omission
+from kfac_train.optimizer.overfitting import breadth
+from kfac_train.optimizer.scales import SCALE_COUNT, Scales
+
+
+def test_without_whitening_a_root_still_evens_out_units_but_ignores_correlations():
+    factor = torch.tensor([[[1.9, 0.4], [0.4, 0.1]]])
+    roots = [
+        DenseFactor(2).root({"factor": factor}, factor, 2, Omission(torch.ones(1), keeps), False)
+        for keeps in (True, False)
+    ]
+    assert torch.allclose(roots[0][0], torch.tensor([2.093, 0.113]).pow(-0.25).diag())
+    assert torch.equal(roots[1][0], torch.eye(2))
+
+
+@pytest.mark.parametrize(("ranks", "expected"), [([0, 0], 1), ([1, 9], 1), ([1, 1.5], 0.3)])
+def test_one_narrow_layer_does_not_make_a_model_narrow(ranks, expected):
+    scales = Scales(*torch.zeros(SCALE_COUNT))._replace(input_rank=torch.tensor(ranks).float())
+    assert breadth(scales) == pytest.approx(expected)
+
+
+def test_a_column_of_large_numbers_does_not_hide_those_that_tell_the_class():
+    causes = torch.randn(1150, 8)
+    labels = (causes[:, 1] + causes[:, 2] > 0).long()
+    rows = causes * torch.tensor([100.0, *[2] * 7]) + torch.tensor([300.0, *[0] * 7])
+    hidden = [nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU()]
+    model = nn.Sequential(*hidden, nn.Linear(32, 2))
+    optimizer = KFACOptimizer(model, total_steps=600)
+    for batch in torch.randint(150, (600, 32)):
+        optimizer.zero_grad()
+        F.cross_entropy(model(rows[batch]), labels[batch]).backward()
+        optimizer.step()
+    assert F.cross_entropy(model(rows[150:]), labels[150:]) < 0.25
