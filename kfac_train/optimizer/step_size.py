@@ -40,6 +40,8 @@ CAUTION = 2.5
 OUTPUT_CAUTION = 4.0
 # At steps as long as their references, the adapters that start at zero move the output this far.
 ADAPTER_MOVEMENT = 4.0
+# A linear model's move it at least this far, as torch's first weights do on standardised inputs.
+LINEAR_MOVEMENT = 0.5
 # Steps follow the fourth root of a run's targets for each weight, divided by this number.
 USUAL_TARGETS = 1.5
 # Few targets shorten them down to the first factor, and targets that repeat down to the second.
@@ -112,8 +114,7 @@ class Start(NamedTuple):
     output: Tensor
     # The factor by which the output may move less far than a new model's.
     caution: Tensor
-    # The least reference of vectors and embeddings. It is 0 until the model is known to be new.
-    entry_reference: Tensor
+    vector_reference: Tensor
     # Which matrices are embeddings and no more.
     is_lookup: Tensor
     # Which began at zero inside a mostly frozen model.
@@ -142,6 +143,13 @@ def _shortness(run_length: float) -> float:
 
 def _how_trained(peak: Tensor) -> Tensor:
     return ramp(peak, 1, TRAINED_PEAK)
+
+
+def _linear_lift(scales: Scales, references: Tensor) -> Tensor:
+    """Where only heads are trained, no other layer can scale up inputs such as unit vectors."""
+    movement = torch.linalg.vector_norm(references * scales.sensitivity.sqrt())
+    lift = (LINEAR_MOVEMENT / movement).clamp(1, MAX_CUT * MAX_GAIN)
+    return lift.where((movement > 0) & (scales.is_head == 1).all(), 1)
 
 
 def _spread(scales: Scales) -> Tensor:
@@ -268,8 +276,7 @@ class StepSize:
         # A discriminator's task keeps changing, so there is no limit on what it may forget.
         smoothing = DISCRIMINATOR_DECAY * scales.is_discriminator * (1 - start.model)
         decays = decays.minimum(most).maximum(fractions * smoothing)
-        of_vectors = start.entry_reference.fmax(start.references.median())
-        vectors = VECTOR_RATE * shared.clamp_max(MAX_FRACTION) * of_vectors
+        vectors = VECTOR_RATE * shared.clamp_max(MAX_FRACTION) * start.vector_reference
         rates = radial.rates_of(scales, data, _shortness(run_length)) * (1 - start.model)
         overshoot = overshoot_of(scales, start, data, lengths) * self.may_overshoot
         horizon = horizon_of(scales)
@@ -315,8 +322,11 @@ class StepSize:
             # A new head hides how far the layers before it move, so it allows no lift.
             lift = lift.clamp_min(1 / MAX_CUT).minimum(MAX_GAIN**output)
             references = references * lift.where(movements > 0, 1)
-        caution = OUTPUT_CAUTION**output
-        return Start(references, model, own * model, output, caution, least, is_lookup, is_adapter)
+        of_vectors, caution = least.fmax(references.median()), OUTPUT_CAUTION**output
+        references = references * _linear_lift(scales, references) ** (1 - own * model)
+        return Start(
+            references, model, own * model, output, caution, of_vectors, is_lookup, is_adapter
+        )
 
     def data_of(self, scales: Scales, run_length: float) -> Data:
         shapes = self._shapes

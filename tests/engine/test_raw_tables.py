@@ -27,6 +27,18 @@ def test_one_narrow_layer_does_not_make_a_model_narrow(ranks, expected):
     assert breadth(scales) == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("unit", [1, 0.03])
+def test_a_linear_model_learns_as_much_from_faint_inputs_as_from_standard_ones(unit):
+    causes = torch.randn(2300, 30)
+    labels, model = (causes[:, 0] > 0).long(), nn.Linear(30, 2)
+    optimizer = KFACOptimizer(model, total_steps=300)
+    for batch in torch.randint(300, (300, 32)):
+        optimizer.zero_grad()
+        F.cross_entropy(model(unit * causes[batch]), labels[batch]).backward()
+        optimizer.step()
+    assert F.cross_entropy(model(unit * causes[300:]), labels[300:]) < 0.22
+
+
 def test_a_column_of_large_numbers_does_not_hide_those_that_tell_the_class():
     causes = torch.randn(1150, 8)
     labels = (causes[:, 1] + causes[:, 2] > 0).long()

@@ -35,7 +35,7 @@ def any_scales(seed):
     return scales._replace(
         first_rms=scales.first_rms.clamp_max(1e18),  # Its square was finite.
         persistence=2 * torch.rand(shape[0]) - 1,
-        is_head=torch.randint(2, shape[:1]).float(),
+        is_head=torch.randint(2, shape[:1]).float().index_fill(0, torch.tensor(1), 0),
         is_scale_free=torch.randint(2, shape[:1]).float(),
         growth=scales.growth * torch.randn(shape[0]).sign(),
         error=scales.error.minimum(scales.first_error.max()),
