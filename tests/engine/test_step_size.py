@@ -52,7 +52,7 @@ def test_decay_falls_with_the_targets_unless_it_is_wide_or_a_head(
     optimizer = KFACOptimizer(net := nn.Sequential(layer, last), total_steps=50)
     undecayed = KFACOptimizer(twin := copy.deepcopy(net), total_steps=50, weight_decay=0)
     for _ in range(2):
-        inputs, signs = torch.randn(batch, width).double(), torch.randn(batch, 1).sign()
+        inputs, signs = 3 * torch.randn(batch, width).double(), torch.randn(batch, 1).sign()
         before, rate = layer.weight[0, 0].item(), optimizer.rate_in_use()
         twin.load_state_dict(net.state_dict())
         for model, own in ((net, optimizer), (twin, undecayed)):
