@@ -91,10 +91,10 @@ def explain(
             lines.append(f"Radial steps have more than {verb} the size of {_listed(changed)}.")
     lines += _of_game(scales, start, automatic)
     if scales.rarity() > 0.5:
-        lines.append(
-            "A few examples hold most of the gradient, so steps follow its size, and keep mostly "
-            "to its direction."
-        )
+        cause = "A few examples hold most of the gradient"
+        if scales.has_rare_examples() <= 0.5:
+            cause = "A batch is too small to show whether a few examples hold most of the gradient"
+        lines.append(f"{cause}, so steps follow its size, and keep mostly to its direction.")
     if scales.shortfall() > 0:
         lines.append("Successive gradients agree, so the step is lengthened.")
     if automatic.momentum and (horizon := horizon_of(scales)) > 1.2:

@@ -37,7 +37,8 @@ class Output(NamedTuple):
     # Σ |g| of the batches whose margin is known, and the same with each weighted by its margin.
     judged_magnitude: Tensor
     weighted_margin: Tensor
-    # Σ |g|, with each batch's weighted by the two fields of its `Unevenness`.
+    # Σ |g|, with each batch's weighted by its logits' slope, and by the fields of its `Unevenness`.
+    weighted_slope: Tensor
     weighted_concentration: Tensor
     weighted_offset: Tensor
     # Σ g

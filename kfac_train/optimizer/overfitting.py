@@ -26,6 +26,8 @@ MAX_DATA_SHARE = 0.5
 MAX_INPUT_RANK = 16.0
 # Between these ranks the capacity counts in proportion, as close neighbours correct each other.
 LOW_RANKS = 2.0, 5.0
+# On standardised inputs, steps as long as the weights move the output by up to about this much.
+USUAL_MOVEMENT = 4.0
 # Once a model separates its examples, its margin grows without any gain on new ones. If more than
 # this counted, the decay would fade just as the logits ran away.
 MAX_MARGIN = 1.25
@@ -87,6 +89,15 @@ def sparsity(scales: Scales) -> Tensor:
     return (rank * scales.data_share.clamp_max(MAX_DATA_SHARE)).sqrt()
 
 
+def _true_share(scales: Scales) -> Tensor:
+    """Of the capacity, which counts a large direction many times over, though it holds one value.
+
+    No more is taken off than the size of the output's movement can explain.
+    """
+    movement = torch.linalg.vector_norm(scales.first_rms * scales.sensitivity.sqrt())
+    return (breadth(scales) ** 3).fmax(USUAL_MOVEMENT / movement).clamp_max(1)
+
+
 def overconfidence(scales: Scales, is_lookup: Tensor) -> Tensor:
     """The margin that a new model could have learned by heart, over the one that it has.
 
@@ -96,8 +107,7 @@ def overconfidence(scales: Scales, is_lookup: Tensor) -> Tensor:
     """
     capacity = (scales.capacity * (MATRIX_SHARE + (TABLE_SHARE - MATRIX_SHARE) * is_lookup)).sum()
     capacity = capacity * _lowest_rank(scales).clamp(*LOW_RANKS) / LOW_RANKS[1]
-    # The capacity counts a large direction many times over, though it can hold only one value.
-    capacity = capacity * breadth(scales) ** 3
+    capacity = capacity * _true_share(scales)
     share = scales.data_share.clamp_max(MAX_DATA_SHARE)
     # A margin within a batch's noise of zero proves no overconfidence.
     squared_margin = scales.margin.clamp_max(MAX_MARGIN).square() + 1 / scales.targets

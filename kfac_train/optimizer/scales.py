@@ -102,6 +102,8 @@ class Scales(NamedTuple):
     data_share: Tensor
     # The running share of the output's variance that has behaved as that of logits does.
     logit_share: Tensor
+    # The running factor by which the loss multiplies the logits, such as an inverse temperature.
+    logit_slope: Tensor
     # The running share of the gradient that has lowered no targets, and the margin there.
     likelihood_share: Tensor
     margin: Tensor
@@ -139,13 +141,17 @@ class Scales(NamedTuple):
         """From 0 to 1."""
         return ramp(self.variance_evidence, *VARIANCE_EVIDENCE)
 
+    def has_rare_examples(self) -> Tensor:
+        """From 0 to 1, as far as that has been seen."""
+        return ramp(self.concentration, *CONCENTRATIONS)
+
     def rarity(self) -> Tensor:
-        """From 0 to 1, as far as the gradient hangs on a few examples, such as a rare class's.
+        """From 0 to 1, as far as the gradient may hang on a few examples, such as a rare class's.
 
         A discriminator's calls each have one label, which says nothing about how rare it is.
         """
         of_size = ramp(self.targets, *TOO_FEW_TARGETS) * (self.targets > 0)
-        return ramp(self.concentration, *CONCENTRATIONS).maximum(of_size) * ~self.has_opponent()
+        return self.has_rare_examples().maximum(of_size) * ~self.has_opponent()
 
     def has_opponent(self) -> Tensor:
         return self.is_generator + self.is_discriminator > 0
@@ -365,6 +371,7 @@ def _with_output(before: Scales, batch: Batch, loss_scale: Tensor | float, step:
     new = before._replace(
         output_variance=_latest(before.output_variance, weighted_variance / energy),
         logit_share=_followed(before.logit_share, of_logits),
+        logit_slope=_averaged(before.logit_slope, output.weighted_slope / magnitude),
         likelihood_share=_followed(before.likelihood_share, judged / magnitude),
         margin=_latest(before.margin, margin),
         variance_evidence=_followed(before.variance_evidence, output.weighted_evidence / magnitude),

@@ -40,7 +40,7 @@ CAUTION = 2.5
 OUTPUT_CAUTION = 4.0
 # At steps as long as their references, the adapters that start at zero move the output this far.
 ADAPTER_MOVEMENT = 4.0
-# A linear model's move it at least this far, as torch's first weights do on standardised inputs.
+# A linear model's move its logits at least this far, as torch's weights do on standardised inputs.
 LINEAR_MOVEMENT = 0.5
 # Steps follow the fourth root of a run's targets for each weight, divided by this number.
 USUAL_TARGETS = 1.5
@@ -146,9 +146,13 @@ def _how_trained(peak: Tensor) -> Tensor:
 
 
 def _linear_lift(scales: Scales, references: Tensor) -> Tensor:
-    """Where only heads are trained, no other layer can scale up inputs such as unit vectors."""
+    """Where only heads are trained, no other layer can scale up inputs such as unit vectors.
+
+    Only logits have a known scale. A regression's targets may be as faint as its inputs.
+    """
     movement = torch.linalg.vector_norm(references * scales.sensitivity.sqrt())
-    lift = (LINEAR_MOVEMENT / movement).clamp(1, MAX_CUT * MAX_GAIN)
+    movement = movement * (scales.logit_slope / 2).clamp_min(1)  # A plain softmax's is up to 2.
+    lift = (LINEAR_MOVEMENT / movement).clamp(1, MAX_CUT * MAX_GAIN) ** scales.is_likelihood()
     return lift.where((movement > 0) & (scales.is_head == 1).all(), 1)
 
 

@@ -77,7 +77,7 @@ def test_a_class_with_under_one_example_in_a_batch_is_learned(kind):
 @pytest.mark.parametrize("kind", LOSSES)
 def test_a_rare_class_is_learned_from_batches_too_small_to_show_it(kind):
     excess, report = trained(kind, offset=4, batch=4, steps=1500)
-    assert excess < 0.3 and FINDING in report
+    assert excess < 0.3 and FINDING.lower() in report.lower()
 
 
 @pytest.mark.parametrize("kind", LOSSES)

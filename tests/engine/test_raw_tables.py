@@ -39,15 +39,47 @@ def test_a_linear_model_learns_as_much_from_faint_inputs_as_from_standard_ones(u
     assert F.cross_entropy(model(unit * causes[300:]), labels[300:]) < 0.22
 
 
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda scores, causes: F.cross_entropy(50 * scores, (causes[:, 0] > 0).long()),
+        lambda scores, causes: F.mse_loss(scores, 0.01 * causes[:, :2]),
+    ],
+)
+def test_it_takes_no_longer_steps_where_its_output_is_meant_to_be_faint(loss, monkeypatch):
+    def trained():
+        torch.manual_seed(0)
+        optimizer = KFACOptimizer(model := nn.Linear(30, 2, bias=False))
+        for causes in torch.randn(60, 32, 30):
+            optimizer.zero_grad()
+            loss(model(0.03 * causes), causes).backward()
+            optimizer.step()
+        return optimizer.rate_in_use()
+
+    rate = trained()
+    monkeypatch.setattr("kfac_train.optimizer.step_size.LINEAR_MOVEMENT", 0.0)
+    assert rate == pytest.approx(trained(), rel=0.3)
+
+
+def held_out_loss(rows, labels, steps):
+    hidden = [nn.Linear(rows.shape[1], 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU()]
+    model = nn.Sequential(*hidden, nn.Linear(32, 2))
+    optimizer = KFACOptimizer(model, total_steps=steps)
+    for batch in torch.randint(150, (steps, 32)):
+        optimizer.zero_grad()
+        F.cross_entropy(model(rows[batch]), labels[batch]).backward()
+        optimizer.step()
+    return F.cross_entropy(model(rows[150:]), labels[150:])
+
+
+def test_an_offset_of_all_columns_does_not_let_noisy_labels_be_learned_by_heart():
+    causes = torch.randn(2150, 30)
+    labels = (1.2 * causes[:, 0]).sigmoid().bernoulli().long()
+    assert held_out_loss(causes + 20, labels, steps=800) < 0.7
+
+
 def test_a_column_of_large_numbers_does_not_hide_those_that_tell_the_class():
     causes = torch.randn(1150, 8)
     labels = (causes[:, 1] + causes[:, 2] > 0).long()
     rows = causes * torch.tensor([100.0, *[2] * 7]) + torch.tensor([300.0, *[0] * 7])
-    hidden = [nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU()]
-    model = nn.Sequential(*hidden, nn.Linear(32, 2))
-    optimizer = KFACOptimizer(model, total_steps=600)
-    for batch in torch.randint(150, (600, 32)):
-        optimizer.zero_grad()
-        F.cross_entropy(model(rows[batch]), labels[batch]).backward()
-        optimizer.step()
-    assert F.cross_entropy(model(rows[150:]), labels[150:]) < 0.25
+    assert held_out_loss(rows, labels, steps=600) < 0.25

@@ -334,8 +334,7 @@ def test_inputs_of_few_dimensions_make_a_model_less_overconfident():
         overconfidence(measured(input_rank=rank, **known), torch.tensor(False)).item()
         for rank in (1.0, 2.0, 4.0, 5.0, 30.0)
     ]
-    expected = [0.4 * 0.2**3, 0.4 * 0.4**3, 0.8**4, 1, 1]
-    assert [own / ratios[-1] for own in ratios] == pytest.approx(expected)
+    assert [own / ratios[-1] for own in ratios] == pytest.approx([0.4, 0.4, 0.8, 1, 1])
 
 
 def test_logits_that_run_away_count_as_ever_more_overconfident():

@@ -43,13 +43,13 @@ def _ignores_lengths(values: Tensor, grad: Tensor) -> Tensor:
     return (along < CANCELLED**2 * _total(terms.square())) & (grad.shape[-2] > 1)
 
 
-def likeness_to_logits(values: Tensor, grad: Tensor) -> Tensor:
-    """From 0 to 1. Under a cross-entropy, a wrong class's gradient is its probability.
+def slope_of_logits(values: Tensor, grad: Tensor) -> Tensor:
+    """About the factor by which the loss multiplies the values to make logits, or else 0.
 
-    So the gradient's logarithm rises with the logit, at a slope of a half or more. A regression's
-    error may rise with its output too, but loosely, and does not sum to zero as a softmax's does.
-    A softmax ignores the mean of a vector, and a sigmoid for each label does not. A loss of
-    cosines counts as one of logits, as a contrastive loss is.
+    Under a cross-entropy, a wrong class's gradient is its probability, so the gradient's logarithm
+    rises with the logit. A regression's error may rise with its output too, but loosely, and does
+    not sum to zero as a softmax's does. A softmax ignores the mean of a vector, and a sigmoid for
+    each label does not. A loss of cosines counts as one of logits, as a contrastive loss is.
     """
     of_softmax, is_softmax = _fit_of_logs(values - values.mean(-1, keepdim=True), grad)
     is_softmax |= _is_balanced(grad)
@@ -57,8 +57,8 @@ def likeness_to_logits(values: Tensor, grad: Tensor) -> Tensor:
     side = torch.where(_total(grad > 0) > 0, 1, -1)
     of_sigmoid, is_sigmoid = _fit_of_logs(F.logsigmoid(values * side), grad * side)
     slope = of_softmax.where(is_softmax, 0).fmax(of_sigmoid.where(is_sigmoid, 0))
-    likeness = (2 * slope).nan_to_num(0).clamp(0, 1).square()
-    return likeness.masked_fill(_ignores_lengths(values, grad), 1)[..., 0, 0]
+    slope = slope.nan_to_num(0, 1, 0).clamp_min(0)
+    return slope.masked_fill(_ignores_lengths(values, grad), 1)[..., 0, 0]
 
 
 def margin_of(values: Tensor, grad: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kfac_train.curvature.capture.direct_gradients import Trail
-from kfac_train.curvature.capture.logits import likeness_to_logits, margin_of
+from kfac_train.curvature.capture.logits import margin_of, slope_of_logits
 from kfac_train.curvature.capture.rare_examples import Unevenness, unevenness_of
 
 
@@ -43,11 +43,13 @@ class Reading(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """Of a sample of the output. `logits.py` defines the likeness and the margin."""
+    """Of a sample of the output. `logits.py` defines the margin and the slope."""
 
     variance: Tensor
+    # From 0 to 1, as far as the output behaves as logits do.
     likeness: Tensor | float
     margin: Tensor
+    slope: Tensor | float = 1.0
     unevenness: Unevenness = Unevenness()
 
 
@@ -56,8 +58,10 @@ def summary_of(values: Tensor, grad: Tensor) -> Summary:
     values = values.to(torch.promote_types(values.dtype, torch.float32))
     grad = grad.to(values.dtype)
     variance = (values - values.mean(-1, keepdim=True)).square().mean((-2, -1))
-    likeness = likeness_to_logits(values, grad)
-    return Summary(variance, likeness, margin_of(values, grad), unevenness_of(grad, likeness))
+    slope = slope_of_logits(values, grad)
+    likeness = (2 * slope).clamp_max(1).square()
+    unevenness = unevenness_of(grad, likeness)
+    return Summary(variance, likeness, margin_of(values, grad), slope, unevenness)
 
 
 def sums_of(
@@ -66,18 +70,8 @@ def sums_of(
     variance, of_logits = energy * summary.variance, energy * summary.variance * summary.likeness
     judged = magnitude * summary.margin.isfinite()
     lead = judged * summary.margin.nan_to_num(0, 0, 0)
-    unevenness = [magnitude * own for own in summary.unevenness]
-    sums = [
-        energy,
-        variance,
-        magnitude,
-        of_logits,
-        judged,
-        lead,
-        *unevenness,
-        total,
-        energy * share,
-    ]
+    weighted = [magnitude * own for own in (summary.slope, *summary.unevenness)]
+    sums = [energy, variance, magnitude, of_logits, judged, lead, *weighted, total, energy * share]
     return torch.stack(sums, -1)
 
 
