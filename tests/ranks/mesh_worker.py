@@ -59,6 +59,15 @@ QUICK = [
     ("fsdp experts", "automatic"),
     ("hsdp cut experts", "named"),
 ]
+# Each rank estimates these from a sample of its own part of the output, so they vary with the mesh.
+SAMPLED = (
+    "output_variance",
+    "needed_variance",
+    "logit_share",
+    "logit_slope",
+    "margin",
+    "variance_evidence",
+)
 COLLECTIVES = "alltoall", "allreduce", "allgather", "broadcast", "all_reduce", "all_gather"
 
 
@@ -84,9 +93,7 @@ def outcome(parts, layout, steps):
     [sketch] = [own[SKETCH].clone() for own in parts[1].state.values() if SKETCH in own]
     found, states = train(parts, layout, steps[-1:]), list(parts[1].state.values())
     table = torch.stack([own[SCALES] for own in states if SCALES in own])
-    # Each rank estimates the output's variance, and what follows from it, from its own part.
-    sampled = "output_variance", "needed_variance", "logit_share", "margin", "variance_evidence"
-    scales = {k: v for k, v in Scales(*table.unbind(1))._asdict().items() if k not in sampled}
+    scales = {k: v for k, v in Scales(*table.unbind(1))._asdict().items() if k not in SAMPLED}
     assert sketch.any() and not any(own[SKETCH].any() for own in states if SKETCH in own)
     assert parts[1].param_groups[0]["lr_is_named"] or scales["growth"].abs().max() > 0.01
     return found, scales, sketch, parts[1].rate_in_use()
