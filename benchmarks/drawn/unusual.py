@@ -1,5 +1,6 @@
 """Small problems of kinds that the generator does not draw."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -75,6 +76,61 @@ def learned_variance(data: Path) -> Problem:
     return _problem(lambda: mlp(8, 2), (rows, targets), loss)
 
 
+def mixture_density(data: Path) -> Problem:
+    """A mixture of three Gaussians, from 500 rows."""
+    rows = _rows(500, 8)
+    targets = (rows @ torch.randn(8, 1) / 3).sin() + 0.3 * torch.randn(len(rows), 1)
+
+    def loss(model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
+        shares, means, log_scales = model(inputs).chunk(3, 1)
+        densities = torch.distributions.Normal(means, log_scales.exp()).log_prob(targets)
+        return -(shares.log_softmax(1) + densities).logsumexp(1).mean()
+
+    return _problem(lambda: mlp(8, 9), (rows, targets), loss)
+
+
+class Flow(nn.Module):
+    """Four affine couplings (Dinh et al., arXiv 1605.08803). It gives a negative log-density."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.couplings = nn.ModuleList(mlp(4, 8) for _ in range(4))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        loss = rows.new_full((len(rows),), 4 * math.log(2 * math.pi))
+        for coupling in self.couplings:
+            kept, moved = rows.chunk(2, 1)
+            log_scales, shifts = coupling(kept).chunk(2, 1)
+            rows = torch.cat([moved * log_scales.tanh().exp() + shifts, kept], 1)
+            loss = loss - log_scales.tanh().sum(1)
+        return loss + rows.square().sum(1) / 2
+
+
+def flow(data: Path) -> Problem:
+    """The density of 500 rows that lie near a curved surface."""
+    rows = (_rows(500, 3) @ torch.randn(3, 8)).sin()
+    return _problem(Flow, (rows + 0.3 * torch.randn_like(rows),), lambda m, x: m(x).mean())
+
+
+class Reader(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.cell, self.head = nn.LSTM(8, 48), nn.Linear(48, 4)
+
+    def forward(self, steps: Tensor) -> Tensor:
+        return self.head(self.cell(steps)[0].mean(0))
+
+
+def sequences(data: Path) -> Problem:
+    """An LSTM classifies 500 sequences, with the examples on the second axis as torch has them."""
+    steps = _rows(500, 80).view(-1, 10, 8)
+    scores = steps.mean(1) @ torch.randn(8, 4)
+    labels = (scores + 0.4 * torch.randn_like(scores)).argmax(1)
+    return _problem(
+        Reader, (steps, labels), lambda m, x, y: F.cross_entropy(m(x.swapaxes(0, 1)), y)
+    )
+
+
 def contexts(data: Path) -> Problem:
     """One epoch of predicting a character from the three before it, which recur by chance."""
     text = torch.tensor(list((data / SHAKESPEARE).read_bytes()))
@@ -122,6 +178,9 @@ UNUSUAL = {
         categories,
         retrieval,
         learned_variance,
+        mixture_density,
+        flow,
+        sequences,
         contexts,
         few_cropped_images,
         rare_class,

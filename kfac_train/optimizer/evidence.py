@@ -86,6 +86,8 @@ def summed_batch(
         count.copy_(shards.usual_count() / ranks.world_size)
     rank, world_size = (ranks.rank, ranks.world_size) if ranks else (0, 1)
     hashes = [part for own in statistics for part in own.hashes]
+    if not any(own.samples_offered for own in statistics):  # No layer has taken the inputs.
+        hashes = attachment.observer.recorder.hashes(output.new_empty(0))
     seen = examples.for_sum(hashes, rank, world_size, output)
     roles = attachment.outputs.roles(layout.device).to(layout.dtype)
     parts = [heads, torch.cat([output, count]), roles, seen]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kfac_train.optimizer import hybrids, near_duplicates, repeats
+from kfac_train.optimizer import graphs, hybrids, near_duplicates, repeats
 from kfac_train.optimizer.hashes import hashes_of
 from kfac_train.optimizer.hybrids import HYBRIDS
 from kfac_train.optimizer.labels import labels_of
@@ -45,6 +45,7 @@ def hashes_and_probes(inputs: Sequence[Tensor], grad: Tensor, step: int) -> tupl
 
     Only the largest input is compared for likeness.
     """
+    inputs = graphs.as_examples(inputs)
     # Its own hash marks an exact copy of it, such as one image with a second question.
     hashes, largest, keys = hashes_of(inputs)
     chosen = near_duplicates.lowest(keys)

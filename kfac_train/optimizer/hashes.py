@@ -34,7 +34,7 @@ def random_integers(count: int, device: torch.device) -> Tensor:
     return scrambled(torch.arange(1, count + 1, device=device)) | 1
 
 
-def _of_values(inputs: Tensor) -> Tensor:
+def hashes_of_values(inputs: Tensor) -> Tensor:
     rows = inputs.reshape(len(inputs), -1)
     if rows.is_floating_point() or rows.is_complex():
         rows = rows[:, :: (rows.shape[1] // HASHED_VALUES) | 1]
@@ -86,7 +86,7 @@ def _of_patches(images: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _of_tensor(inputs: Tensor) -> Tensor:
-    exact = _of_values(inputs)
+    exact = hashes_of_values(inputs)
     if not are_images(inputs):
         return exact
     of_patches, is_photograph = _of_patches(inputs)
@@ -129,5 +129,5 @@ def hashes_of(inputs: Sequence[Tensor]) -> Hashes:
         if own.device == largest.device and len(own) == len(largest):
             total = total * 3 + (of_largest if own is largest else _of_tensor(own.detach()))
         elif own.device == largest.device and not _is_shared(own, largest):
-            total = total * 3 + _of_values(own.detach()).sum()
+            total = total * 3 + hashes_of_values(own.detach()).sum()
     return Hashes(_as_share(total), largest.detach(), _as_share(of_largest))

@@ -47,6 +47,9 @@ SCALE_TEST_STEP, RADIAL_SHARE = 20, 1e-3
 USUAL_STEP = max(FIRST_STEPS, FIRST_ERROR_STEP, SCALE_TEST_STEP) + 1
 # With fewer neurons than this, a matrix could pass that test by chance.
 MIN_TESTED_NEURONS = 4
+# A factor that is made from the gradient has a steeper spectrum than one from samples. The product
+# of two such roots' traces is too low by a factor of 1.4 in MLPs, and of 2.3 in LSTMs.
+UNSEEN_CAPACITY = 2.0
 # However large the batch, the margin wavers by this much from step to step.
 MIN_MARGIN = 0.02
 # A running share that was near 1 falls below this after two readings of 0, but not after one.
@@ -55,6 +58,8 @@ MOSTLY = 0.6
 DECISIVE_SHARES = 0.5, 0.75
 # So does the evidence of a predicted variance, between these.
 VARIANCE_EVIDENCE = 0.2, 0.4
+# A batch's error has risen as far as it exceeds the first by more than this many standard errors.
+RISE_ERRORS = 1.0
 # So does the gradient's concentration. That of Gaussian errors is π / 2.
 CONCENTRATIONS = 2.0, 4.0
 # With the first number of targets in a step, the momentum holds enough rare examples to average
@@ -318,7 +323,8 @@ def _capacities(measured: Measured, energy: Tensor) -> Tensor:
     """A weight that no hook sees has only its gradient, which may have been clipped or unscaled."""
     is_seen = measured.root_trace > 0
     unit = measured.root_trace.nansum() / measured.gradients_root_trace.where(is_seen, 0).nansum()
-    root_traces = measured.root_trace.where(is_seen, unit * measured.gradients_root_trace)
+    of_gradients = UNSEEN_CAPACITY * unit * measured.gradients_root_trace
+    root_traces = measured.root_trace.where(is_seen, of_gradients)
     return root_traces * measured.mean_square.sqrt() / energy.sqrt()
 
 
@@ -352,6 +358,12 @@ def _concentration(output: Output, targets: Tensor) -> Tensor:
     return concentration * ramp(targets / offset, *FEW_TARGETS)
 
 
+def _variance_evidence(output: Output, error_ratio: Tensor, targets: Tensor) -> Tensor:
+    """Under any likelihood with a learned scale, the gradient grows as that scale shrinks."""
+    rise = error_ratio.log() - RISE_ERRORS * targets.rsqrt()
+    return rise.clamp_max(0.5).maximum(output.weighted_evidence / output.magnitude)
+
+
 def _with_output(before: Scales, batch: Batch, loss_scale: Tensor | float, step: int) -> Scales:
     output = batch.output
     energy, weighted_variance, magnitude = output.energy, output.weighted_variance, output.magnitude
@@ -368,13 +380,14 @@ def _with_output(before: Scales, batch: Batch, loss_scale: Tensor | float, step:
     )
     # If the gradient were ±c at n values and zero at the rest, this would be n.
     targets = (magnitude / energy.sqrt()).square().where(first > 0, batch.samples)
+    evidence = _variance_evidence(output, fresh / first, targets)
     new = before._replace(
         output_variance=_latest(before.output_variance, weighted_variance / energy),
         logit_share=_followed(before.logit_share, of_logits),
         logit_slope=_averaged(before.logit_slope, output.weighted_slope / magnitude),
         likelihood_share=_followed(before.likelihood_share, judged / magnitude),
         margin=_latest(before.margin, margin),
-        variance_evidence=_followed(before.variance_evidence, output.weighted_evidence / magnitude),
+        variance_evidence=_followed(before.variance_evidence, evidence),
         concentration=_followed(before.concentration, _concentration(output, targets)),
         is_generator=before.is_generator.maximum(batch.roles.generator.sign()),
         is_discriminator=before.is_discriminator.maximum(batch.roles.discriminator.sign()),

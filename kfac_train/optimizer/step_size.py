@@ -19,7 +19,7 @@ from kfac_train.optimizer.scales import PERSISTENT, Scales
 from kfac_train.optimizer.tensors import ramp
 
 # The benchmarks key their stored runs by it. Raise it when results change by more than rounding.
-RULE_VERSION = 14
+RULE_VERSION = 15
 # No matrix's length is above this share of its reference, whatever has been measured.
 MAX_FRACTION = 0.5
 # The movement of the output and the ceiling of the fraction, in a run of the usual length.
@@ -340,7 +340,9 @@ class StepSize:
         epochs = 1 + scales.data_share * run_length
         # A table's rows can learn examples by heart, so here they count.
         shared = shapes.shared_count / shapes.weight_count
-        return Data(per_weight, epochs, overfitting.repeats_of(epochs, per_weight * shared))
+        # A mean and its variance are two outputs for one target.
+        distinct = per_weight * shared / (1 + scales.predicts_variance())
+        return Data(per_weight, epochs, overfitting.repeats_of(epochs, distinct))
 
     def _usual_decays(self, scales: Scales, start: Start, data: Data) -> Tensor:
         """Multiples of the fraction. With many targets a narrow matrix must be free to grow."""

@@ -101,10 +101,16 @@ def gaussian(means, deviations, inputs):
     return -torch.distributions.Normal(means, deviations).log_prob(inputs[:, :2]).mean()
 
 
+def coupling(shifts, log_scales):
+    return (torch.randn_like(shifts) * log_scales.exp() + shifts).square() / 2 - log_scales
+
+
 # Each is a loss of two heads of two outputs each, and of the inputs.
 VARIANCES = {
     "two heads": lambda a, b, x: gaussian(a(x), b(x).exp(), x + torch.randn_like(x)),
     "the variance first": lambda a, b, x: gaussian(b(x), F.softplus(a(x)), torch.randn_like(x)),
+    "a precision": lambda a, b, x: gaussian(a(x), (-b(x)).exp(), torch.randn_like(x)),
+    "a masked coupling of a flow": lambda a, b, x: coupling(a(x), b(x))[:, 0].mean(),
     "the halves of a head": lambda a, b, x: F.gaussian_nll_loss(
         (z := a(x))[:, 0], torch.randn(len(x)), z[:, 1].exp()
     ),
@@ -128,3 +134,28 @@ def test_a_predicted_variance_is_told_from_a_second_mean(name):
         optimizer.step()
     degree = Scales(*optimizer.state[heads[0].weight]["scales"]).predicts_variance()
     assert degree > 0.8 if name in VARIANCES else degree == 0
+
+
+def mixture(outputs, targets, model):
+    shares, means, log_scales = outputs.chunk(3, 1)
+    densities = torch.distributions.Normal(means, log_scales.exp()).log_prob(targets)
+    return -(shares.log_softmax(1) + densities).logsumexp(1).mean()
+
+
+def one_scale(outputs, targets, model):
+    return -torch.distributions.Normal(outputs, model.log_scale.exp()).log_prob(targets).mean()
+
+
+@pytest.mark.parametrize(("outputs", "loss_of"), [(9, mixture), (1, one_scale)])
+def test_a_learned_scale_does_not_collapse_on_a_small_table(outputs, loss_of):
+    layers = [nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, outputs)]
+    model, inputs = nn.Sequential(*layers), torch.randn(2256, 8)
+    model.log_scale = nn.Parameter(torch.zeros(()))
+    targets = inputs[:, :1].sin() + 0.3 * torch.randn(2256, 1)
+    optimizer = KFACOptimizer(model, total_steps=400)
+    for batch in torch.cat([torch.randperm(256) for _ in range(100)]).split(64):
+        optimizer.zero_grad()
+        loss_of(model(inputs[batch]), targets[batch], model).backward()
+        optimizer.step()
+    # The true density scores 0.21, and the untrained model about 1.2.
+    assert loss_of(model(inputs[256:]), targets[256:], model) < 0.8

@@ -1,6 +1,7 @@
 """KFACOptimizer notices how often its examples come again."""
 
 import re
+from collections import UserDict
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.nn import functional as F
 
 from kfac_train import KFACOptimizer
 from kfac_train.optimizer import hashes as hashing
+from kfac_train.optimizer.graphs import as_examples
 from kfac_train.optimizer.repeats import SKETCH_SIZE, merged, shares_of_data
 
 
@@ -134,3 +136,93 @@ def test_a_validation_pass_with_gradients_is_not_taken_for_the_next_batch():
         model[1](model[0](torch.randn(48, 6))).square().mean().backward()
         optimizer.step()
     assert epochs_in(optimizer) is None
+
+
+def epochs_of(model, batches, call=None):
+    """Two batches take turns unless they are fresh, so about 41 epochs are seen in 100 steps."""
+    optimizer = KFACOptimizer(model, total_steps=100)
+    for batch in batches:
+        optimizer.zero_grad()
+        (model if call is None else call)(*batch).square().mean().backward()
+        optimizer.step()
+    return epochs_in(optimizer)
+
+
+def shuffled_halves(size, is_fresh=False):
+    """Indices of nine batches, out of 9 × size examples."""
+    return [size * (step if is_fresh else step % 2) + torch.randperm(size) for step in range(9)]
+
+
+class Sequences(nn.Module):
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.tokens, self.head = how, nn.Embedding(30, 8), nn.Linear(8, 4)
+        is_recurrent = how in ("recurrent", "each step", "as long as the batch")
+        self.body = nn.GRU(8, 8) if is_recurrent else nn.TransformerEncoderLayer(8, 2, 8)
+
+    def forward(self, x):
+        x = x if x.is_floating_point() else self.tokens(x)
+        x = self.body(x.transpose(0, 1) if self.how == "transposed inside" else x)
+        x = x[0] if isinstance(x, tuple) else x
+        return self.head(x if self.how == "each step" else x.mean(int(self.how == "forgotten")))
+
+
+SEQUENCE_FIRST = ["recurrent", "each step", "as long as the batch", "attention", "compiled"]
+
+
+@pytest.mark.parametrize("is_fresh", [False, True])
+@pytest.mark.parametrize("how", [*SEQUENCE_FIRST, "transposed inside", "forgotten"])
+def test_examples_are_found_on_either_axis_of_sequences(how, is_fresh):
+    model, data = Sequences(how), torch.randint(30, (9 * 48, 7))
+    data = torch.randn(9 * 48, 48, 8) if how == "as long as the batch" else data
+    axis = int(how in SEQUENCE_FIRST)
+    batches = [[data[own].transpose(0, axis)] for own in shuffled_halves(48, is_fresh)]
+    call = torch.compile(model, backend="aot_eager", fullgraph=True) if how == "compiled" else None
+    found = epochs_of(model, batches, call)
+    torch.compiler.reset()
+    assert found == (None if is_fresh else 41)
+
+
+class GraphNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.atoms, self.head = nn.Linear(4, 8), nn.Linear(8, 1)
+
+    def forward(self, *graphs):
+        nodes, edges, owners = graphs if len(graphs) > 1 else map(graphs[0].get, "xeo")
+        nodes = self.atoms(nodes)
+        nodes = nodes.index_add(0, edges[1], nodes[edges[0]]).tanh()
+        return self.head(torch.zeros(16, 8).index_add(0, owners, nodes))
+
+
+@pytest.mark.parametrize("is_fresh", [False, True])
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_shuffled_graphs_of_few_kinds_of_node_are_recognised(is_wrapped, is_fresh):
+    atoms, chain = torch.eye(4)[torch.randint(4, (9 * 16, 14))], torch.arange(14).unfold(0, 2, 1)
+    edges = torch.cat([chain + 14 * graph for graph in range(16)]).T
+    edges, owners = torch.cat([edges, edges.flip(0)], 1), torch.arange(16).repeat_interleave(14)
+    batches = [[atoms[own].flatten(0, 1), edges, owners] for own in shuffled_halves(16, is_fresh)]
+    if is_wrapped:
+        batches = [[UserDict(e=edges, x=nodes, o=owners)] for nodes, *_ in batches]
+    found = epochs_of(GraphNet(), batches)
+    assert found is None if is_fresh else 35 < found < 50
+
+
+def test_an_edge_list_that_does_not_join_the_rows_leaves_each_row_its_own_hash():
+    edges, users, items = torch.randint(900, (2, 70)), torch.zeros(32).long(), torch.arange(32)
+    forwards, backwards = (as_examples([edges, users, own]) for own in (items, items.flip(0)))
+    assert len(hashes_of(forwards).unique()) == 32
+    assert torch.equal(hashes_of(forwards), hashes_of(backwards).flip(0))
+
+
+def test_repeats_are_seen_where_no_layer_gives_samples():
+    class Weights(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(5, 6))
+
+        def forward(self, x):
+            return (x[:, None] - self.weight).sin()
+
+    data = torch.randn(96, 6)
+    assert epochs_of(Weights(), [[data[own]] for own in shuffled_halves(48)]) == 41

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 MATRIX_PRODUCTS = "MmBackward0", "BmmBackward0"
-SUM, PRODUCT = "SumBackward1", "MulBackward0"
+SUM, PRODUCT, POWER = "SumBackward1", "MulBackward0", "PowBackward0"
 # A product with probabilities is an average, as in a mixture of experts, attention or an entropy.
 SOFTMAXES = "SoftmaxBackward0", "LogSoftmaxBackward0"
 
@@ -37,6 +37,9 @@ def _nodes_since_calls(last: Any) -> Iterator[Any]:
 
 
 def _is_dot_product(node: Any) -> bool:
+    if node.name() == POWER:  # A factorisation machine squares a sum, to get all pairs' products.
+        base = _operands(node)[0]
+        return base.name() == SUM and any(map(_is_call, _nodes_since_calls(base)))
     if node.name() == SUM:
         [node] = _operands(node)
         if node.name() != PRODUCT:

@@ -192,6 +192,7 @@ class PartRecorder(Recorder):
             list(map(local, self._whole.inputs)),
             self._whole.hash_inputs,
         )
+        self.is_sequence_first = self._whole.is_sequence_first
         begun = super().begin(layer, weight, source, batch, grad, samples, examples)
         self._whole.saw_derivatives |= self.saw_derivatives
         if begun:

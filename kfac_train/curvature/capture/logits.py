@@ -16,6 +16,8 @@ LOGIT_RANGE = 30.0
 CANCELLED = 0.01
 # A likelihood has less than this share of its gradient in vectors that lower their target.
 REVERSED_SHARE = 0.1
+# Between these mean cosines of its examples' gradients, a batch has too few labels to show a prior.
+FEW_LABELS = 0.1, 0.4
 
 
 def _total(x: Tensor) -> Tensor:
@@ -61,11 +63,21 @@ def slope_of_logits(values: Tensor, grad: Tensor) -> Tensor:
     return slope.masked_fill(_ignores_lengths(values, grad), 1)[..., 0, 0]
 
 
+def _shows_prior(grad: Tensor) -> Tensor:
+    """From 0 to 1. A fair sample's gradients cancel, and those of a batch of one class agree."""
+    grad = (grad if grad.shape[-2] > 1 else grad.mT) / _total(grad.abs())
+    own = _total(squares := grad.square().sum(-1, keepdim=True))
+    products = _total(grad.sum(-2, keepdim=True).square()) - own
+    cosine = (products / (_total(squares.sqrt()).square() - own)).nan_to_num(0, 0, 0)
+    return ((FEW_LABELS[1] - cosine) / (FEW_LABELS[1] - FEW_LABELS[0])).clamp(0, 1)
+
+
 def margin_of(values: Tensor, grad: Tensor) -> Tensor:
     """−Σ g z / Σ |g|, which is how far the right logits z lead those that the model expects.
 
     It is 0 for a model that is calibrated on these examples. Each class's mean logit is taken out,
-    as a prior is not learned by heart. A lone vector holds one logit of each example.
+    as a prior is not learned by heart. In a batch of one or two classes that mean is the lead
+    itself, and is left in. A lone vector holds one logit of each example.
 
     It is NaN unless the loss is a likelihood. A preference or a reward also lowers some targets,
     and then the margin says nothing about calibration.
@@ -74,7 +86,8 @@ def margin_of(values: Tensor, grad: Tensor) -> Tensor:
     axis = -2 if values.shape[-2] > 1 else -1
     # Each logit is compared with the mean of the others, so the batch's size does not matter.
     count = values.shape[axis]
-    values = (values - values.mean(axis, keepdim=True)) * (count / max(1, count - 1))
+    centred = (values - values.mean(axis, keepdim=True)) * (count / max(1, count - 1))
+    values = values.lerp(centred, _shows_prior(grad))
     size = _total(sizes := grad.abs().sum(-1, keepdim=True))
     is_reversed = grad.amax(-1, keepdim=True) > (1 + IMBALANCE) * -grad.amin(-1, keepdim=True)
     is_other = _is_balanced(grad) & (_total(sizes * is_reversed) > REVERSED_SHARE * size)

@@ -47,15 +47,17 @@ def _make_compiler_check_hooks() -> None:
     config._config["skip_nnmodule_hook_guards"].default = False
 
 
+def _opened(value: Any) -> Any:
+    """The values of a mapping or of its like, such as a tokenizer's output or a batch of graphs."""
+    if isinstance(value, (Tensor, torch.fx.Proxy)) or not hasattr(value, "values"):
+        return value
+    return list(value.values()) if callable(value.values) else value
+
+
 def _first_tensor(value: Any) -> Tensor | None:
     if isinstance(value, Tensor):
         return value
-    if (
-        hasattr(value, "values")
-        and callable(value.values)
-        and not isinstance(value, torch.fx.Proxy)
-    ):
-        value = list(value.values())
+    value = _opened(value)
     if isinstance(value, (list, tuple)):  # Older compilers cannot trace `list | tuple`.
         for item in value:
             found = _first_tensor(item)
@@ -66,7 +68,8 @@ def _first_tensor(value: Any) -> Tensor | None:
 
 def _data_in(arguments: Any) -> list[Tensor]:
     """The tensors that have examples and come from no trained layer."""
-    tensors = [own for own in tree_leaves(arguments) if can_tap(own)]
+    leaves = tree_leaves([_opened(own) for own in tree_leaves(arguments)])
+    tensors = [own for own in leaves if can_tap(own)]
     return [own for own in tensors if own.ndim and own.numel() and not own.requires_grad]
 
 
@@ -178,6 +181,8 @@ class ModelHooks:
                     recorder.batch = batch
                     if recorder.hash_inputs is not None:
                         recorder.inputs = _data_in((args, kwargs))
+        if compiling and self.gathers_all:
+            self._note_layout(module, args)
         if compiling or not self.gathers_all:
             return
         # At a graph break this hook runs eagerly, but the matching `_leave` may be compiled.
@@ -200,7 +205,15 @@ class ModelHooks:
                     recorder.note_inputs_of_part(_data_in((args, kwargs)))
             self.outputs.begin_pass()
             self.uses.__enter__()
+        self._note_layout(module, args)
         running.append(module)
+
+    def _note_layout(self, module: nn.Module, args: Any) -> None:
+        """By default, torch's recurrent layers and attention have examples on the second axis."""
+        is_sequence_first = getattr(module, "batch_first", True) is False
+        if is_sequence_first and args and isinstance(args[0], Tensor) and args[0].ndim == 3:
+            for recorder in self.recorders:
+                recorder.note_sequences(args[0])
 
     def _leave(
         self,

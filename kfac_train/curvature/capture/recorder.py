@@ -55,6 +55,8 @@ class Recorder:
         self.inputs: list[Tensor] = []
         # They came before `zero_grad`, so any further forward pass replaces them.
         self.are_inputs_old = False
+        # The model's inputs have been seen to have their examples on the second axis.
+        self.is_sequence_first = False
         # A pass for input gradients kept its graph, so the loss may be of those gradients.
         self.saw_derivatives = False
         self._grad_scaler = grad_scaler
@@ -85,6 +87,28 @@ class Recorder:
             known, examples = set(map(id, self.inputs)), len(self.inputs[0])
             ids = [own for own in data if not own.is_floating_point() and len(own) == examples]
             self.inputs += [own for own in ids if id(own) not in known]
+
+    def note_sequences(self, sequences: Tensor) -> None:
+        """A layer was given these, shaped (length, examples, features).
+
+        Where the two sizes are equal, the model may have transposed its input itself.
+        """
+        length, examples = shape = sequences.shape[:2]
+        for own in self.inputs:
+            if own is sequences or (own.shape[:2] == shape and length != examples):
+                self.is_sequence_first = True
+
+    def hashes(self, grad: Tensor) -> list[Sequence[Tensor]]:
+        """Those of the waiting inputs, if any. `grad` is at the last layer's output."""
+        if not (self.hash_inputs and (inputs := self.inputs)):
+            return []
+        largest = max(inputs, key=Tensor.numel)
+        # A row of the output for each row of the input shows that `batch_first` was forgotten.
+        is_batch_first = grad.shape[:-1] == largest.shape[:1] != largest.shape[1:2]
+        if self.is_sequence_first and largest.ndim > 1 and not is_batch_first:
+            examples = largest.shape[1:2]
+            inputs = [own.transpose(0, 1) if own.shape[1:2] == examples else own for own in inputs]
+        return [self.hash_inputs(inputs, grad, self.step)]
 
     def live_weight(self, layer: Layer) -> Tensor:
         """The parameter that the module holds now. Under sharding it is the gathered one."""
@@ -128,8 +152,7 @@ class Recorder:
             statistics.clear()
         if not statistics.accepts(source + penalty):
             return None
-        if self.inputs and self.hash_inputs:
-            statistics.hashes.append(self.hash_inputs(self.inputs, grad, self.step))
+        statistics.hashes += self.hashes(grad)
         self.inputs = []
         statistics.backward_pass = backward_pass
         statistics.samples_offered += samples

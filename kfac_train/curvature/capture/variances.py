@@ -1,4 +1,4 @@
-"""Whether a model predicts its own variance beside its mean, as under a Gaussian likelihood."""
+"""Whether a model predicts a variance beside its mean, as a Gaussian or an affine flow does."""
 
 from collections.abc import Sequence
 
@@ -6,22 +6,24 @@ import torch
 from torch import Tensor
 
 
-def _correlations(x: Tensor, y: Tensor) -> Tensor:
-    x, y = (own - own.mean(-1, keepdim=True) for own in (x, y))
+def _correlations(x: Tensor, y: Tensor, counts: Tensor) -> Tensor:
+    """Along the last axis, over the entries where `counts` is true."""
+    x, y = (own.where(counts, 0) for own in (x, y))
+    x, y = ((own - own.sum(-1, keepdim=True) / counts.sum()) * counts for own in (x, y))
     return (x * y).sum(-1) * (x.square().sum(-1) * y.square().sum(-1)).rsqrt()
 
 
 def evidence_of_variances(gradients: Sequence[Tensor]) -> Tensor | None:
     """From samples of the gradients at a pass's heads. It is about 0.5 if so, or else near 0.
 
-    The means and the variances come from two heads, or are the halves of one. A variance's gradient
-    is negative just where the mean's is large, whatever the sign of that one.
+    The means and the variances come from two heads, or are the halves of one. The gradient of a
+    variance or a precision changes its sign where the mean's is large, whatever the sign of that.
     """
     if len(gradients) == 1 and len(gradients[0]) > 1:
         gradients = gradients[0].chunk(2, 1)
     if len(gradients) != 2 or gradients[0].shape != gradients[1].shape:
         return None
     both = torch.stack([own.flatten().float() for own in gradients])
-    signs = both.sign()
-    of_sizes = _correlations(signs, both.abs().log().flip(0)).amin()
-    return (-of_sizes - _correlations(*signs).abs()).nan_to_num(0)
+    signs, is_reached = both.sign(), (both != 0).all(0)
+    of_sizes = _correlations(signs, both.abs().log().flip(0), is_reached).abs().amax()
+    return (of_sizes - _correlations(signs[0], signs[1], is_reached).abs()).nan_to_num(0)
