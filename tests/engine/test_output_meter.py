@@ -100,7 +100,7 @@ def test_a_head_is_a_matrix_whose_output_reaches_the_loss_directly(run, heads):
 
 
 PRODUCTS = {
-    "all pairs of a sum": lambda a, b: (a.sum(1, True) ** 2 - (a * a).sum(1, True)) / 2 + b[:, :1],
+    "all pairs of a sum": lambda a, b: (a.sum(1) ** 2 - (a * a).sum(1)) / 2 + b[:, 0],
     "a sum of products": lambda a, b: (a * b).sum(1) + 3,
     "all pairs": lambda a, b: a @ b.T / 2,
     "an einsum": lambda a, b: torch.einsum("nd,nd->n", a, b),
