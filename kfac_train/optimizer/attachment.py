@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from kfac_train.curvature.capture.recorder import Recorder
+from kfac_train.curvature.capture.variances import has_loose_vectors
 from kfac_train.curvature.layers.layer import Layer
 from kfac_train.curvature.observer import Observer
 from kfac_train.curvature.ranks import group_of
@@ -108,7 +109,8 @@ class Attachment:
         # The hooks must not refer to `self`, or the model would keep a dropped optimizer attached.
         have_gradients = partial(_have_gradients, self.observer.recorder, self.own_layers)
         self._opponents = Opponents(self.model, names)
-        self.outputs = OutputMeter(self.observer.capture, have_gradients, self._opponents)
+        is_loose = has_loose_vectors(self.model) or bool(self.bare)
+        self.outputs = OutputMeter(self.observer.capture, have_gradients, self._opponents, is_loose)
         self._remove_hooks = weakref.finalize(self, _close, weakref.ref(self.outputs))
         self.observer.recorder.hash_inputs = hashes_and_probes
         self.buffers = BufferGuard(self.model)

@@ -15,11 +15,23 @@ from kfac_train.optimizer.hashes import hashes_of_values, scrambled
 HOPS = 8
 
 
-def _surroundings(nodes: Tensor, edges: Tensor) -> Tensor:
+def _surroundings(nodes: Tensor, edges: Tensor, further: Sequence[Tensor]) -> Tensor:
+    """A further vector of integers is taken to give each node's graph, and so is no feature."""
     hashes, (sources, targets) = hashes_of_values(nodes), edges % len(nodes)
+    ids = [own for own in further if own.ndim == 1 and not own.is_floating_point()]
+    owners = [own.long() for own in ids if len(own) == len(nodes)]
+    of_edges = torch.zeros_like(sources)
+    for own in further:
+        found = hashes_of_values(own)
+        if len(own) == len(nodes) and (own.ndim > 1 or own.is_floating_point()):
+            hashes = 3 * hashes + found
+        elif len(own) == len(sources) != len(nodes):
+            of_edges = 3 * of_edges + found
+        elif own.is_floating_point():
+            hashes = 3 * hashes + (found[owners[-1] % len(own)] if owners else found.sum())
     for _ in range(HOPS):
-        hashes = scrambled((3 * hashes).index_add_(0, targets, hashes[sources]))
-    return hashes
+        hashes = (3 * hashes).index_add_(0, targets, scrambled(hashes[sources] + of_edges))
+    return scrambled(hashes)
 
 
 def _of_rows(inputs: Sequence[Tensor], rows: int) -> Tensor:
@@ -42,8 +54,10 @@ def as_examples(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     are_nodes = nodes.ndim <= 2 and len(nodes) not in (1, edges.shape[-1])
     if not (are_nodes and edges.ndim == 2 and edges.dtype == torch.long):
         return inputs
-    # The edges may also join something else, such as the columns, or all users and items.
-    joins_rows = edges.amax() < len(nodes)
-    hashes = _surroundings(nodes, edges).where(joins_rows, _of_rows(inputs, len(nodes)))
+    # The edges may also join something else, such as the columns, or a few pairs to score.
+    is_joined = edges.new_zeros(len(nodes), dtype=torch.bool)
+    is_joined.index_fill_(0, edges[1] % len(nodes), True)
+    is_joined &= edges.amax() + 1 == len(nodes)
+    hashes = _surroundings(nodes, edges, others[1:]).where(is_joined, _of_rows(inputs, len(nodes)))
     # A single column would be taken for an id, whose repeats do no harm.
     return [torch.stack([hashes, scrambled(hashes)], 1)]

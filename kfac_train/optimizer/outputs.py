@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from kfac_train.curvature.batching import to_device
 from kfac_train.curvature.capture.hooks import Capture
@@ -45,12 +44,21 @@ class Output(NamedTuple):
     total: Tensor
     # Σ |g|, times the last pass's evidence that the model predicts its variance.
     weighted_evidence: Tensor
+    # Σ |g|, or 0 if neither a second output nor a loose parameter could hold a learned scale.
+    scalable_magnitude: Tensor
 
 
 class OutputMeter:
     """Keeps the readings of a step's backward passes."""
 
-    def __init__(self, capture: Capture, have_gradients: Callable[[], bool], opponents: Opponents):
+    def __init__(
+        self,
+        capture: Capture,
+        have_gradients: Callable[[], bool],
+        opponents: Opponents,
+        has_loose_vectors: bool,
+    ) -> None:
+        self._has_loose_vectors = has_loose_vectors
         self._capture, self._have_gradients, self._opponents = capture, have_gradients, opponents
         self.restart()
         capture.on_output = self._add
@@ -70,12 +78,15 @@ class OutputMeter:
         """The fields of `Output`, as one vector."""
         if not self._readings():
             return torch.zeros(len(Output._fields), device=device)
-        sums, readings = self._sums(device)[:, : len(Output._fields) - 1].sum(0), self._readings()
+        sums, readings = self._sums(device)[:, : len(Output._fields) - 2].sum(0), self._readings()
         latest = [own for own in readings if own.backward_pass == readings[-1].backward_pass]
         samples = [own.sample.to(device) for own in latest if own.sample is not None]
-        if (evidence := evidence_of_variances(samples)) is None:
-            return F.pad(sums, (0, 1))
-        return torch.cat([sums, evidence * sums[Output._fields.index("magnitude"), None]])
+        magnitude = sums[Output._fields.index("magnitude"), None]
+        # A sample of a single value for each example is a lone vector.
+        is_one_value = len(latest) == 1 and [len(own) for own in samples] == [1]
+        is_scalable = self._has_loose_vectors or not is_one_value
+        evidence = magnitude * evidence_of_variances(samples)
+        return torch.cat([sums, evidence, magnitude * is_scalable])
 
     def roles(self, device: torch.device) -> Tensor:
         """The fields of `games.Roles`, as one vector."""

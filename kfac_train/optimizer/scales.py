@@ -361,7 +361,8 @@ def _concentration(output: Output, targets: Tensor) -> Tensor:
 def _variance_evidence(output: Output, error_ratio: Tensor, targets: Tensor) -> Tensor:
     """Under any likelihood with a learned scale, the gradient grows as that scale shrinks."""
     rise = error_ratio.log() - RISE_ERRORS * targets.rsqrt()
-    return rise.clamp_max(0.5).maximum(output.weighted_evidence / output.magnitude)
+    weighted = (rise.clamp_max(0.5) * output.scalable_magnitude).maximum(output.weighted_evidence)
+    return weighted / output.magnitude
 
 
 def _with_output(before: Scales, batch: Batch, loss_scale: Tensor | float, step: int) -> Scales:

@@ -159,3 +159,13 @@ def test_a_learned_scale_does_not_collapse_on_a_small_table(outputs, loss_of):
         optimizer.step()
     # The true density scores 0.21, and the untrained model about 1.2.
     assert loss_of(model(inputs[256:]), targets[256:], model) < 0.8
+
+
+def test_a_loss_whose_weight_rises_is_not_taken_for_a_learned_scale_of_a_single_output():
+    model = nn.Sequential(nn.Linear(6, 8), nn.LayerNorm(8), nn.Linear(8, 1))
+    optimizer = KFACOptimizer(model, update_freq=1)
+    for step, inputs in enumerate(torch.randn(20, 64, 6), 1):
+        optimizer.zero_grad()
+        (step * F.l1_loss(model(inputs), inputs[:, :1])).backward()
+        optimizer.step()
+    assert Scales(*optimizer.state[model[0].weight]["scales"]).predicts_variance() == 0

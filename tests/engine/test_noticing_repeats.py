@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from kfac_train import KFACOptimizer
+from kfac_train.curvature.capture.inputs import examples_first
 from kfac_train.optimizer import hashes as hashing
 from kfac_train.optimizer.graphs import as_examples
 from kfac_train.optimizer.repeats import SKETCH_SIZE, merged, shares_of_data
@@ -213,6 +214,28 @@ def test_an_edge_list_that_does_not_join_the_rows_leaves_each_row_its_own_hash()
     forwards, backwards = (as_examples([edges, users, own]) for own in (items, items.flip(0)))
     assert len(hashes_of(forwards).unique()) == 32
     assert torch.equal(hashes_of(forwards), hashes_of(backwards).flip(0))
+
+
+@pytest.mark.parametrize("rows", [20, 38, 1])
+def test_a_graphs_further_inputs_count_for_its_nodes_its_edges_or_the_whole(rows):
+    edges = torch.arange(20).unfold(0, 2, 1).T
+    graph = torch.zeros(20).long(), torch.cat([edges, edges.flip(0)], 1)
+    first, second = (hashes_of(as_examples([*graph, own])) for own in torch.randn(2, rows, 3))
+    assert not torch.isin(first, second).any()
+
+
+def test_fresh_pairs_of_the_same_nodes_do_not_seem_to_repeat():
+    nodes, pairs = torch.randn(500, 4), torch.randint(500, (8, 2, 32))
+    pairs[:, 0, 0] = 499
+    assert share_of_data(merged(*(hashes_of(as_examples([nodes, own])) for own in pairs))) == 0
+
+
+@pytest.mark.parametrize("is_sequence_first", [False, True])
+def test_a_mask_that_is_larger_than_the_tokens_is_not_taken_for_the_data(is_sequence_first):
+    tokens = torch.randint(50, (4, 24))
+    given = tokens.T if is_sequence_first else tokens
+    found = examples_first([given, torch.ones(24, 24)], torch.ones(96, 50), is_sequence_first)
+    assert torch.equal(hashes_of(found), hashes_of([tokens]))
 
 
 def test_repeats_are_seen_where_no_layer_gives_samples():

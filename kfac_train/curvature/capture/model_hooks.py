@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_leaves
 
 from kfac_train.curvature.capture.hidden_hooks import HiddenHooks
+from kfac_train.curvature.capture.inputs import data_in, shows_sequence_first
 from kfac_train.curvature.capture.output_taps import OutputTaps, is_layer
 from kfac_train.curvature.capture.recorder import Recorder
 from kfac_train.curvature.capture.taps import Listener, can_tap, mark_batch, tap
@@ -47,30 +47,21 @@ def _make_compiler_check_hooks() -> None:
     config._config["skip_nnmodule_hook_guards"].default = False
 
 
-def _opened(value: Any) -> Any:
-    """The values of a mapping or of its like, such as a tokenizer's output or a batch of graphs."""
-    if isinstance(value, (Tensor, torch.fx.Proxy)) or not hasattr(value, "values"):
-        return value
-    return list(value.values()) if callable(value.values) else value
-
-
 def _first_tensor(value: Any) -> Tensor | None:
     if isinstance(value, Tensor):
         return value
-    value = _opened(value)
+    if (
+        hasattr(value, "values")
+        and callable(value.values)
+        and not isinstance(value, torch.fx.Proxy)
+    ):
+        value = list(value.values())
     if isinstance(value, (list, tuple)):  # Older compilers cannot trace `list | tuple`.
         for item in value:
             found = _first_tensor(item)
             if found is not None:
                 return found
     return None
-
-
-def _data_in(arguments: Any) -> list[Tensor]:
-    """The tensors that have examples and come from no trained layer."""
-    leaves = tree_leaves([_opened(own) for own in tree_leaves(arguments)])
-    tensors = [own for own in leaves if can_tap(own)]
-    return [own for own in tensors if own.ndim and own.numel() and not own.requires_grad]
 
 
 class TapSite:
@@ -180,9 +171,7 @@ class ModelHooks:
                 for recorder in self.recorders:
                     recorder.batch = batch
                     if recorder.hash_inputs is not None:
-                        recorder.inputs = _data_in((args, kwargs))
-        if compiling and self.gathers_all:
-            self._note_layout(module, args)
+                        recorder.inputs = data_in((args, kwargs))
         if compiling or not self.gathers_all:
             return
         # At a graph break this hook runs eagerly, but the matching `_leave` may be compiled.
@@ -202,18 +191,12 @@ class ModelHooks:
             # A loop may call the model's parts one by one. Checkpointing does so too, in backward.
             for recorder in self.recorders if torch._C._current_graph_task_id() < 0 else ():
                 if recorder.hash_inputs is not None:
-                    recorder.note_inputs_of_part(_data_in((args, kwargs)))
+                    recorder.note_inputs_of_part(data_in((args, kwargs)))
             self.outputs.begin_pass()
             self.uses.__enter__()
-        self._note_layout(module, args)
+        for recorder in self.recorders:
+            recorder.is_sequence_first |= shows_sequence_first(module, args, recorder.inputs)
         running.append(module)
-
-    def _note_layout(self, module: nn.Module, args: Any) -> None:
-        """By default, torch's recurrent layers and attention have examples on the second axis."""
-        is_sequence_first = getattr(module, "batch_first", True) is False
-        if is_sequence_first and args and isinstance(args[0], Tensor) and args[0].ndim == 3:
-            for recorder in self.recorders:
-                recorder.note_sequences(args[0])
 
     def _leave(
         self,

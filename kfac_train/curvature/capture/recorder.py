@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from kfac_train.curvature.capture.inputs import examples_first
 from kfac_train.curvature.capture.statistics import Place, Sampler, Statistics
 from kfac_train.curvature.diagnostics import PhaseTimer
 from kfac_train.curvature.layers.bags import unpacked
@@ -88,26 +89,11 @@ class Recorder:
             ids = [own for own in data if not own.is_floating_point() and len(own) == examples]
             self.inputs += [own for own in ids if id(own) not in known]
 
-    def note_sequences(self, sequences: Tensor) -> None:
-        """A layer was given these, shaped (length, examples, features).
-
-        Where the two sizes are equal, the model may have transposed its input itself.
-        """
-        length, examples = shape = sequences.shape[:2]
-        for own in self.inputs:
-            if own is sequences or (own.shape[:2] == shape and length != examples):
-                self.is_sequence_first = True
-
     def hashes(self, grad: Tensor) -> list[Sequence[Tensor]]:
         """Those of the waiting inputs, if any. `grad` is at the last layer's output."""
-        if not (self.hash_inputs and (inputs := self.inputs)):
+        if not (self.hash_inputs and self.inputs):
             return []
-        largest = max(inputs, key=Tensor.numel)
-        # A row of the output for each row of the input shows that `batch_first` was forgotten.
-        is_batch_first = grad.shape[:-1] == largest.shape[:1] != largest.shape[1:2]
-        if self.is_sequence_first and largest.ndim > 1 and not is_batch_first:
-            examples = largest.shape[1:2]
-            inputs = [own.transpose(0, 1) if own.shape[1:2] == examples else own for own in inputs]
+        inputs = examples_first(self.inputs, grad, self.is_sequence_first)
         return [self.hash_inputs(inputs, grad, self.step)]
 
     def live_weight(self, layer: Layer) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def _correlations(x: Tensor, y: Tensor, counts: Tensor) -> Tensor:
@@ -13,7 +13,17 @@ def _correlations(x: Tensor, y: Tensor, counts: Tensor) -> Tensor:
     return (x * y).sum(-1) * (x.square().sum(-1) * y.square().sum(-1)).rsqrt()
 
 
-def evidence_of_variances(gradients: Sequence[Tensor]) -> Tensor | None:
+def has_loose_vectors(model: nn.Module) -> bool:
+    """Whether it trains a number or a vector that is no layer's own, as a learned scale is."""
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            is_vector = parameter.numel() == max(parameter.shape, default=1)
+            if is_vector and parameter.requires_grad and not name.startswith(("weight", "bias")):
+                return True
+    return False
+
+
+def evidence_of_variances(gradients: Sequence[Tensor]) -> Tensor | float:
     """From samples of the gradients at a pass's heads. It is about 0.5 if so, or else near 0.
 
     The means and the variances come from two heads, or are the halves of one. The gradient of a
@@ -22,7 +32,7 @@ def evidence_of_variances(gradients: Sequence[Tensor]) -> Tensor | None:
     if len(gradients) == 1 and len(gradients[0]) > 1:
         gradients = gradients[0].chunk(2, 1)
     if len(gradients) != 2 or gradients[0].shape != gradients[1].shape:
-        return None
+        return 0.0
     both = torch.stack([own.flatten().float() for own in gradients])
     signs, is_reached = both.sign(), (both != 0).all(0)
     of_sizes = _correlations(signs, both.abs().log().flip(0), is_reached).abs().amax()
