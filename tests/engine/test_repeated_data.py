@@ -383,6 +383,12 @@ def test_a_batch_of_one_class_shows_the_lead_of_its_logits(classes):
     assert lead.item() == pytest.approx(2, abs=0.3)
 
 
+def test_a_wrong_offset_of_one_class_does_not_cancel_the_margin():
+    labels = torch.arange(60) % 3
+    logits = 2 * F.one_hot(labels) + torch.tensor([8.0, 0, 0])
+    assert margin_of(logits, logits.softmax(1) - F.one_hot(labels)) > 0.5
+
+
 def test_an_lstm_has_about_the_capacity_of_the_same_cell_made_of_linear_layers():
     lstm, head = nn.LSTM(8, 24), nn.Linear(24, 4)
     cell = nn.ModuleList([nn.Linear(8, 96), nn.Linear(24, 96)])

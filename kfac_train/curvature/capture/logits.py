@@ -87,8 +87,9 @@ def margin_of(values: Tensor, grad: Tensor) -> Tensor:
     # Each logit is compared with the mean of the others, so the batch's size does not matter.
     count = values.shape[axis]
     centred = (values - values.mean(axis, keepdim=True)) * (count / max(1, count - 1))
-    values = values.lerp(centred, _shows_prior(grad))
+    # Gradients also agree where the mean is wrong, which is no lead and is still taken out.
+    of_means = _total(grad * (centred - values)).clamp_min(0) * (1 - _shows_prior(grad))
     size = _total(sizes := grad.abs().sum(-1, keepdim=True))
     is_reversed = grad.amax(-1, keepdim=True) > (1 + IMBALANCE) * -grad.amin(-1, keepdim=True)
     is_other = _is_balanced(grad) & (_total(sizes * is_reversed) > REVERSED_SHARE * size)
-    return (-_total(grad * values) / size).masked_fill(is_other, torch.nan)[..., 0, 0]
+    return ((of_means - _total(grad * centred)) / size).masked_fill(is_other, torch.nan)[..., 0, 0]
