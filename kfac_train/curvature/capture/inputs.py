@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_leaves
 
 from kfac_train.curvature.capture.taps import can_tap
 
 
 def _is_like_mapping(value: Any) -> bool:
+    if isinstance(value, fx.Proxy):  # It pretends to have every method.
+        return False
     return hasattr(type(value), "keys") and callable(getattr(value, "values", None))
 
 
