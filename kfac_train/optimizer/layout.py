@@ -10,7 +10,7 @@ from kfac_train.curvature.layers.layer import Layer
 from kfac_train.optimizer.attachment import Attachment, Groups, OptimizerSettings
 from kfac_train.optimizer.ladder import Ladder, Rung, is_table
 from kfac_train.optimizer.matrices import MatrixWeight
-from kfac_train.optimizer.scales import mean_squares, spectral_sizes
+from kfac_train.optimizer.measures import mean_squares, spectral_sizes
 from kfac_train.optimizer.step_size import MAX_PEAK, TRAINED_PEAK, Shapes, StepSize
 from kfac_train.optimizer.tensors import is_bfloat16_card, working_dtype
 

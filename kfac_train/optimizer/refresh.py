@@ -11,7 +11,7 @@ from kfac_train.curvature.capture.statistics import Statistics
 from kfac_train.curvature.diagnostics import PhaseTimer
 from kfac_train.curvature.layers.layer import Layer
 from kfac_train.curvature.stacks import stacked_sums
-from kfac_train.optimizer import examples, radial, scales
+from kfac_train.optimizer import examples, measures, radial, scales
 from kfac_train.optimizer.attachment import Attachment
 from kfac_train.optimizer.evidence import Evidence
 from kfac_train.optimizer.factors import DiagonalFactor, Omission
@@ -136,15 +136,15 @@ class Refresh:
                 with self._timer.phase("decomposition"), true_float32():
                     traces = self._update_factors(bucket, own[FACTORS], gradient, is_head)
             momentum = bucket.read(own[STEP])
-            persistence = scales.persistence_of(momentum, gradient, beta, self._number)
+            persistence = measures.persistence_of(momentum, gradient, beta, self._number)
             matrices = bucket.read(weights[WEIGHTS])
-            squares, is_scale_free, sizes = scales.mean_squares(matrices), blank, blank - 1
+            squares, is_scale_free, sizes = measures.mean_squares(matrices), blank, blank - 1
             if self._number <= scales.SCALE_TEST_STEP:
-                is_scale_free = scales.are_scale_free(matrices, gradient, bucket.rule.neuron_axis)
+                is_scale_free = measures.are_scale_free(matrices, gradient, bucket.rule.neuron_axis)
             if self._evidence.needs_sizes:
-                sizes = scales.spectral_sizes(matrices, squares)
+                sizes = measures.spectral_sizes(matrices, squares)
             of_hooks = traces.sqrt() * self._batches**0.5
-            gradients_rms = scales.mean_squares(gradient).sqrt()
+            gradients_rms = measures.mean_squares(gradient).sqrt()
             self._found[bucket] = scales.Measured(
                 movement=traces,
                 root_trace=of_hooks,
@@ -152,7 +152,9 @@ class Refresh:
                 persistence=persistence,
                 is_scale_free=is_scale_free.to(blank),
                 mean_square=squares,
-                radial_share=scales.radial_shares(matrices, gradient, gradients_rms * squares**0.5),
+                radial_share=measures.radial_shares(
+                    matrices, gradient, gradients_rms * squares**0.5
+                ),
                 input_rank=torch.zeros_like(is_head),
                 spectral_size=sizes,
             )

@@ -10,27 +10,17 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from kfac_train.curvature import batching
 from kfac_train.curvature.capture.logits import CANCELLED
-from kfac_train.curvature.factors import cosine_basis
 from kfac_train.optimizer.examples import Examples
 from kfac_train.optimizer.games import Roles
+from kfac_train.optimizer.measures import FIRST_STEPS
 from kfac_train.optimizer.outputs import Output
-from kfac_train.optimizer.tensors import ramp, to_unit_norm, working_dtype
+from kfac_train.optimizer.tensors import ramp
 
 SCALES = "scales"
-POWER_ITERATIONS = 4
-# The rank of a matrix is judged by at most this many of its rows. A squared singular value under
-# this share of the mean adds no rank.
-RANK_ROWS, NEGLIGIBLE = 512, 1e-4
 # The weight of the past in each running average.
 MEMORY = 0.5
-# The first gradients of any run agree, which says nothing about the length of the steps.
-FIRST_STEPS = 20
-# A larger matrix's persistence is measured on evenly spaced rows with about this many entries.
-PERSISTENCE_ENTRIES = 1 << 18
 # The steps are too short while gradients agree by more than this cosine, unless less than this
 # share of the first error is left. Gradients also agree where a model only grows more certain.
 PERSISTENT, FITTED = 0.3, 0.15
@@ -41,12 +31,10 @@ MOMENTUM_NOISE = 1 / 9
 # Agreement counts where it is as if batches shared this many times as many examples as they do.
 CHANCE_MARGIN = 1.5
 # Matrices are tested for a free scale up to this step, as the first gradients may be zero or
-# skipped. The gradient's part along the neurons must be under this share of what is usual.
-SCALE_TEST_STEP, RADIAL_SHARE = 20, 1e-3
+# skipped.
+SCALE_TEST_STEP = 20
 # From this step on, a refresh does not depend on the step's number.
 USUAL_STEP = max(FIRST_STEPS, FIRST_ERROR_STEP, SCALE_TEST_STEP) + 1
-# With fewer neurons than this, a matrix could pass that test by chance.
-MIN_TESTED_NEURONS = 4
 # A factor that is made from the gradient has a steeper spectrum than one from samples. The product
 # of two such roots' traces is too low by a factor of 1.4 in MLPs, and of 2.3 in LSTMs.
 UNSEEN_CAPACITY = 2.0
@@ -58,10 +46,10 @@ MOSTLY = 0.6
 DECISIVE_SHARES = 0.5, 0.75
 # So does the evidence of a predicted variance, between these.
 VARIANCE_EVIDENCE = 0.2, 0.4
-# A batch's error has risen as far as it exceeds the first by more than this many standard errors.
-RISE_ERRORS = 1.0
 # So does the gradient's concentration. That of Gaussian errors is π / 2.
 CONCENTRATIONS = 2.0, 4.0
+# A batch's error has risen as far as it exceeds the first by more than this many standard errors.
+RISE_ERRORS = 1.0
 # With the first number of targets in a step, the momentum holds enough rare examples to average
 # them. Their concentration counts fully up to the second.
 FEW_TARGETS = 128.0, 64.0
@@ -234,75 +222,6 @@ SUMMED = Measured._fields.index("persistence")
 
 def have_sizes(scales: Tensor) -> Tensor:
     return (scales[:, Scales._fields.index("spectral_size")] > 0).all()
-
-
-def _has_low_rank(matrices: Tensor) -> Tensor:
-    """Whether over a third of the singular values are negligible."""
-    wide = matrices if matrices.shape[1] <= matrices.shape[2] else matrices.mT
-    rows = wide[:, :RANK_ROWS, :: math.ceil(wide.shape[2] / (4 * RANK_ROWS))]
-    rows = F.normalize(rows.to(working_dtype(rows.dtype)), dim=2)
-    with batching.true_float32():
-        cosines = rows.bmm(rows.mT)
-        # A row of zeros, as pruning leaves, counts as a row of its own.
-        cosines.diagonal(dim1=1, dim2=2).fill_(1 + NEGLIGIBLE)
-        identity = torch.eye(cosines.shape[1], dtype=rows.dtype, device=rows.device)
-        lower = torch.linalg.cholesky_ex(cosines).L
-        inverse = torch.linalg.solve_triangular(lower, identity, upper=False)
-    # This is the mean of NEGLIGIBLE / (NEGLIGIBLE + λ) over the eigenvalues λ of the cosines.
-    return ~(NEGLIGIBLE * inverse.square().sum(2).mean(1) < 1 / 3)
-
-
-def mean_squares(matrices: Tensor) -> Tensor:
-    norms = torch.linalg.vector_norm(matrices, dim=2).to(working_dtype(matrices.dtype))
-    return norms.square().mean(1) / matrices.shape[2]  # type: ignore[no-any-return]
-
-
-def spectral_sizes(matrices: Tensor, squares: Tensor) -> Tensor:
-    """They are found by power iteration. `squares` has the matrices' mean squares.
-
-    The spectral size shows training, which adds a few large singular values to a full spectrum.
-    An offset of all entries and a low rank have other causes, so neither counts.
-    """
-    count, rows, columns = matrices.shape
-    sizes = squares.sqrt().clamp_min(1e-30)
-    has_low_rank = _has_low_rank(matrices := matrices / sizes.view(-1, 1, 1).to(matrices.dtype))
-    matrices -= matrices.mean((1, 2), keepdim=True)
-    vectors = cosine_basis(columns, min(columns, 16), squares).T.to(matrices.dtype)
-    vectors = vectors.repeat(count, 1, 1)
-    for _ in range(POWER_ITERATIONS):
-        vectors = matrices.bmm(vectors.mT).mT.bmm(matrices)
-        norms = torch.linalg.vector_norm(vectors, dim=2, keepdim=True).clamp_min(1e-30)
-        vectors = vectors / norms
-    peaks = norms.amax((1, 2)).to(squares.dtype).sqrt() / (math.sqrt(rows) + math.sqrt(columns))
-    return sizes * peaks.masked_fill(has_low_rank, 1)
-
-
-def are_scale_free(weights: Tensor, gradient: Tensor, neuron_axis: int) -> Tensor:
-    """If the loss does not depend on a neuron's norm, its gradient is at right angles to it."""
-    if weights.shape[neuron_axis] < MIN_TESTED_NEURONS:
-        return weights.new_zeros(len(weights), dtype=torch.bool)
-    dtype, across = working_dtype(weights.dtype), 3 - neuron_axis
-    weights, gradient = (to_unit_norm(x.to(dtype, copy=True)) for x in (weights, gradient))
-    radial = torch.linalg.vecdot(weights, gradient, dim=across).square().sum(1)
-    by_chance = (weights.square_().sum(across) * gradient.square_().mean(across)).sum(1)
-    return radial < RADIAL_SHARE * by_chance
-
-
-def radial_shares(weights: Tensor, gradient: Tensor, norms: Tensor) -> Tensor:
-    """`norms` has the products of the two's root mean squares."""
-    slopes = torch.linalg.vecdot(weights, gradient).to(norms.dtype).sum(1)
-    return (slopes / norms).square().nan_to_num(0, 0) / weights[0].numel()
-
-
-def persistence_of(look_ahead: Tensor, gradient: Tensor, beta: Tensor, step: int) -> Tensor:
-    """Nesterov's look-ahead is (1 − β²) times the gradient, and β² times the earlier momentum."""
-    if step < FIRST_STEPS:
-        return gradient.new_zeros(len(gradient), dtype=working_dtype(gradient.dtype))
-    stride = math.ceil(gradient[0].numel() / PERSISTENCE_ENTRIES) | 1
-    look_ahead, gradient = look_ahead[:, ::stride], gradient[:, ::stride]
-    earlier = to_unit_norm(look_ahead.addcmul(gradient, beta.square() - 1))
-    products = earlier.mul_(to_unit_norm(gradient.clone())).sum(2)
-    return products.to(working_dtype(products.dtype)).sum(1)
 
 
 def _latest(past: Tensor, fresh: Tensor) -> Tensor:

@@ -36,10 +36,14 @@ def _nodes_since_calls(last: Any) -> Iterator[Any]:
         waiting += new
 
 
+def _follows_call(node: Any) -> bool:
+    return any(map(_is_call, _nodes_since_calls(node)))
+
+
 def _is_dot_product(node: Any) -> bool:
     if node.name() == POWER:  # A factorisation machine squares a sum, to get all pairs' products.
         base = _operands(node)[0]
-        return base.name() == SUM and any(map(_is_call, _nodes_since_calls(base)))
+        return base.name() == SUM and _follows_call(base)
     if node.name() == SUM:
         [node] = _operands(node)
         if node.name() != PRODUCT:
@@ -48,7 +52,7 @@ def _is_dot_product(node: Any) -> bool:
         return False
     # A vector times itself is only its length.
     factors = {edge for edge in node.next_functions if edge[0] is not None}
-    return len(factors) == 2 and all(any(map(_is_call, _nodes_since_calls(f))) for f, _ in factors)
+    return len(factors) == 2 and all(_follows_call(f) for f, _ in factors)
 
 
 def ends_in_dot_products(output: Tensor) -> bool:

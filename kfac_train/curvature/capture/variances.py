@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 
-def _correlations(x: Tensor, y: Tensor, counts: Tensor) -> Tensor:
-    """Along the last axis, over the entries where `counts` is true."""
-    x, y = (own.where(counts, 0) for own in (x, y))
-    x, y = ((own - own.sum(-1, keepdim=True) / counts.sum()) * counts for own in (x, y))
+def _correlations(x: Tensor, y: Tensor, is_used: Tensor) -> Tensor:
+    """Along the last axis, over the entries where `is_used` is true."""
+    x, y = (own.where(is_used, 0) for own in (x, y))
+    x, y = ((own - own.sum(-1, keepdim=True) / is_used.sum()) * is_used for own in (x, y))
     return (x * y).sum(-1) * (x.square().sum(-1) * y.square().sum(-1)).rsqrt()
 
 

@@ -1,0 +1,69 @@
+"""The two measurements from which KFACOptimizer judges a model's overconfidence."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from kfac_train import KFACOptimizer
+from kfac_train.curvature.capture.logits import margin_of
+from kfac_train.optimizer.scales import Scales
+
+
+def test_the_margin_is_the_slope_of_the_loss_as_the_logits_widen():
+    logits = torch.randn(64, 7).double() + torch.randn(7)
+    labels = (logits + torch.randn(64, 7)).argmax(1)
+    grad = logits.softmax(1) - F.one_hot(labels, 7)
+    wider, narrower = (
+        F.cross_entropy(logits + own * (logits - logits.mean(0)), labels, reduction="sum")
+        for own in (1e-5, -1e-5)
+    )
+    expected = 64 / 63 * ((narrower - wider) / 2e-5 / grad.abs().sum()).item()
+    assert margin_of(logits + 100 * torch.randn(64, 1), grad).item() == pytest.approx(
+        expected, 1e-2
+    )
+    assert margin_of(logits, grad * torch.randn(64, 1)).isnan()
+
+
+@pytest.mark.parametrize("classes", [1, 5])
+def test_a_batch_of_one_class_shows_the_lead_of_its_logits(classes):
+    logits = (0.3 * torch.randn(64, classes) + 2 * torch.eye(classes)[0]).requires_grad_()
+    labels = torch.zeros(64, dtype=torch.long)
+    loss = F.cross_entropy(F.pad(logits, (0, int(classes == 1))), labels)
+    [grad] = torch.autograd.grad(loss, logits)
+    # A softmax's gradient is split between the right class and the wrong ones.
+    lead = margin_of(logits.T, grad.T) if classes == 1 else 2 * margin_of(logits, grad)
+    assert lead.item() == pytest.approx(2, abs=0.3)
+
+
+def test_a_wrong_offset_of_one_class_does_not_cancel_the_margin():
+    labels = torch.arange(60) % 3
+    logits = 2 * F.one_hot(labels) + torch.tensor([8.0, 0, 0])
+    assert margin_of(logits, logits.softmax(1) - F.one_hot(labels)) > 0.5
+
+
+def test_an_lstm_has_about_the_capacity_of_the_same_cell_made_of_linear_layers():
+    lstm, head = nn.LSTM(8, 24), nn.Linear(24, 4)
+    cell = nn.ModuleList([nn.Linear(8, 96), nn.Linear(24, 96)])
+    for layer, name in zip(cell, ("ih", "hh")):
+        layer.load_state_dict({k: getattr(lstm, f"{k}_{name}_l0") for k in ("weight", "bias")})
+
+    def by_hand(steps):
+        hidden = memory = torch.zeros(32, 24)
+        for step in steps:
+            opening, keeping, new, showing = (cell[0](step) + cell[1](hidden)).chunk(4, 1)
+            memory = keeping.sigmoid() * memory + opening.sigmoid() * new.tanh()
+            yield (hidden := showing.sigmoid() * memory.tanh())
+
+    def capacity(body, call):
+        optimizer = KFACOptimizer(nn.ModuleList([body, head]), step_scale=1e-4, update_freq=1)
+        for inputs in torch.randn(8, 6, 32, 8):
+            optimizer.zero_grad()
+            logits = head(call(inputs)).flatten(0, 1)
+            F.cross_entropy(logits, torch.randint(4, (192,))).backward()
+            optimizer.step()
+        matrices = [own for own in body.parameters() if own.ndim == 2]
+        return sum(Scales(*optimizer.state[own]["scales"]).capacity for own in matrices)
+
+    expected = capacity(cell, lambda inputs: torch.stack(list(by_hand(inputs))))
+    assert 0.7 < capacity(lstm, lambda inputs: lstm(inputs)[0]) / expected < 1.4
