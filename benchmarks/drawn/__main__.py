@@ -3,7 +3,7 @@
     python -m benchmarks.drawn DATA [--seeds tuning]
 
 Choose constants on the range "tuning" alone. Once a rule has been changed for what "fresh" showed,
-that range is used up: move it on to seeds that have never been run. Seeds from 5000 on are unused.
+that range is used up: move it on to seeds that have never been run. Seeds from 5200 on are unused.
 """
 
 import argparse
@@ -18,10 +18,7 @@ from benchmarks.suite.races import Races, Record
 from benchmarks.suite.tables import show
 from kfac_train.comparison.report import table
 
-SEEDS = {
-    "tuning": [*range(80), *range(1000, 1200), *range(2000, 2200), *range(3000, 4800)],
-    "fresh": list(range(4800, 5000)),
-}
+SEEDS = {"tuning": range(5000), "fresh": range(5000, 5200)}
 # For each problem, the scored runs of each arm, and the trials of AdamW's search.
 RUNS, TRIALS = 2, 14
 # One arm is behind another if it trails by more than this share of the best arm's gain.
@@ -67,7 +64,7 @@ def main() -> None:
         losses = losses_of(Races(str(seed), problem, record, RUNS, TRIALS))
         verdicts = losses.verdicts()
         data = "repeated data" if dice.choices["repeats"] else "fresh data"
-        marks = [mark for mark in MARKS if dice.choices[mark]]
+        marks = [mark for mark in MARKS if dice.choices.get(mark)]
         for kind in ("all", data, *marks, dice.choices["family"]):
             kinds[kind].append(list(verdicts.values()))
         if verdicts["Behind the defaults"] or verdicts["Behind tuned AdamW"]:

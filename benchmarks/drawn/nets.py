@@ -12,6 +12,7 @@ from kfac_train.models.llama import LlamaBlock
 
 MakeModel = Callable[[], nn.Module]
 ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU, "tanh": nn.Tanh}
+NORMS = {None: nn.Identity, "layer": nn.LayerNorm, "batch": nn.BatchNorm1d}
 INITIALISERS: dict[str, Callable[[Tensor], object]] = {
     "torch": lambda weight: None,
     "0.02": partial(nn.init.normal_, std=0.02),
@@ -28,8 +29,8 @@ class Net(nn.Module):
         super().__init__()
         self.body, self.head = body, nn.Linear(width, outputs)
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self.head(self.body(inputs))
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.head(self.body(*inputs))
 
 
 class Residual(nn.Sequential):
@@ -37,7 +38,7 @@ class Residual(nn.Sequential):
         return x + super().forward(x)
 
 
-def _initialised(dice: Dice, make_net: Callable[[], Net]) -> MakeModel:
+def initialised(dice: Dice, make_net: Callable[[], Net]) -> MakeModel:
     initialise = INITIALISERS[dice.pick("weights", "torch", "torch", "torch", *INITIALISERS)]
     has_zero_head = dice.pick("zero head", True, *[False] * 9)
 
@@ -55,8 +56,7 @@ def _initialised(dice: Dice, make_net: Callable[[], Net]) -> MakeModel:
 
 def mlp(dice: Dice, inputs: int, outputs: int) -> MakeModel:
     width, depth = dice.pick("width", 16, 32, 64, 64, 96, 128), dice.pick("depth", 1, 2, 2, 3, 5)
-    norms = {None: nn.Identity, "layer": nn.LayerNorm, "batch": nn.BatchNorm1d}
-    norm = norms[dice.pick("norm", None, *norms)]
+    norm = NORMS[dice.pick("norm", None, *NORMS)]
     activation = ACTIVATIONS[dice.pick("activation", "relu", *ACTIVATIONS)]
     block = Residual if dice.pick("residual", True, False, False) else nn.Sequential
     dropout = dice.pick("dropout", 0.0, 0.0, 0.0, 0.1)
@@ -68,7 +68,7 @@ def mlp(dice: Dice, inputs: int, outputs: int) -> MakeModel:
         blocks = [block(*layer(width)) for _ in range(depth - 1)]
         return Net(nn.Sequential(nn.Flatten(), *layer(inputs), *blocks), width, outputs)
 
-    return _initialised(dice, make_net)
+    return initialised(dice, make_net)
 
 
 def convolutions(width: int, depth: int, norm: str | None) -> nn.Sequential:
@@ -85,7 +85,7 @@ def convolutions(width: int, depth: int, norm: str | None) -> nn.Sequential:
 def cnn(dice: Dice, outputs: int) -> MakeModel:
     width, depth = dice.pick("width", 16, 24, 32), dice.pick("depth", 2, 3, 4)
     norm = dice.pick("norm", None, "batch", "batch", "group")
-    return _initialised(dice, lambda: Net(convolutions(width, depth, norm), 4 * width, outputs))
+    return initialised(dice, lambda: Net(convolutions(width, depth, norm), 4 * width, outputs))
 
 
 class Transformer(nn.Module):
@@ -131,7 +131,7 @@ def language_model(dice: Dice, vocabulary: int, context: int) -> MakeModel:
             net.head.weight = body.get_parameter("tokens.weight")
         return net
 
-    return make_net if is_tied else _initialised(dice, make_net)
+    return make_net if is_tied else initialised(dice, make_net)
 
 
 class Fields(nn.Module):
@@ -155,7 +155,7 @@ def recommender(dice: Dice, fields: int, rows: int, outputs: int) -> MakeModel:
         mixer = [nn.Linear((fields + 1) * width, 2 * width), nn.ReLU()]
         return Net(nn.Sequential(Fields(fields, rows, width, std), *mixer), 2 * width, outputs)
 
-    return _initialised(dice, make_net)
+    return initialised(dice, make_net)
 
 
 class Adapted(nn.Module):

@@ -1,4 +1,4 @@
-"""The families of problems: their data, their model and their main loss."""
+"""The commonest families of problems: their data, their model and their main loss."""
 
 import copy
 import functools
@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from benchmarks.drawn import nets
 from benchmarks.drawn.dice import Dice
 from benchmarks.suite.images import cifar
-from benchmarks.suite.problem import Problem, save_cache, split_examples, train
+from benchmarks.suite.problem import Batch, Problem, save_cache, split_examples, train
 from benchmarks.suite.text import SHAKESPEARE, WIKITEXT, shuffled_windows
 from kfac_train.comparison.race_arms import BUILT_IN
 
@@ -30,13 +30,17 @@ class Task(NamedTuple):
     batches: tuple[int, ...] = (16, 32, 64, 128, 256)
     max_steps: int = 1000
     augment: Callable[[Tensor], Tensor] | None = None
+    # From a batch of inputs to what the model is given.
+    arguments: Callable[[Tensor], Batch] = lambda inputs: (inputs,)
+    # Whether it may get another loss, a second loss or augmentation.
+    takes_twists: bool = True
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(logits.flatten(0, -2), labels.flatten())
 
 
-def _labelled(dice: Dice, signal: Tensor) -> tuple[Tensor, Criterion]:
+def labelled(dice: Dice, signal: Tensor) -> tuple[Tensor, Criterion]:
     """Noisy targets for a signal of (examples, outputs), and a loss that suits them."""
     signal = (signal - signal.mean(0)) / signal.std()
     signal += dice.pick("noise", 0.0, 0.1, 0.3, 1.0) * torch.randn_like(signal)
@@ -54,7 +58,7 @@ def table(dice: Dice, data: Path) -> Task:
     columns, outputs = dice.pick("columns", 4, 12, 32, 64), dice.pick("outputs", 1, 3, 10)
     causes = torch.randn(SYNTHETIC_EXAMPLES, columns)
     hidden = causes @ torch.randn(columns, 16) * dice.between("bend", 0.5, 2) / columns**0.5
-    targets, criterion = _labelled(dice, hidden.sin() @ torch.randn(16, outputs))
+    targets, criterion = labelled(dice, hidden.sin() @ torch.randn(16, outputs))
     mixing = torch.eye(columns) + dice.pick("mixing", 0, 1) * torch.randn(columns, columns) / 4
     scales = dice.pick("inputs", 0.1, 1, 1, 1, 10) * torch.ones(columns)
     scales *= (dice.pick("uneven", 0, 0, 1) * torch.randn(columns)).exp()
@@ -67,7 +71,7 @@ def ratings(dice: Dice, data: Path) -> Task:
     ids = (rows * torch.rand(SYNTHETIC_EXAMPLES, fields) ** 3).long()
     vectors = torch.randn(fields, rows, 4)[torch.arange(fields), ids]
     signal = (vectors[:, 0] * vectors[:, 1]).sum(1, keepdim=True) + vectors[:, :, :1].sum(1)
-    targets, criterion = _labelled(dice, signal)
+    targets, criterion = labelled(dice, signal)
     return Task(nets.recommender(dice, fields, rows, 1), ids, targets, criterion, max_steps=600)
 
 
@@ -152,6 +156,3 @@ def fine_tuning(dice: Dice, data: Path) -> Task:
     pixels, labels = cifar(data, 8)
     kept = labels >= 5
     return Task(make_model, pixels[kept], labels[kept] - 5, cross_entropy, (16, 32, 64), 300)
-
-
-FAMILIES = {f.__name__: f for f in (table, ratings, images, reconstruction, text, fine_tuning)}

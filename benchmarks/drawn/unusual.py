@@ -1,14 +1,15 @@
-"""Small problems of kinds that the generator does not draw."""
+"""Small problems that each show one way in which the default could ruin a model."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from benchmarks.drawn.densities import Flow
 from benchmarks.drawn.twists import resized_crops
 from benchmarks.suite.images import cifar, classification_loss
 from benchmarks.suite.problem import Batch, Problem, split_examples
@@ -89,27 +90,11 @@ def mixture_density(data: Path) -> Problem:
     return _problem(lambda: mlp(8, 9), (rows, targets), loss)
 
 
-class Flow(nn.Module):
-    """Four affine couplings (Dinh et al., arXiv 1605.08803). It gives a negative log-density."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.couplings = nn.ModuleList(mlp(4, 8) for _ in range(4))
-
-    def forward(self, rows: Tensor) -> Tensor:
-        loss = rows.new_full((len(rows),), 4 * math.log(2 * math.pi))
-        for coupling in self.couplings:
-            kept, moved = rows.chunk(2, 1)
-            log_scales, shifts = coupling(kept).chunk(2, 1)
-            rows = torch.cat([moved * log_scales.tanh().exp() + shifts, kept], 1)
-            loss = loss - log_scales.tanh().sum(1)
-        return loss + rows.square().sum(1) / 2
-
-
 def flow(data: Path) -> Problem:
     """The density of 500 rows that lie near a curved surface."""
     rows = (_rows(500, 3) @ torch.randn(3, 8)).sin()
-    return _problem(Flow, (rows + 0.3 * torch.randn_like(rows),), lambda m, x: m(x).mean())
+    make_model = partial(Flow, partial(mlp, 4, 8), 4)
+    return _problem(make_model, (rows + 0.3 * torch.randn_like(rows),), lambda m, x: m(x).mean())
 
 
 class Reader(nn.Module):
