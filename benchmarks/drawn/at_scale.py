@@ -61,7 +61,7 @@ def chosen(run: Published) -> tuple[float, float]:
     scales = Scales(*torch.zeros(SCALE_COUNT, 1))._replace(
         first_rms=size, spectral_size=size, targets=torch.tensor([TARGETS_PER_TOKEN * run.tokens])
     )
-    shapes = Shapes([run.width], [False], run.weights, run.weights, False, run.width)
+    shapes = Shapes([run.width], [False], [False], run.weights, run.weights, False, run.width)
     peak = StepSize(shapes, size.device, size.dtype).automatic(torch.stack(scales, 1), run.steps)
     return peak.lengths.item() * run.width**0.5, 1 / peak.decays.item()
 

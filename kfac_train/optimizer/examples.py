@@ -11,17 +11,18 @@ from kfac_train.optimizer.hashes import hashes_of
 from kfac_train.optimizer.hybrids import HYBRIDS
 from kfac_train.optimizer.labels import labels_of
 from kfac_train.optimizer.near_duplicates import PROBE_COLUMNS, PROBES, RESERVOIR
-from kfac_train.optimizer.repeats import SKETCH, SKETCH_SIZE
+from kfac_train.optimizer.repeats import FIRST_EPOCH, SKETCH, SKETCH_SIZE
 from kfac_train.optimizer.simhashes import simhashes_of
 from kfac_train.optimizer.tensors import Tensors, ramp
 
 # The parts of a rank's row in a sum over ranks.
 PARTS = 1, SKETCH_SIZE, SKETCH_SIZE, PROBES * PROBE_COLUMNS
-# The entries of the first parameter's state that hold hashes, and their shapes.
+# The entries of the first parameter's state that describe examples, and their shapes.
 HASHES = {
     SKETCH: (SKETCH_SIZE,),
     HYBRIDS: (SKETCH_SIZE,),
     RESERVOIR: (near_duplicates.RESERVOIR_ROWS, near_duplicates.RESERVOIR_COLUMNS),
+    FIRST_EPOCH: (1,),
 }
 # A set is meant to be learned by heart if its examples times an epoch's steps are at most the first
 # number, as with a truth table, or a batch that tests a loop. Repeats count fully from the second.
@@ -86,11 +87,12 @@ def gathered(sums: Tensor) -> Examples:
 def _remembered(examples: Examples, state: Tensors, is_sound: Tensor) -> list[Tensor]:
     """The entries of `HASHES` with these examples. A sound step's go into the state."""
     device = examples.sketch.device
-    sketch, of_hybrids, reservoir = (state[key].to(device).view(own) for key, own in HASHES.items())
+    old = {key: state[key].to(device).view(shape) for key, shape in HASHES.items()}
     entries = [
-        repeats.merged(sketch, examples.sketch),
-        repeats.merged(of_hybrids, examples.hybrids),
-        near_duplicates.updated(reservoir, examples.probes),
+        sketch := repeats.merged(old[SKETCH], examples.sketch),
+        repeats.merged(old[HYBRIDS], examples.hybrids),
+        near_duplicates.updated(old[RESERVOIR], examples.probes),
+        repeats.first_epoch_of(sketch, old[FIRST_EPOCH]),
     ]
     for key, new in zip(HASHES, entries):
         kept = state[key]
@@ -113,8 +115,8 @@ def share_of_step(
 
     The `earlier` share holds until enough new examples refute it, so it outlasts `forget`.
     """
-    sketch, of_hybrids, reservoir = _remembered(examples, state, is_sound)
-    exact, highest = repeats.shares_of_data(sketch)
+    sketch, of_hybrids, reservoir, first_epoch = _remembered(examples, state, is_sound)
+    exact, highest = repeats.shares_of_data(sketch, first_epoch[0])
     of_one = exact.maximum(near_duplicates.share_of_data(reservoir) * are_logits.to(exact.device))
     held = earlier.to(exact.device).fmin(examples.number * highest)
     # Nobody augments a set that is to be learned by heart, so only exact repeats count here.

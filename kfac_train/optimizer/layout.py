@@ -55,6 +55,7 @@ class Layout:
         shapes = Shapes(
             fan_ins,
             are_embeddings=[layer.is_embedding for layer in firsts],
+            are_narrowing=[layer.inputs > layer.outputs for layer in firsts],
             shared_count=shared or self.weight_count,
             weight_count=self.weight_count,
             is_mostly_frozen=self._is_mostly_frozen,

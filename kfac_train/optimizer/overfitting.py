@@ -18,7 +18,8 @@ EPOCHS_PER_REPEAT, SCARCE_TARGETS = 2.0, 0.5
 # The decay's multiple of a matrix's fraction is this times the root of the repeats, and at most 1.
 REPEAT_DECAY = 0.4
 # Layers can stand in for each other, which K-FAC's sum over them ignores. So a matrix counts with
-# the first share of its capacity. Nothing stands in for a table's row, which takes the second.
+# the first share of its capacity. Nothing stands in for the rows of a table that has more of them
+# than its width, which takes the second.
 MATRIX_SHARE, TABLE_SHARE = 0.35, 2.0
 # Where a batch seems to hold more of the data than this, the task more likely has few inputs.
 MAX_DATA_SHARE = 0.5
@@ -38,9 +39,10 @@ ADAPTER_DECAY = 0.5
 # Where examples are scarce, matrices overshoot by this many steps times the overconfidence.
 OVERSHOOT_STEPS = 1.5
 # A trained model's step falls by this power of its passes over scarce data.
-SLOWING_POWER = 1.5
-# A trained model with no margin takes this share of the power by which repeats slow it.
-LEAST_SLOWING = 0.3
+SLOWING_POWER = 2.0
+# A trained model's margin stays near zero until it learns examples by heart. From this one on, it
+# is held back fully.
+MEMORISED_MARGIN = 0.25
 # A regression's restraint follows the share of its error that is left, up to the first number.
 # Until it has fitted any of that error, it takes only the second share of its restraint.
 MAX_RESTRAINT, FIRST_SHARE = 0.6, 1 / 3
@@ -98,15 +100,17 @@ def _true_share(scales: Scales) -> Tensor:
     return (breadth(scales) ** 3).fmax(USUAL_MOVEMENT / movement).clamp_max(1)
 
 
-def overconfidence(scales: Scales, is_lookup: Tensor) -> Tensor:
+def overconfidence(scales: Scales, is_long_table: Tensor) -> Tensor:
     """The margin that a new model could have learned by heart, over the one that it has.
 
     Above 1, its logits are too wide for new data. This is the ratio that MacKay's evidence (1992)
     brings to 1: the weights that the data determines, over those that the decay pays for. It is 1
     where nothing is known.
     """
-    capacity = (scales.capacity * (MATRIX_SHARE + (TABLE_SHARE - MATRIX_SHARE) * is_lookup)).sum()
-    capacity = capacity * _lowest_rank(scales).clamp(*LOW_RANKS) / LOW_RANKS[1]
+    shares = MATRIX_SHARE + (TABLE_SHARE - MATRIX_SHARE) * is_long_table
+    capacity = (
+        (scales.capacity * shares).sum() * _lowest_rank(scales).clamp(*LOW_RANKS) / LOW_RANKS[1]
+    )
     capacity = capacity * _true_share(scales)
     share = scales.data_share.clamp_max(MAX_DATA_SHARE)
     # A margin within a batch's noise of zero proves no overconfidence.
@@ -155,19 +159,24 @@ def cooling(scales: Scales, data: Data) -> Tensor:
     return scarcity(data.repeats) * (2 * fitted).clamp_max(1) * scales.is_likelihood()
 
 
+def _memorised(scales: Scales) -> Tensor:
+    """From 0 to 1, for a trained model. Only a likelihood's margin can show that it is below 1."""
+    return 1 - ramp(scales.margin, MEMORISED_MARGIN, 0) * scales.is_likelihood()
+
+
 def adapter_decay(scales: Scales) -> Tensor:
     """In a step. An adapter starts at zero, so decay leads back to the trained model."""
-    return ADAPTER_DECAY * scales.data_share * scales.are_logits()
+    return ADAPTER_DECAY * scales.data_share * scales.are_logits() * _memorised(scales).square()
 
 
 def slowing(scales: Scales, data: Data, how_trained: Tensor, of_head: Tensor) -> Tensor:
     """A regression's close fit needs short steps, and decay would wear a trained model away.
 
-    A trained head's margin stays near zero until the model begins to learn examples by heart.
+    A new head has a margin while its logits are too narrow, so only a trained head's counts.
     """
     error, is_likelihood = scales.error_left(), scales.is_likelihood()
     of_fit = error ** ((1 - is_likelihood) * data.repeats / (1 + data.repeats))
-    spared = (1 - LEAST_SLOWING - 2 * scales.margin).clamp_min(0) * of_head * is_likelihood
+    spared = (1 - _memorised(scales)) * of_head
     return of_fit / trained_slowing(data) ** (how_trained * (1 - spared))
 
 

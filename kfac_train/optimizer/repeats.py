@@ -10,8 +10,10 @@ from torch import Tensor
 
 # The first parameter's state keeps the sketch.
 SKETCH, SKETCH_SIZE = "examples_seen", 512
+# It also keeps how many distinct examples had been seen before any came again.
+FIRST_EPOCH = "examples_before_repeats"
 # Fewer examples than this that have come again prove nothing.
-MIN_REPEATS = 3
+MIN_REPEATS = 2
 
 
 def merged(*parts: Tensor) -> Tensor:
@@ -25,15 +27,27 @@ def merged(*parts: Tensor) -> Tensor:
     return kept.where(~is_repeated[order], -kept).where(kept < 2, 0)
 
 
-def shares_of_data(sketch: Tensor) -> tuple[Tensor, Tensor]:
+def _distinct(sketch: Tensor) -> Tensor:
+    kept = (sketch != 0).sum()
+    return (kept / sketch[-1].abs()).where(sketch[-1] != 0, kept)
+
+
+def first_epoch_of(sketch: Tensor, earlier: Tensor) -> Tensor:
+    """The distinct examples that were seen before any came again."""
+    return earlier.where((sketch < 0).any(), _distinct(sketch))
+
+
+def shares_of_data(sketch: Tensor, first_epoch: Tensor | float = 0.0) -> tuple[Tensor, Tensor]:
     """One example's share of the data set, and the highest that it could be.
 
     The first is 0 while too few have come again to tell, and is then equal to the second.
     """
-    kept, repeated = (sketch != 0).sum(), (sketch < 0).sum()
+    kept, repeated, seen = (sketch != 0).sum(), (sketch < 0).sum(), _distinct(sketch)
     again = repeated.clamp_min(MIN_REPEATS)
-    seen = (kept / sketch[-1].abs()).where(sketch[-1] != 0, kept)
     # Chao's estimate (1984) of the examples not yet seen. A few very common ones cannot sway it.
     unseen = (kept - again) ** 2 / (2 * again * kept).clamp_min(1)
+    # It counts the pairs of examples that could have been equal, and those of one epoch could not.
+    could_not = (first_epoch * kept / (seen * (kept + repeated))).square().clamp_max(1)
+    unseen = unseen * (1 - could_not.where(repeated >= MIN_REPEATS, 0))
     highest = 1 / (seen * (1 + unseen))
     return highest.where(repeated >= MIN_REPEATS, 0), highest

@@ -40,8 +40,10 @@ SHORTEST_RUN = 100
 # Until a schedule of any kind shows, steps also shrink by a power of time from this step on.
 SETTLING_STEP, SETTLING_POWER = 30, 0.25
 # The steps between refreshes, from each of these steps on.
-PERIODS = ((0, 20), (200, 40), (1000, 80))
+PERIODS = ((0, 20), (120, 40), (1000, 80))
 EARLY_REFRESHES = (1, 2, 4, 8)
+# By default these follow. A pretrained model can learn a small data set by heart in one period.
+WATCHFUL_REFRESHES = (13, 20, 28)
 # Cubes modulo a prime are as good as random numbers.
 SCATTERING_PRIME = 10_007
 
@@ -55,15 +57,15 @@ def last_refresh(step: int, update_freq: int | None) -> int:
     """
     since, period = PERIODS[bisect.bisect(PERIODS, (step, math.inf)) - 1]
     period = update_freq or period
-    if 0 < step < period:
-        return EARLY_REFRESHES[bisect.bisect(EARLY_REFRESHES, step) - 1]
     start = step - step % period
-    if update_freq or not start:
-        return start
+    if update_freq:
+        return start or max(own for own in (0, *EARLY_REFRESHES) if own <= step)
     due = start + period - 1 - start**3 % SCATTERING_PRIME % (period // 2)
-    if due <= step:
+    if start and due <= step:
         return due
-    return start if start == period else last_refresh(max(start, since) - 1, None)
+    if start > period:
+        return last_refresh(max(start, since) - 1, None)
+    return max(own for own in (0, *EARLY_REFRESHES, *WATCHFUL_REFRESHES) if own <= step)
 
 
 def is_refresh_due(step: int, update_freq: int | None) -> bool:

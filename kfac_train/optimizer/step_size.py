@@ -19,7 +19,7 @@ from kfac_train.optimizer.scales import PERSISTENT, Scales
 from kfac_train.optimizer.tensors import ramp
 
 # The benchmarks key their stored runs by it. Raise it when results change by more than rounding.
-RULE_VERSION = 15
+RULE_VERSION = 16
 # No matrix's length is above this share of its reference, whatever has been measured.
 MAX_FRACTION = 0.5
 # The movement of the output and the ceiling of the fraction, in a run of the usual length.
@@ -79,6 +79,8 @@ class Shapes(NamedTuple):
     # One for each matrix. An embedding's width stands for its fan-in.
     fan_ins: Sequence[int]
     are_embeddings: Sequence[bool]
+    # Which have more inputs than outputs, as a table with more rows than its width does.
+    are_narrowing: Sequence[bool]
     # The trained weights apart from tables, of which a batch reaches few rows, and with them.
     shared_count: int
     weight_count: int
@@ -117,6 +119,8 @@ class Start(NamedTuple):
     vector_reference: Tensor
     # Which matrices are embeddings and no more.
     is_lookup: Tensor
+    # Which of those have more rows than their width.
+    is_long_table: Tensor
     # Which began at zero inside a mostly frozen model.
     is_adapter: Tensor
 
@@ -226,7 +230,7 @@ def _head_lifts(scales: Scales, start: Start, data: Data) -> tuple[Tensor, Tenso
 
 def overconfidence_of(scales: Scales, start: Start) -> Tensor:
     """The size of a trained matrix says nothing about what it has learned from this data."""
-    return overfitting.overconfidence(scales, start.is_lookup) ** (1 - start.model).square()
+    return overfitting.overconfidence(scales, start.is_long_table) ** (1 - start.model).square()
 
 
 def repeat_decays(scales: Scales, start: Start, data: Data) -> Tensor:
@@ -249,6 +253,7 @@ class StepSize:
         self.may_overshoot = shapes.weight_count <= MAX_OVERSHOT_WEIGHTS
         self._usual_sizes = to_device(list(map(_usual_size, shapes.fan_ins)), device, dtype)
         self._are_embeddings = to_device(shapes.are_embeddings, device, torch.bool)
+        self._are_narrowing = to_device(shapes.are_narrowing, device, torch.bool)
         self._widths = to_device([min(1, n / WIDE) for n in shapes.fan_ins], device, dtype)
 
     def automatic(self, table: Tensor, run_length: float) -> PeakStep:
@@ -296,10 +301,10 @@ class StepSize:
 
     def left_out(self, table: Tensor, run_length: float) -> LeftOut:
         scales = Scales.of_model(table)
-        is_lookup = self._are_lookups(scales)
+        is_long = self._are_lookups(scales) & self._are_narrowing
         # A trained model's capacity is overstated, but a ratio above 1 changes nothing here.
         data = self.data_of(scales, run_length)
-        own = overfitting.left_out(scales, data, overfitting.overconfidence(scales, is_lookup))
+        own = overfitting.left_out(scales, data, overfitting.overconfidence(scales, is_long))
         # A rare example's gradient is one large singular value, which levelling would cut down.
         return own._replace(levelling=own.levelling.maximum(scales.rarity()))
 
@@ -328,9 +333,8 @@ class StepSize:
             references = references * lift.where(movements > 0, 1)
         of_vectors, caution = least.fmax(references.median()), OUTPUT_CAUTION**output
         references = references * _linear_lift(scales, references) ** (1 - own * model)
-        return Start(
-            references, model, own * model, output, caution, of_vectors, is_lookup, is_adapter
-        )
+        kinds = is_lookup, is_lookup & self._are_narrowing, is_adapter
+        return Start(references, model, own * model, output, caution, of_vectors, *kinds)
 
     def data_of(self, scales: Scales, run_length: float) -> Data:
         shapes = self._shapes

@@ -21,7 +21,9 @@ def powers_of_ten(limit):
 
 
 def rule(is_mostly_frozen=False):
-    shapes = Shapes(FAN_INS, [True, False, False, False], 10_000, 12_000, is_mostly_frozen, 64)
+    shapes = Shapes(
+        FAN_INS, [True, False, False, False], [True] * 4, 10_000, 12_000, is_mostly_frozen, 64
+    )
     return StepSize(shapes, torch.device("cpu"), torch.float32)
 
 

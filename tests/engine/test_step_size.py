@@ -158,7 +158,7 @@ def peak_step_of(width, targets):
         is_head=torch.tensor([0.0, 0, 1]),
         targets=torch.full((3,), float(targets)),
     )
-    shapes = Shapes([width] * 3, [True, False, False], 3200, 3200, False, width)
+    shapes = Shapes([width] * 3, [True, False, False], [True] * 3, 3200, 3200, False, width)
     return StepSize(shapes, sizes.device, sizes.dtype).automatic(torch.stack(scales, 1), 4800)
 
 
@@ -197,7 +197,7 @@ def test_a_large_batch_undoes_the_cut_for_a_wide_new_model(targets, peak, factor
         scales = Scales(*torch.zeros(len(Scales._fields), 1))._replace(
             first_rms=size, spectral_size=peak * size, targets=torch.tensor([float(targets)])
         )
-        shapes = Shapes([768], [False], weights, weights, False, 768)
+        shapes = Shapes([768], [False], [False], weights, weights, False, 768)
         rule = StepSize(shapes, size.device, size.dtype)
         return rule.automatic(torch.stack(scales, 1), 300).lengths.item()
 
