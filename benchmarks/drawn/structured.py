@@ -94,7 +94,9 @@ def forecasts(dice: Dice, data: Path) -> Task:
     pool = dice.pick("pool", "last", "last", "every")
     inputs, targets = windows[:, :-1], POOLS[pool](windows[:, 1:])
     criterion = F.l1_loss if dice.pick("absolute", True, False, False) else F.mse_loss
-    return _reading(dice, inputs, targets, criterion, channels, pool)
+    task = _reading(dice, inputs, targets, criterion, channels, pool)
+    # A loss that compares examples would be scored on neighbouring windows alone.
+    return task._replace(can_be_compared=False)
 
 
 class MessagePassing(nn.Module):

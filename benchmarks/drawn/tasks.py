@@ -32,8 +32,9 @@ class Task(NamedTuple):
     augment: Callable[[Tensor], Tensor] | None = None
     # From a batch of inputs to what the model is given.
     arguments: Callable[[Tensor], Batch] = lambda inputs: (inputs,)
-    # Whether it may get another loss, a second loss or augmentation.
+    # Whether it may get a second loss, augmentation or a loss that compares examples.
     takes_twists: bool = True
+    can_be_compared: bool = True
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:

@@ -68,7 +68,7 @@ def contrastive(outputs: Tensor, targets: Tensor) -> Tensor:
 def _losses_for(task: Task) -> list[Criterion]:
     if task.criterion is cross_entropy:
         return [hinge, contrastive] if task.targets.ndim == 1 else []
-    if task.criterion is F.binary_cross_entropy_with_logits or task.targets.ndim > 2:
+    if task.criterion is F.binary_cross_entropy_with_logits or not task.can_be_compared:
         return []
     return [ranking, contrastive] if task.targets.shape[1] >= 10 else [ranking]
 
