@@ -20,6 +20,7 @@ TOTAL_SECONDS = 570
 LINES_KEPT = 60
 _TIMING = [str(ROOT / "benchmarks/step_cost.py"), "--no-compile", "--baseline", "adamw"]
 _TIMING += ["--periods", "3"]
+_TESTS = "tests/engine/test_cuda.py", "tests/engine/test_cuda_findings.py"
 _ARMS = ["--arms", "muon", "kfac-optimizer"]
 
 
@@ -31,9 +32,7 @@ class Part(NamedTuple):
 
 
 PARTS = [
-    Part(
-        "CUDA tests", ["-m", "pytest", "-q", "--tb=line", "-n4", "tests/engine/test_cuda.py"], 300
-    ),
+    Part("CUDA tests", ["-m", "pytest", "-q", "--tb=line", "-n4", *_TESTS], 300),
     Part("A small MLP", [*_TIMING, *_ARMS, "kfac-optimizer-without-graphs", "--models", "mlp"], 60),
     Part("A Llama of 134M weights, 4,096 tokens", [*_TIMING, *_ARMS, "--models", "llama"], 120),
     Part("ResNet-50", [*_TIMING, *_ARMS, "--models", "resnet50", "--batch", "64"], 120),

@@ -17,7 +17,7 @@ from kfac_train.optimizer.schedule import PERIODS
 PERIOD, KFAC_PERIOD = PERIODS[0][1], 10
 # Past the frequent refreshes of the first steps.
 WARM_UP_STEPS = 10
-# On a GPU it is also past the captures of graphs, of which the refresh's at step 51 is the last.
+# On a GPU it is also past the captures of graphs, of which the refresh's at step 39 is the last.
 WARM_UP_STEPS_ON_A_CARD = 70
 # Both are KFACOptimizer with only a length of run. The second uses no CUDA graphs.
 OURS, WITHOUT_GRAPHS, TOTAL_STEPS = "kfac-optimizer", "kfac-optimizer-without-graphs", 1000

@@ -25,13 +25,13 @@ FAMILIES = {
 ORDERS = [*["shuffled"] * 10, *["with replacement"] * 4, "fixed"]
 
 
-def _indices(order: str, targets: Tensor, batch: int) -> Iterator[Tensor]:
+def _indices(order: str, targets: Tensor, batch: int, steps: int) -> Iterator[Tensor]:
     """A loader that does not shuffle gives its data as it is stored, which may be by class."""
     if order in ("shuffled", "with replacement"):
         return indices(len(targets), batch, order == "shuffled")
     stored = torch.arange(len(targets))
-    if order == "sorted":
-        stored = targets.flatten().argsort(stable=True)
+    if order == "sorted":  # A run of under one epoch must still see every class.
+        stored = targets[: steps * batch].flatten().argsort(stable=True)
     return (stored[(start + torch.arange(batch)) % len(stored)] for start in counting(0, batch))
 
 
@@ -65,7 +65,7 @@ def draw(seed: int, data: Path) -> tuple[Problem, Dice]:
         return model
 
     def batches() -> Iterator[Batch]:
-        for index in _indices(order, task.targets[:count], batch):
+        for index in _indices(order, task.targets[:count], batch, steps):
             inputs = task.inputs[index]
             yield task.augment(inputs) if task.augment else inputs, task.targets[index]
 

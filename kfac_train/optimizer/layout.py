@@ -4,8 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from kfac_train.curvature.batching import to_device
 from kfac_train.curvature.layers.layer import Layer
 from kfac_train.optimizer.attachment import Attachment, Groups, OptimizerSettings
 from kfac_train.optimizer.ladder import Ladder, Rung, is_table
@@ -45,6 +46,9 @@ class Layout:
         frozen = sum(p.numel() for p in attachment.model.parameters() if not _is_trained(p))
         self._is_mostly_frozen = frozen > self.weight_count
         self.step_size = self._make_step_size()
+        modules = [layers[0].kind.module for layers in self.layers_of.values()]
+        recurrent = [isinstance(own, nn.RNNBase | nn.RNNCellBase) for own in modules]
+        self.are_recurrent = to_device(recurrent, self.device, torch.bool)
         self.matrices: dict[Tensor, MatrixWeight] = {}
 
     def _make_step_size(self) -> StepSize:

@@ -40,9 +40,9 @@ ADAPTER_DECAY = 0.5
 OVERSHOOT_STEPS = 1.5
 # A trained model's step falls by this power of its passes over scarce data.
 SLOWING_POWER = 2.0
-# A trained model's margin stays near zero until it learns examples by heart. From this one on, it
-# is held back fully.
-MEMORISED_MARGIN = 0.25
+# A trained model's margin stays near zero until it learns examples by heart. It is held back fully
+# from this margin, or once only this share of its error is left.
+MEMORISED_MARGIN, MEMORISED_ERROR = 0.25, 0.5
 # A regression's restraint follows the share of its error that is left, up to the first number.
 # Until it has fitted any of that error, it takes only the second share of its restraint.
 MAX_RESTRAINT, FIRST_SHARE = 0.6, 1 / 3
@@ -124,12 +124,22 @@ def scarcity(repeats: Tensor) -> Tensor:
     return repeats / (EPOCHS_PER_REPEAT + repeats)
 
 
-def trained_slowing(data: Data) -> Tensor:
+def _memorised(scales: Scales) -> Tensor:
+    """From 0 to 1, for a trained model. Only a likelihood can show that it is below 1.
+
+    A loss of cosines has no margin, so the fall of the error counts too.
+    """
+    is_calibrated = ramp(scales.margin, MEMORISED_MARGIN, 0)
+    is_unfitted = ramp(scales.error_left(), MEMORISED_ERROR, 1)
+    return 1 - is_calibrated.minimum(is_unfitted) * scales.is_likelihood()
+
+
+def trained_slowing(scales: Scales, data: Data) -> Tensor:
     """A power of the epochs where targets are scarce, and 1 where they are plentiful.
 
     The first epoch is at full speed, since no repeat has been seen yet, so the power is above 1.
     """
-    return (1 + EPOCHS_PER_REPEAT * data.repeats) ** SLOWING_POWER
+    return (1 + EPOCHS_PER_REPEAT * data.repeats) ** (SLOWING_POWER * _memorised(scales))
 
 
 def left_out(scales: Scales, data: Data, overconfidence: Tensor) -> LeftOut:
@@ -159,25 +169,16 @@ def cooling(scales: Scales, data: Data) -> Tensor:
     return scarcity(data.repeats) * (2 * fitted).clamp_max(1) * scales.is_likelihood()
 
 
-def _memorised(scales: Scales) -> Tensor:
-    """From 0 to 1, for a trained model. Only a likelihood's margin can show that it is below 1."""
-    return 1 - ramp(scales.margin, MEMORISED_MARGIN, 0) * scales.is_likelihood()
-
-
 def adapter_decay(scales: Scales) -> Tensor:
     """In a step. An adapter starts at zero, so decay leads back to the trained model."""
     return ADAPTER_DECAY * scales.data_share * scales.are_logits() * _memorised(scales).square()
 
 
-def slowing(scales: Scales, data: Data, how_trained: Tensor, of_head: Tensor) -> Tensor:
-    """A regression's close fit needs short steps, and decay would wear a trained model away.
-
-    A new head has a margin while its logits are too narrow, so only a trained head's counts.
-    """
+def slowing(scales: Scales, data: Data, how_trained: Tensor) -> Tensor:
+    """A regression's close fit needs short steps, and decay would wear a trained model away."""
     error, is_likelihood = scales.error_left(), scales.is_likelihood()
     of_fit = error ** ((1 - is_likelihood) * data.repeats / (1 + data.repeats))
-    spared = (1 - _memorised(scales)) * of_head
-    return of_fit / trained_slowing(data) ** (how_trained * (1 - spared))
+    return of_fit / trained_slowing(scales, data) ** how_trained
 
 
 def decay_multiple(scales: Scales, data: Data, spread: Tensor, overconfidence: Tensor) -> Tensor:

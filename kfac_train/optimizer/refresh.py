@@ -262,6 +262,7 @@ class Refresh:
             known.data_share,
         )
         columns = scales.Measured(*measured.unbind(1))
+        columns.input_rank.masked_fill_(plan.layout.are_recurrent, 0)
         scale = 1.0 if loss_scale is None else loss_scale.to(old).view(())
         growth = old.new_zeros(len(old))
         for round, state in zip(plan.rounds, flats):

@@ -12,7 +12,8 @@ from torch import Tensor
 SKETCH, SKETCH_SIZE = "examples_seen", 512
 # It also keeps how many distinct examples had been seen before any came again.
 FIRST_EPOCH = "examples_before_repeats"
-# Fewer examples than this that have come again prove nothing.
+# Fewer examples than this that have come again prove nothing. Just so many may be common ones, so
+# they count only while the first repeat is recent.
 MIN_REPEATS = 2
 
 
@@ -50,4 +51,5 @@ def shares_of_data(sketch: Tensor, first_epoch: Tensor | float = 0.0) -> tuple[T
     could_not = (first_epoch * kept / (seen * (kept + repeated))).square().clamp_max(1)
     unseen = unseen * (1 - could_not.where(repeated >= MIN_REPEATS, 0))
     highest = 1 / (seen * (1 + unseen))
+    highest = highest.masked_fill((repeated == MIN_REPEATS) & (2 * first_epoch < seen), 0)
     return highest.where(repeated >= MIN_REPEATS, 0), highest

@@ -78,8 +78,8 @@ class Scales(NamedTuple):
     # The square of the gradient's part along the weight, over that along a random direction.
     radial_share: Tensor
     # The most directions that its inputs have filled, counted as tr(A^½)² / tr(A). Ids have no
-    # directions, so an embedding counts those of the gradients at its vectors. It stays 0 for a
-    # weight that no hook sees.
+    # directions, so an embedding counts those of the gradients at its vectors. A recurrent layer
+    # reads one step at a time, which says nothing of a sequence's directions, so it has 0.
     input_rank: Tensor
     # The e-folds that radial steps had added at the last refresh.
     growth: Tensor
@@ -267,7 +267,7 @@ def _with_weights(before: Scales, measured: Measured, batch: Batch) -> Scales:
         is_scale_free=measured.is_scale_free.maximum(before.is_scale_free),
         capacity=_averaged(before.capacity, _capacities(measured, batch.output.energy)),
         radial_share=_averaged(before.radial_share, measured.radial_share),
-        input_rank=(measured.input_rank * (measured.root_trace > 0)).fmax(before.input_rank),
+        input_rank=measured.input_rank.fmax(before.input_rank),
     )
 
 

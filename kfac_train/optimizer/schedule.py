@@ -40,7 +40,7 @@ SHORTEST_RUN = 100
 # Until a schedule of any kind shows, steps also shrink by a power of time from this step on.
 SETTLING_STEP, SETTLING_POWER = 30, 0.25
 # The steps between refreshes, from each of these steps on.
-PERIODS = ((0, 20), (120, 40), (1000, 80))
+PERIODS = ((0, 20), (200, 40), (1000, 80))
 EARLY_REFRESHES = (1, 2, 4, 8)
 # By default these follow. A pretrained model can learn a small data set by heart in one period.
 WATCHFUL_REFRESHES = (13, 20, 28)

@@ -202,7 +202,7 @@ def _lengthening(excess: Tensor) -> Tensor:
 def _gain(scales: Scales, start: Start, data: Data) -> Tensor:
     """It multiplies every step."""
     boost = _lengthening(scales.shortfall())
-    slowing = overfitting.slowing(scales, data, start.model, start.output)
+    slowing = overfitting.slowing(scales, data, start.model)
     slowing = (slowing * GENERATOR_STEP**scales.is_generator).clamp_min(1 / MAX_CUT)
     return _plenty(scales, start, data, scales.are_logits()) * boost * slowing
 
@@ -225,7 +225,8 @@ def _head_lifts(scales: Scales, start: Start, data: Data) -> tuple[Tensor, Tenso
     """
     degree = start.model * scales.is_head * (1 - start.layers)
     of_plenty = _plenty(scales, start, data, 0) / _plenty(scales, start, data, scales.are_logits())
-    return overfitting.trained_slowing(data).clamp_max(MAX_CUT) ** degree, of_plenty**degree
+    of_slowing = overfitting.trained_slowing(scales, data).clamp_max(MAX_CUT)
+    return of_slowing**degree, of_plenty**degree
 
 
 def overconfidence_of(scales: Scales, start: Start) -> Tensor:

@@ -7,7 +7,9 @@ from torch.nn import functional as F
 
 from kfac_train import KFACOptimizer
 from kfac_train.curvature.capture.logits import margin_of
+from kfac_train.optimizer.overfitting import MATRIX_SHARE, TABLE_SHARE
 from kfac_train.optimizer.scales import Scales
+from kfac_train.optimizer.step_size import overconfidence_of
 
 
 def test_the_margin_is_the_slope_of_the_loss_as_the_logits_widen():
@@ -67,3 +69,32 @@ def test_an_lstm_has_about_the_capacity_of_the_same_cell_made_of_linear_layers()
 
     expected = capacity(cell, lambda inputs: torch.stack(list(by_hand(inputs))))
     assert 0.7 < capacity(lstm, lambda inputs: lstm(inputs)[0]) / expected < 1.4
+
+
+def test_the_few_channels_of_an_lstm_are_not_taken_for_the_rank_of_its_sequences():
+    lstm, head = nn.LSTM(1, 16), nn.Linear(16, 4)
+    optimizer = KFACOptimizer(nn.ModuleList([lstm, head]))
+    logits = head(lstm(torch.randn(12, 32, 1))[0][-1])
+    F.cross_entropy(logits, torch.randint(4, (32,))).backward()
+    optimizer.step()
+    ranks = [
+        Scales(*own["scales"]).input_rank for own in optimizer.state.values() if "scales" in own
+    ]
+    assert ranks[0] == ranks[1] == 0 and ranks[2] > 1
+
+
+@pytest.mark.parametrize(("rows", "share"), [(16, MATRIX_SHARE), (17, TABLE_SHARE)])
+def test_only_a_table_with_more_rows_than_its_width_counts_for_more_than_a_matrix(rows, share):
+    model = nn.Sequential(nn.Embedding(rows, 16), nn.Linear(16, 4))
+    step_size = KFACOptimizer(model)._bind().layout.step_size
+
+    def overconfidence(capacities):
+        known = {"data_share": 0.1, "targets": 64, "logit_share": 1, "likelihood_share": 1}
+        scales = Scales(*torch.zeros(len(Scales._fields), 2))._replace(
+            capacity=torch.tensor(capacities),
+            **{k: torch.tensor(1.0 * v) for k, v in known.items()},
+        )
+        return overconfidence_of(scales, step_size.start_of(scales)).item()
+
+    ratio = overconfidence([1.0, 0.0]) / overconfidence([0.0, 1.0])
+    assert ratio == pytest.approx(share / MATRIX_SHARE)

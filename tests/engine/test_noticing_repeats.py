@@ -1,6 +1,7 @@
 """KFACOptimizer notices how often its examples come again."""
 
 import re
+import statistics
 from collections import UserDict
 
 import pytest
@@ -12,7 +13,7 @@ from kfac_train import KFACOptimizer
 from kfac_train.curvature.capture.inputs import examples_first
 from kfac_train.optimizer import hashes as hashing
 from kfac_train.optimizer.graphs import as_examples
-from kfac_train.optimizer.repeats import SKETCH_SIZE, merged, shares_of_data
+from kfac_train.optimizer.repeats import SKETCH_SIZE, first_epoch_of, merged, shares_of_data
 
 
 def share_of_data(sketch):
@@ -249,3 +250,27 @@ def test_repeats_are_seen_where_no_layer_gives_samples():
 
     data = torch.randn(96, 6)
     assert epochs_of(Weights(), [[data[own]] for own in shuffled_halves(48)]) == 41
+
+
+def estimated_size(batches):
+    sketch, first_epoch = torch.zeros(SKETCH_SIZE), torch.zeros(())
+    for batch in batches:
+        sketch = merged(sketch, hashes_of([batch]))
+        first_epoch = first_epoch_of(sketch, first_epoch)
+    return 1 / shares_of_data(sketch, first_epoch)[0].item()
+
+
+@pytest.mark.parametrize(("size", "batch"), [(400, 32), (20_000, 512)])
+def test_the_first_batch_of_a_second_epoch_gives_the_size_of_the_data(size, batch):
+    def estimate():
+        data = torch.randn(size, 3)
+        return estimated_size([*data[: 6 * batch].chunk(6), data[torch.randperm(size)[:batch]]])
+
+    # Were all pairs counted, it would be about three times too large.
+    assert statistics.median(estimate() for _ in range(9)) == pytest.approx(size, rel=0.35)
+
+
+def test_draws_with_replacement_give_the_size_of_the_data_too():
+    data = torch.randn(3000, 3)
+    sizes = [estimated_size(data[torch.randint(3000, (20, 16))]) for _ in range(9)]
+    assert statistics.median(sizes) == pytest.approx(3000, rel=0.3)

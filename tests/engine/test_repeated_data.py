@@ -10,7 +10,13 @@ from torch import nn
 from torch.nn import functional as F
 
 from kfac_train import KFACOptimizer
-from kfac_train.optimizer.overfitting import Data, decay_multiple, overconfidence, slowing
+from kfac_train.optimizer.overfitting import (
+    Data,
+    adapter_decay,
+    decay_multiple,
+    overconfidence,
+    slowing,
+)
 from kfac_train.optimizer.scales import CHANCE_MARGIN, SCALE_COUNT, Scales
 
 
@@ -337,9 +343,16 @@ def test_a_trained_head_is_slowed_further_as_its_margin_grows():
         scales = measured(error=0.5, margin=margin, logit_share=1.0, likelihood_share=1.0)
         return slowing(scales, data, one, head_is_trained * one).item()
 
-    assert slowed(0.0, True) == pytest.approx(10 ** (-1.5 * 0.3))
-    assert slowed(0.0, True) > slowed(0.2, True) > slowed(0.4, True) == pytest.approx(10**-1.5)
-    assert slowed(0.0, False) == pytest.approx(10**-1.5)
+    assert [slowed(own, True) for own in (0.0, 0.125, 0.4)] == pytest.approx([1, 0.1, 0.01])
+    assert slowed(0.0, False) == pytest.approx(0.01)
+
+
+@pytest.mark.parametrize(("likelihood", "margin", "decay"), [(1, 0, 0), (1, 1, 0.05), (0, 0, 0.05)])
+def test_an_adapter_is_spared_its_decay_while_a_likelihood_shows_no_margin(
+    likelihood, margin, decay
+):
+    scales = measured(data_share=0.1, logit_share=1.0, likelihood_share=likelihood, margin=margin)
+    assert adapter_decay(scales).item() == pytest.approx(decay)
 
 
 @pytest.mark.parametrize("activation", [nn.ReLU, nn.GELU])
