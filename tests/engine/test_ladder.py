@@ -152,7 +152,7 @@ def test_a_low_rung_forms_no_dense_factor():
 
 def test_refreshes_are_dense_at_first_and_then_thin_out():
     due = [step for step in range(1150) if is_refresh_due(step, None)]
-    assert due[:6] == [0, 1, 2, 4, 8, 20]
-    assert [step // 20 for step in due[6:15]] == list(range(1, 10))
+    assert due[:8] == [0, 1, 2, 4, 8, 13, 20, 28]
+    assert [step // 20 for step in due[8:17]] == list(range(1, 10))
     assert [step // 80 for step in due[-2:]] == [12, 13]
     assert [step for step in range(12) if is_refresh_due(step, 5)] == [0, 1, 2, 4, 5, 10]

@@ -72,14 +72,13 @@ def test_an_lstm_has_about_the_capacity_of_the_same_cell_made_of_linear_layers()
 
 
 def test_the_few_channels_of_an_lstm_are_not_taken_for_the_rank_of_its_sequences():
-    lstm, head = nn.LSTM(1, 16), nn.Linear(16, 4)
+    lstm, head = nn.LSTM(2, 16), nn.Linear(16, 4)
     optimizer = KFACOptimizer(nn.ModuleList([lstm, head]))
-    logits = head(lstm(torch.randn(12, 32, 1))[0][-1])
+    logits = head(lstm(torch.randn(12, 32, 2))[0][-1])
     F.cross_entropy(logits, torch.randint(4, (32,))).backward()
     optimizer.step()
-    ranks = [
-        Scales(*own["scales"]).input_rank for own in optimizer.state.values() if "scales" in own
-    ]
+    weights = lstm.weight_ih_l0, lstm.weight_hh_l0, head.weight
+    ranks = [Scales(*optimizer.state[own]["scales"]).input_rank for own in weights]
     assert ranks[0] == ranks[1] == 0 and ranks[2] > 1
 
 
@@ -94,7 +93,7 @@ def test_only_a_table_with_more_rows_than_its_width_counts_for_more_than_a_matri
             capacity=torch.tensor(capacities),
             **{k: torch.tensor(1.0 * v) for k, v in known.items()},
         )
-        return overconfidence_of(scales, step_size.start_of(scales)).item()
+        return overconfidence_of(scales, step_size.start_of(scales))[0].item()
 
     ratio = overconfidence([1.0, 0.0]) / overconfidence([0.0, 1.0])
     assert ratio == pytest.approx(share / MATRIX_SHARE)

@@ -270,7 +270,7 @@ def test_refreshes_soon_meet_a_batch_again_whatever_the_length_of_a_fixed_order(
 
 def test_the_last_refresh_is_the_latest_step_that_was_due():
     due = [step for step in range(1300) if is_refresh_due(step, None)]
-    assert due[:6] == [0, 1, 2, 4, 8, 20] and sum(step < 1000 for step in due) == 6 + 9 + 20
+    assert sum(step < 1000 for step in due) == 8 + 9 + 20
     for step in range(1300):
         assert last_refresh(step, None) == max(own for own in due if own <= step)
     assert [step for step in range(9, 40) if is_refresh_due(step, 10)] == [10, 20, 30]

@@ -1,5 +1,6 @@
 """KFACOptimizer notices how often its examples come again."""
 
+import math
 import re
 import statistics
 from collections import UserDict
@@ -83,7 +84,7 @@ def test_the_report_counts_the_epochs(how):
         optimizer.step()
     torch.compiler.reset()
     # Only one half has come again at a refresh, so more is taken to be unseen.
-    assert epochs_in(optimizer) == (None if "fresh" in how else 41)
+    assert epochs_in(optimizer) == (None if "fresh" in how else 45)
 
 
 @pytest.mark.parametrize(("channels", "side", "pad"), [(3, 32, 4), (1, 8, 1), (3, 100, 4)])
@@ -182,7 +183,7 @@ def test_examples_are_found_on_either_axis_of_sequences(how, is_fresh):
     call = torch.compile(model, backend="aot_eager", fullgraph=True) if how == "compiled" else None
     found = epochs_of(model, batches, call)
     torch.compiler.reset()
-    assert found == (None if is_fresh else 41)
+    assert found == (None if is_fresh else 45)
 
 
 class GraphNet(nn.Module):
@@ -249,7 +250,7 @@ def test_repeats_are_seen_where_no_layer_gives_samples():
             return (x[:, None] - self.weight).sin()
 
     data = torch.randn(96, 6)
-    assert epochs_of(Weights(), [[data[own]] for own in shuffled_halves(48)]) == 41
+    assert epochs_of(Weights(), [[data[own]] for own in shuffled_halves(48)]) == 45
 
 
 def estimated_size(batches):
@@ -257,10 +258,10 @@ def estimated_size(batches):
     for batch in batches:
         sketch = merged(sketch, hashes_of([batch]))
         first_epoch = first_epoch_of(sketch, first_epoch)
-    return 1 / shares_of_data(sketch, first_epoch)[0].item()
+    return (1 / shares_of_data(sketch, first_epoch)[0]).item()
 
 
-@pytest.mark.parametrize(("size", "batch"), [(400, 32), (20_000, 512)])
+@pytest.mark.parametrize(("size", "batch"), [(2000, 64), (20_000, 512)])
 def test_the_first_batch_of_a_second_epoch_gives_the_size_of_the_data(size, batch):
     def estimate():
         data = torch.randn(size, 3)
@@ -268,6 +269,12 @@ def test_the_first_batch_of_a_second_epoch_gives_the_size_of_the_data(size, batc
 
     # Were all pairs counted, it would be about three times too large.
     assert statistics.median(estimate() for _ in range(9)) == pytest.approx(size, rel=0.35)
+
+
+def test_two_common_examples_count_as_repeats_only_until_more_data_refutes_them():
+    data = torch.randn(16, 8, 3)
+    data[:, :2] = data[0, :2]
+    assert estimated_size(data[:2]) < 100 and estimated_size(data) == math.inf
 
 
 def test_draws_with_replacement_give_the_size_of_the_data_too():

@@ -126,7 +126,7 @@ def test_steps_follow_the_growth_by_at_most_four_times():
 
 def test_the_report_names_a_matrix_that_has_grown():
     optimizer = KFACOptimizer(model := mlp(), total_steps=300)
-    for _ in range(101):
+    for _ in range(161):
         optimizer.zero_grad()
         regression(model).backward()
         optimizer.step()

@@ -299,7 +299,7 @@ def test_an_adapter_decays_toward_the_frozen_model_only_on_repeated_data(example
     def size_of_adapter(**settings):
         torch.manual_seed(0)
         base, head = (nn.Linear(24, 24).requires_grad_(False) for _ in range(2))
-        down, up = nn.Linear(24, 2, bias=False), nn.Linear(2, 24, bias=False)
+        down, up = nn.Linear(24, 16, bias=False), nn.Linear(16, 24, bias=False)
         nn.init.zeros_(up.weight)
         optimizer = KFACOptimizer(
             nn.ModuleList([base, down, up, head]), total_steps=100, **settings
@@ -336,15 +336,13 @@ def test_logits_that_run_away_count_as_ever_more_overconfident():
     assert ratio(4.0) / ratio(1.0) == pytest.approx(4)
 
 
-def test_a_trained_head_is_slowed_further_as_its_margin_grows():
-    data, one = Data(*torch.tensor([1.0, 10.0, 4.5])), torch.tensor(1.0)
-
-    def slowed(margin, head_is_trained):
-        scales = measured(error=0.5, margin=margin, logit_share=1.0, likelihood_share=1.0)
-        return slowing(scales, data, one, head_is_trained * one).item()
-
-    assert [slowed(own, True) for own in (0.0, 0.125, 0.4)] == pytest.approx([1, 0.1, 0.01])
-    assert slowed(0.0, False) == pytest.approx(0.01)
+@pytest.mark.parametrize(
+    ("margin", "error", "factor"), [(0, 1, 1), (0.125, 1, 0.1), (0, 0.75, 0.1), (0.4, 0.9, 0.01)]
+)
+def test_a_trained_model_is_slowed_as_its_margin_grows_or_its_error_falls(margin, error, factor):
+    data = Data(*torch.tensor([1.0, 10.0, 4.5]))
+    scales = measured(error=error, margin=margin, logit_share=1.0, likelihood_share=1.0)
+    assert slowing(scales, data, torch.tensor(1.0)).item() == pytest.approx(factor)
 
 
 @pytest.mark.parametrize(("likelihood", "margin", "decay"), [(1, 0, 0), (1, 1, 0.05), (0, 0, 0.05)])
@@ -352,6 +350,7 @@ def test_an_adapter_is_spared_its_decay_while_a_likelihood_shows_no_margin(
     likelihood, margin, decay
 ):
     scales = measured(data_share=0.1, logit_share=1.0, likelihood_share=likelihood, margin=margin)
+    scales = scales._replace(error=scales.first_error)
     assert adapter_decay(scales).item() == pytest.approx(decay)
 
 
