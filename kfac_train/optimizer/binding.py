@@ -277,6 +277,7 @@ class Binding:
             loss_scale=loss_scale,
             betas=[float(group["betas"][0]) for group in groups],
             number=min(number, scales.USUAL_STEP),
+            steps=to_device([number + 1], layout.device, layout.dtype)[0],
             needs_sizes=not buffers.have_sizes.numbers[0],
             batches=batches,
         )

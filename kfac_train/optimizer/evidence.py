@@ -56,6 +56,8 @@ class Evidence(NamedTuple):
     betas: list[float]
     # The step's number, up to `scales.USUAL_STEP`.
     number: int
+    # The steps so far, with this one.
+    steps: Tensor
     needs_sizes: bool
     # The step's gradient may be of several batches, of which this optimizer saw only one.
     batches: int

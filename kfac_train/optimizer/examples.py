@@ -107,6 +107,7 @@ def share_of_step(
     are_logits: Tensor,
     error_left: Tensor,
     earlier: Tensor,
+    steps: Tensor,
 ) -> Tensor:
     """The share of the data set that these examples are, or 0 where its repeats do no harm.
 
@@ -125,7 +126,9 @@ def share_of_step(
     # True conflicts cannot be fitted. A model that reorders its rows shows false ones.
     conflicts = near_duplicates.conflicts_of_equals(reservoir).fmin(error_left.to(exact))
     are_copies = 1 - ramp(conflicts, *CONFLICTS)
-    return held.maximum(examples.number * of_one) * is_large * is_scarce * are_copies
+    share = held.maximum(examples.number * of_one)
+    is_late = repeats.beyond_first_epoch(share, steps.to(share))
+    return share * is_late * is_large * is_scarce * are_copies
 
 
 def forget(states: Iterable[Any]) -> None:

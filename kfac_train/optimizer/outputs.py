@@ -40,6 +40,8 @@ class Output(NamedTuple):
     weighted_slope: Tensor
     weighted_concentration: Tensor
     weighted_offset: Tensor
+    one_class_magnitude: Tensor
+    weighted_class: Tensor
     # Σ g
     total: Tensor
     # Σ |g|, times the last pass's evidence that the model predicts its variance.

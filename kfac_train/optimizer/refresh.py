@@ -260,6 +260,7 @@ class Refresh:
             known.are_logits(),
             known.error_left(),
             known.data_share,
+            self._evidence.steps,
         )
         columns = scales.Measured(*measured.unbind(1))
         columns.input_rank.masked_fill_(plan.layout.are_recurrent, 0)

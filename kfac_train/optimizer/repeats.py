@@ -8,13 +8,14 @@ in rising order, negated if seen more than once, with zeros in unused places.
 import torch
 from torch import Tensor
 
+from kfac_train.optimizer.tensors import ramp
+
 # The first parameter's state keeps the sketch.
 SKETCH, SKETCH_SIZE = "examples_seen", 512
 # It also keeps how many distinct examples had been seen before any came again.
 FIRST_EPOCH = "examples_before_repeats"
-# Fewer examples than this that have come again prove nothing. Just so many may be common ones, so
-# they count only while the first repeat is recent.
-MIN_REPEATS = 2
+# Repeats count from the first of these numbers of epochs so far, and fully from the second.
+FIRST_EPOCHS = 0.5, 1.0
 
 
 def merged(*parts: Tensor) -> Tensor:
@@ -44,12 +45,19 @@ def shares_of_data(sketch: Tensor, first_epoch: Tensor | float = 0.0) -> tuple[T
     The first is 0 while too few have come again to tell, and is then equal to the second.
     """
     kept, repeated, seen = (sketch != 0).sum(), (sketch < 0).sum(), _distinct(sketch)
-    again = repeated.clamp_min(MIN_REPEATS)
+    # The first repeat only marks the end of the first epoch, and those after it give the rate.
+    again = repeated - 1
     # Chao's estimate (1984) of the examples not yet seen. A few very common ones cannot sway it.
-    unseen = (kept - again) ** 2 / (2 * again * kept).clamp_min(1)
+    unseen = (kept - repeated) ** 2 / (2 * again.clamp_min(1) * kept).clamp_min(1)
     # It counts the pairs of examples that could have been equal, and those of one epoch could not.
     could_not = (first_epoch * kept / (seen * (kept + repeated))).square().clamp_max(1)
-    unseen = unseen * (1 - could_not.where(repeated >= MIN_REPEATS, 0))
-    highest = 1 / (seen * (1 + unseen))
-    highest = highest.masked_fill((repeated == MIN_REPEATS) & (2 * first_epoch < seen), 0)
-    return highest.where(repeated >= MIN_REPEATS, 0), highest
+    highest = 1 / (seen * (1 + unseen * (1 - could_not.where(again > 0, 0))))
+    return highest.where(again > 0, 0), highest
+
+
+def beyond_first_epoch(share: Tensor, steps: Tensor) -> Tensor:
+    """How far repeats count, from 0 to 1, after some steps that each saw this share of the data.
+
+    Examples that come again before an epoch can have passed are common ones, or have met by chance.
+    """
+    return ramp(share * steps, *FIRST_EPOCHS)

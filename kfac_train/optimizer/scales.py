@@ -105,6 +105,10 @@ class Scales(NamedTuple):
     variance_evidence: Tensor
     # The running k, where one example in k holds the gradient. It is 0 if those are still many.
     concentration: Tensor
+    # The class of the last batch that had only one, or 0.
+    sole_class: Tensor
+    # It becomes 1 when that class changes, and fades with each batch of several classes.
+    is_sorted: Tensor
     # 1 once the model has been found to be that part of a GAN.
     is_generator: Tensor
     is_discriminator: Tensor
@@ -139,13 +143,22 @@ class Scales(NamedTuple):
         """From 0 to 1, as far as that has been seen."""
         return ramp(self.concentration, *CONCENTRATIONS)
 
+    def chasing(self) -> Tensor:
+        """From 0 to 1, as far as the classes come in turns that outlast the momentum.
+
+        The model then only chases the present class, and forgets the others.
+        """
+        is_slow = ramp(self.persistence.mean(), 0, PERSISTENT)
+        return self.is_sorted * is_slow * self.are_logits()
+
     def rarity(self) -> Tensor:
         """From 0 to 1, as far as the gradient may hang on a few examples, such as a rare class's.
 
         A discriminator's calls each have one label, which says nothing about how rare it is.
         """
         of_size = ramp(self.targets, *TOO_FEW_TARGETS) * (self.targets > 0)
-        return self.has_rare_examples().maximum(of_size) * ~self.has_opponent()
+        seen = self.has_rare_examples().maximum(self.chasing())
+        return seen.maximum(of_size) * ~self.has_opponent()
 
     def has_opponent(self) -> Tensor:
         return self.is_generator + self.is_discriminator > 0
@@ -170,7 +183,7 @@ class Scales(NamedTuple):
 
     def shortfall(self) -> Tensor:
         """It is above 0 while the steps are too short."""
-        excess = (self.agreement() - PERSISTENT).clamp_min(0)
+        excess = (self.agreement() - PERSISTENT).clamp_min(0) * (1 - self.is_sorted)
         return excess.where(self.error_left() > self.fitted_error(), 0)
 
 
@@ -285,6 +298,15 @@ def _variance_evidence(output: Output, error_ratio: Tensor, targets: Tensor) -> 
     return weighted / output.magnitude
 
 
+def _with_classes(before: Scales, output: Output) -> Scales:
+    """A rare class leaves most batches with one class too, but that is always the same one."""
+    has_one = output.one_class_magnitude > output.magnitude / 2
+    sole = (output.weighted_class / output.one_class_magnitude).round()
+    has_changed = (sole != before.sole_class) & (before.sole_class > 0)
+    is_sorted = before.is_sorted.maximum(has_changed).where(has_one, before.is_sorted * MEMORY**0.5)
+    return before._replace(sole_class=sole.where(has_one, before.sole_class), is_sorted=is_sorted)
+
+
 def _with_output(before: Scales, batch: Batch, loss_scale: Tensor | float, step: int) -> Scales:
     output = batch.output
     energy, weighted_variance, magnitude = output.energy, output.weighted_variance, output.magnitude
@@ -342,7 +364,7 @@ def updated(
     own = torch.stack(_with_weights(before, measured, batch)[:OWN_COUNT], 1)
     own = own.where(own.isfinite().all(1, keepdim=True) & ~is_absent[:, None], old[:, :OWN_COUNT])
     new = _with_output(Scales(*own.unbind(1), *before[OWN_COUNT:]), batch, loss_scale, step)
-    new = new._replace(data_share=data_share.to(old))
+    new = _with_classes(new, batch.output)._replace(data_share=data_share.to(old))
     return torch.cat([own, torch.stack(new[OWN_COUNT:]).expand(len(old), -1)], 1)
 
 

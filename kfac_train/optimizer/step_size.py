@@ -203,7 +203,8 @@ def _gain(scales: Scales, start: Start, data: Data) -> Tensor:
     """It multiplies every step."""
     boost = _lengthening(scales.shortfall())
     slowing = overfitting.slowing(scales, data, start.model)
-    slowing = (slowing * GENERATOR_STEP**scales.is_generator).clamp_min(1 / MAX_CUT)
+    slowing = slowing * GENERATOR_STEP**scales.is_generator / MAX_GAIN ** scales.chasing()
+    slowing = slowing.clamp_min(1 / MAX_CUT)
     return _plenty(scales, start, data, scales.are_logits()) * boost * slowing
 
 

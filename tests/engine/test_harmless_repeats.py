@@ -20,7 +20,7 @@ def share_of(batches, gradient_of=lambda batch: torch.zeros(()), error=1.0):
         inputs = batch if type(batch) is tuple else [batch]
         found = examples.hashes_and_probes(inputs, gradient_of(batch), step)
         seen = examples.gathered(examples.for_sum([found], 0, 1, zero))
-        share = examples.share_of_step(seen, state, zero + 1, zero, zero + error, share)
+        share = examples.share_of_step(seen, state, zero + 1, zero, zero + error, share, zero + 1e4)
     return share.item()
 
 

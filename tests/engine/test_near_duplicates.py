@@ -24,9 +24,10 @@ def gathered(*ranks):
 
 def estimated_size(batches):
     state = {key: torch.zeros(shape).flatten() for key, shape in examples.HASHES.items()}
-    share = torch.zeros(())
+    share, steps = torch.zeros(()), torch.tensor(1e4)
     for batch in batches:
-        share = examples.share_of_step(seen := gathered([batch]), state, *torch.ones(3), share)
+        seen = gathered([batch])
+        share = examples.share_of_step(seen, state, *torch.ones(3), share, steps)
     return (seen.number / share).item()
 
 

@@ -13,16 +13,29 @@ from kfac_train.curvature.capture.logits import CANCELLED
 
 # A small batch may have one label by chance, so this many more examples are taken to differ.
 ADDED_EXAMPLES = 4
+# Fewer examples than this too often have one class by chance.
+MIN_CLASSMATES = 8
 
 
 class Unevenness(NamedTuple):
-    """Each is about 1 if all examples count alike."""
+    """The defaults are those of examples that count alike, and have several classes."""
 
     # It is k if one example in k holds all of the gradient.
     concentration: Tensor | float = 1.0
     # The error would fall by this factor if the model learned what all examples share. For a new
     # classifier, that is the concentration that it will have once it has learned the prior.
     offset: Tensor | float = 1.0
+    # If all examples have one class, these are 1 and that class, counted from 1.
+    has_one_class: Tensor | float = 0.0
+    sole_class: Tensor | float = 0.0
+
+
+def _sole_class(grad: Tensor, count: Tensor) -> Tensor:
+    """The gradient is negative only at an example's class. A lone logit stands for two classes."""
+    grad = grad if grad.shape[-1] > 1 else torch.cat([-grad, grad], -1)
+    members = (grad < 0).sum(-2)
+    most, number = members.max(-1)
+    return (number + 1) * ((most == members.sum(-1)) & (most == count) & (count >= MIN_CLASSMATES))
 
 
 def unevenness_of(grad: Tensor, are_logits: Tensor) -> Unevenness:
@@ -37,4 +50,5 @@ def unevenness_of(grad: Tensor, are_logits: Tensor) -> Unevenness:
     offset = 1 / (differences.abs().sum((-2, -1)) + ADDED_EXAMPLES / count[..., 0, 0])
     concentration = (sizes.square() * count).sum((-2, -1))
     concentration, offset = (own.nan_to_num(1).clamp_min(1) for own in (concentration, offset))
-    return Unevenness(concentration, offset**are_logits)
+    sole_class = _sole_class(grad, count[..., 0, 0])
+    return Unevenness(concentration, offset**are_logits, sole_class.sign(), sole_class)
