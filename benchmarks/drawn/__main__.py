@@ -3,7 +3,7 @@
     python -m benchmarks.drawn DATA [--seeds tuning]
 
 Choose constants on the range "tuning" alone. Once a rule has been changed for what "fresh" showed,
-that range is used up: move it on to seeds that have never been run. Seeds from 5200 on are unused.
+that range is used up: move it on to seeds that have never been run. Seeds from 5400 on are unused.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from benchmarks.suite.races import Races, Record
 from benchmarks.suite.tables import show
 from kfac_train.comparison.report import table
 
-SEEDS = {"tuning": range(5000), "fresh": range(5000, 5200)}
+SEEDS = {"tuning": range(5200), "fresh": range(5200, 5400)}
 # For each problem, the scored runs of each arm, and the trials of AdamW's search.
 RUNS, TRIALS = 2, 14
 # One arm is behind another if it trails by more than this share of the best arm's gain.

@@ -17,10 +17,11 @@ from kfac_train.optimizer.tensors import ramp
 EPOCHS_PER_REPEAT, SCARCE_TARGETS = 2.0, 0.5
 # The decay's multiple of a matrix's fraction is this times the root of the repeats, and at most 1.
 REPEAT_DECAY = 0.4
-# Layers can stand in for each other, which K-FAC's sum over them ignores. So a matrix counts with
-# the first share of its capacity. Nothing stands in for the rows of a table that has more of them
-# than its width, which takes the second.
-MATRIX_SHARE, TABLE_SHARE = 0.35, 2.0
+# Where inputs fill few directions, layers stand in for each other, which K-FAC's sum over them
+# ignores. So a matrix's capacity counts in full only from this rank of the model's broadest inputs.
+BROAD_RANK = 100.0
+# Nothing stands in for the rows of a table with more of them than its width. It takes this share.
+TABLE_SHARE = 2.0
 # Where a batch seems to hold more of the data than this, the task more likely has few inputs.
 MAX_DATA_SHARE = 0.5
 # Beyond this rank of the inputs, the capacity already tells how much can be learned by heart.
@@ -31,7 +32,10 @@ LOW_RANKS = 2.0, 5.0
 USUAL_MOVEMENT = 4.0
 # Once a model separates its examples, its margin grows without any gain on new ones. If more than
 # this counted, the decay would fade just as the logits ran away.
-MAX_MARGIN = 1.25
+MAX_MARGIN = 1.6
+# The loss grows only as the square of a wrong margin, while decay costs progress at once. So a
+# margin counts as at least this much, in the units of logits.
+TOLERATED_MARGIN = 0.4
 # Overconfidence changes the decay by at most the square of this factor, in either direction.
 MAX_OVERCONFIDENCE = 3.0
 # An adapter loses this many e-folds in each epoch at the peak.
@@ -107,15 +111,13 @@ def overconfidence(scales: Scales, is_long_table: Tensor) -> Tensor:
     brings to 1: the weights that the data determines, over those that the decay pays for. It is 1
     where nothing is known.
     """
-    shares = MATRIX_SHARE + (TABLE_SHARE - MATRIX_SHARE) * is_long_table
-    capacity = (
-        (scales.capacity * shares).sum() * _lowest_rank(scales).clamp(*LOW_RANKS) / LOW_RANKS[1]
-    )
-    capacity = capacity * _true_share(scales)
-    share = scales.data_share.clamp_max(MAX_DATA_SHARE)
-    # A margin within a batch's noise of zero proves no overconfidence.
-    squared_margin = scales.margin.clamp_max(MAX_MARGIN).square() + 1 / scales.targets
-    ratio = capacity * share / (scales.targets * squared_margin**0.75)
+    share = (scales.input_rank.amax().clamp(LOW_RANKS[1], BROAD_RANK) / BROAD_RANK).sqrt()
+    shares = share.where(scales.input_rank > 0, 1).masked_fill(is_long_table, TABLE_SHARE)
+    capacity = (scales.capacity * shares).sum() * _true_share(scales)
+    capacity = capacity * _lowest_rank(scales).clamp(*LOW_RANKS) / LOW_RANKS[1]
+    of_data = scales.data_share.clamp_max(MAX_DATA_SHARE)
+    margin = scales.margin.clamp_max(MAX_MARGIN).hypot(TOLERATED_MARGIN / scales.sharpness())
+    ratio = capacity * of_data / (scales.targets * margin**1.5)
     return ratio.where((ratio > 0) & ratio.isfinite(), 1) ** scales.is_likelihood()
 
 

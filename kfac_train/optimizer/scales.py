@@ -128,6 +128,10 @@ class Scales(NamedTuple):
         """From 0 to 1. A regression on few inputs may pass for logits in a batch or two."""
         return ramp(self.logit_share, *DECISIVE_SHARES)
 
+    def sharpness(self) -> Tensor:
+        """The inverse temperature, or 1 if that is more. A plain softmax's slope is up to 2."""
+        return (self.logit_slope / 2).clamp_min(1)
+
     def follows_targets(self) -> Tensor:
         """From 0 to 1. A preference or a reward lowers some targets, but not in every batch."""
         return ramp(self.likelihood_share, *DECISIVE_SHARES)

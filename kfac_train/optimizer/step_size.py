@@ -19,7 +19,7 @@ from kfac_train.optimizer.scales import PERSISTENT, Scales
 from kfac_train.optimizer.tensors import ramp
 
 # The benchmarks key their stored runs by it. Raise it when results change by more than rounding.
-RULE_VERSION = 16
+RULE_VERSION = 17
 # No matrix's length is above this share of its reference, whatever has been measured.
 MAX_FRACTION = 0.5
 # The movement of the output and the ceiling of the fraction, in a run of the usual length.
@@ -155,7 +155,7 @@ def _linear_lift(scales: Scales, references: Tensor) -> Tensor:
     Only logits have a known scale. A regression's targets may be as faint as its inputs.
     """
     movement = torch.linalg.vector_norm(references * scales.sensitivity.sqrt())
-    movement = movement * (scales.logit_slope / 2).clamp_min(1)  # A plain softmax's is up to 2.
+    movement = movement * scales.sharpness()
     lift = (LINEAR_MOVEMENT / movement).clamp(1, MAX_CUT * MAX_GAIN) ** scales.is_likelihood()
     return lift.where((movement > 0) & (scales.is_head == 1).all(), 1)
 

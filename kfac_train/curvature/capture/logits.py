@@ -14,6 +14,8 @@ CLOSE_FIT, IMBALANCE = 0.6, 0.1
 LOGIT_RANGE = 30.0
 # A sum that must cancel is below this share of its terms' 2-norm, even in 16 bits.
 CANCELLED = 0.01
+# The gradient does not show a contrastive loss's temperature, so it is taken to be the usual 0.1.
+COSINE_SLOPE = 20.0
 # A likelihood has less than this share of its gradient in vectors that lower their target.
 REVERSED_SHARE = 0.1
 # Between these mean cosines of its examples' gradients, a batch has too few labels to show a prior.
@@ -60,7 +62,7 @@ def slope_of_logits(values: Tensor, grad: Tensor) -> Tensor:
     of_sigmoid, is_sigmoid = _fit_of_logs(F.logsigmoid(values * side), grad * side)
     slope = of_softmax.where(is_softmax, 0).fmax(of_sigmoid.where(is_sigmoid, 0))
     slope = slope.nan_to_num(0, 1, 0).clamp_min(0)
-    return slope.masked_fill(_ignores_lengths(values, grad), 1)[..., 0, 0]
+    return slope.masked_fill(_ignores_lengths(values, grad), COSINE_SLOPE)[..., 0, 0]
 
 
 def _shows_prior(grad: Tensor) -> Tensor:
