@@ -90,7 +90,12 @@ def explain(
         if changed := [name for name, own in zip(names, factors.tolist()) if own > 2]:
             lines.append(f"Radial steps have more than {verb} the size of {_listed(changed)}.")
     lines += _of_game(scales, start, automatic)
-    if scales.rarity() > 0.5:
+    if scales.chasing() > 0.5:
+        lines.append(
+            "The data seems to be sorted by class. Steps are shortened, so that the model forgets "
+            "less of the earlier classes. It would learn far better from shuffled data."
+        )
+    elif scales.rarity() > 0.5:
         cause = "A few examples hold most of the gradient"
         if scales.has_rare_examples() <= 0.5:
             cause = "A batch is too small to show whether a few examples hold most of the gradient"

@@ -4,9 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from kfac_train.curvature.batching import to_device
+from kfac_train.curvature.layers.discovery import RECURRENT
 from kfac_train.curvature.layers.layer import Layer
 from kfac_train.optimizer.attachment import Attachment, Groups, OptimizerSettings
 from kfac_train.optimizer.ladder import Ladder, Rung, is_table
@@ -46,8 +47,10 @@ class Layout:
         frozen = sum(p.numel() for p in attachment.model.parameters() if not _is_trained(p))
         self._is_mostly_frozen = frozen > self.weight_count
         self.step_size = self._make_step_size()
-        modules = [layers[0].kind.module for layers in self.layers_of.values()]
-        recurrent = [isinstance(own, nn.RNNBase | nn.RNNCellBase) for own in modules]
+        reasons = attachment.observer.coverage.reasons
+        recurrent = [
+            reasons.get(own[0].kind.module) == RECURRENT for own in self.layers_of.values()
+        ]
         self.are_recurrent = to_device(recurrent, self.device, torch.bool)
         self.matrices: dict[Tensor, MatrixWeight] = {}
 

@@ -33,8 +33,8 @@ USUAL_MOVEMENT = 4.0
 # Once a model separates its examples, its margin grows without any gain on new ones. If more than
 # this counted, the decay would fade just as the logits ran away.
 MAX_MARGIN = 1.6
-# The loss grows only as the square of a wrong margin, while decay costs progress at once. So a
-# margin counts as at least this much, in the units of logits.
+# The loss grows only as the square of an error in the margin, while decay costs progress at once.
+# So a margin counts as at least this many units of a logit.
 TOLERATED_MARGIN = 0.4
 # Overconfidence changes the decay by at most the square of this factor, in either direction.
 MAX_OVERCONFIDENCE = 3.0
@@ -112,6 +112,7 @@ def overconfidence(scales: Scales, is_long_table: Tensor) -> Tensor:
     where nothing is known.
     """
     share = (scales.input_rank.amax().clamp(LOW_RANKS[1], BROAD_RANK) / BROAD_RANK).sqrt()
+    # A recurrent layer's rank is unknown, so it counts in full.
     shares = share.where(scales.input_rank > 0, 1).masked_fill(is_long_table, TABLE_SHARE)
     capacity = (scales.capacity * shares).sum() * _true_share(scales)
     capacity = capacity * _lowest_rank(scales).clamp(*LOW_RANKS) / LOW_RANKS[1]

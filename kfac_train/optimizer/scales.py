@@ -72,7 +72,7 @@ class Scales(NamedTuple):
     is_head: Tensor
     # 1 if the loss does not depend on the norm of any neuron's weights, as before a BatchNorm.
     is_scale_free: Tensor
-    # The weight's root mean square times tr(F^½), with F the Fisher matrix over Σ g² at the output.
+    # The weight's norm times tr(F^½), with F the Fisher matrix over Σ g² at the output.
     # It measures how much of the data the weight could learn by heart.
     capacity: Tensor
     # The square of the gradient's part along the weight, over that along a random direction.
@@ -186,7 +186,7 @@ class Scales(NamedTuple):
         return (self.persistence.mean() - chance) / (1 - chance)
 
     def shortfall(self) -> Tensor:
-        """It is above 0 while the steps are too short."""
+        """It is above 0 while the steps are too short. Batches of one class agree anyway."""
         excess = (self.agreement() - PERSISTENT).clamp_min(0) * (1 - self.is_sorted)
         return excess.where(self.error_left() > self.fitted_error(), 0)
 

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 from kfac_train import KFACOptimizer
 from kfac_train.curvature.capture.logits import margin_of
-from kfac_train.optimizer.overfitting import MATRIX_SHARE, TABLE_SHARE
+from kfac_train.optimizer.overfitting import BROAD_RANK, TABLE_SHARE
 from kfac_train.optimizer.scales import Scales
 from kfac_train.optimizer.step_size import overconfidence_of
 
@@ -82,18 +82,43 @@ def test_the_few_channels_of_an_lstm_are_not_taken_for_the_rank_of_its_sequences
     assert ranks[0] == ranks[1] == 0 and ranks[2] > 1
 
 
-@pytest.mark.parametrize(("rows", "share"), [(16, MATRIX_SHARE), (17, TABLE_SHARE)])
-def test_only_a_table_with_more_rows_than_its_width_counts_for_more_than_a_matrix(rows, share):
+def overconfidence(rows=16, **measured):
+    """Of a table and a head."""
     model = nn.Sequential(nn.Embedding(rows, 16), nn.Linear(16, 4))
     step_size = KFACOptimizer(model)._bind().layout.step_size
+    known = {"data_share": 0.1, "targets": 6400, "logit_share": 1, "likelihood_share": 1}
+    known |= {"capacity": [1, 1], "input_rank": [BROAD_RANK] * 2, "margin": 0.5, "logit_slope": 1}
+    scales = Scales(*torch.zeros(len(Scales._fields), 2))._replace(
+        **{name: torch.tensor(value).float() for name, value in (known | measured).items()}
+    )
+    return overconfidence_of(scales, step_size.start_of(scales)).item()
 
-    def overconfidence(capacities):
-        known = {"data_share": 0.1, "targets": 64, "logit_share": 1, "likelihood_share": 1}
-        scales = Scales(*torch.zeros(len(Scales._fields), 2))._replace(
-            capacity=torch.tensor(capacities),
-            **{k: torch.tensor(1.0 * v) for k, v in known.items()},
-        )
-        return overconfidence_of(scales, step_size.start_of(scales))[0].item()
 
-    ratio = overconfidence([1.0, 0.0]) / overconfidence([0.0, 1.0])
-    assert ratio == pytest.approx(share / MATRIX_SHARE)
+@pytest.mark.parametrize(("rows", "share"), [(16, 1), (17, TABLE_SHARE)])
+def test_only_a_table_with_more_rows_than_its_width_counts_for_more_than_a_matrix(rows, share):
+    ratio = overconfidence(rows, capacity=[1, 0]) / overconfidence(rows, capacity=[0, 1])
+    assert ratio == pytest.approx(share)
+
+
+def test_narrow_inputs_count_for_less_and_broad_ones_for_no_more_than_their_capacity():
+    narrow, broad, huge = (overconfidence(input_rank=[5, rank]) for rank in (25, 100, 4000))
+    assert 2 * narrow == pytest.approx(broad) == huge
+
+
+def test_a_calibrated_model_does_not_seem_ever_more_overconfident_as_its_margin_vanishes():
+    assert overconfidence(margin=0.0) < 1.1 * overconfidence(margin=0.1)
+    # Behind a low temperature the same margin is a wide one.
+    sharp = [overconfidence(margin=margin, logit_slope=40) for margin in (0.0, 0.1)]
+    assert sharp[0] > 5 * sharp[1]
+
+
+def test_the_capacity_is_the_norm_of_the_weight_times_the_traces_of_the_factors_roots():
+    model, inputs = nn.Linear(20, 6), torch.randn(512, 20) * torch.linspace(1, 3, 20)
+    optimizer, grad = KFACOptimizer(model, step_scale=1e-6), torch.randn(512, 6)
+    model(inputs).backward(grad)
+    optimizer.step()
+    factors = inputs.T @ inputs / len(inputs), grad.T @ grad / grad.square().sum()
+    first, second = (torch.linalg.eigvalsh(own).sqrt().sum() for own in factors)
+    capacity = Scales(*optimizer.state[model.weight]["scales"]).capacity
+    # Damping lowers each trace by a twentieth.
+    assert capacity.item() == pytest.approx((model.weight.norm() * first * second).item(), rel=0.15)

@@ -1,6 +1,5 @@
 """KFACOptimizer notices how often its examples come again."""
 
-import math
 import re
 import statistics
 from collections import UserDict
@@ -15,6 +14,7 @@ from kfac_train.curvature.capture.inputs import examples_first
 from kfac_train.optimizer import hashes as hashing
 from kfac_train.optimizer.graphs import as_examples
 from kfac_train.optimizer.repeats import SKETCH_SIZE, first_epoch_of, merged, shares_of_data
+from kfac_train.optimizer.scales import Scales
 
 
 def share_of_data(sketch):
@@ -267,14 +267,33 @@ def test_the_first_batch_of_a_second_epoch_gives_the_size_of_the_data(size, batc
         data = torch.randn(size, 3)
         return estimated_size([*data[: 6 * batch].chunk(6), data[torch.randperm(size)[:batch]]])
 
-    # Were all pairs counted, it would be about three times too large.
-    assert statistics.median(estimate() for _ in range(9)) == pytest.approx(size, rel=0.35)
+    # Were all pairs counted, it would be about three times too large. The first repeat is not
+    # counted, so it errs on the large side.
+    assert 0.8 < statistics.median(estimate() for _ in range(9)) / size < 1.5
 
 
-def test_two_common_examples_count_as_repeats_only_until_more_data_refutes_them():
-    data = torch.randn(16, 8, 3)
-    data[:, :2] = data[0, :2]
-    assert estimated_size(data[:2]) < 100 and estimated_size(data) == math.inf
+def shares_in_use(batches):
+    """After each step, the share of the data that a step is taken to see."""
+    model, shares = nn.Linear(3, 1), []
+    optimizer = KFACOptimizer(model, total_steps=len(batches))
+    for batch in batches:
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+        shares.append(Scales(*optimizer.state[model.weight]["scales"]).data_share.item())
+    return shares
+
+
+def test_a_few_common_examples_soon_stop_counting_as_repeats():
+    data = torch.randn(150, 16, 3)
+    data[:, :3] = data[0, :3]
+    assert not any(shares_in_use(data)[20:])
+
+
+def test_draws_that_meet_by_chance_count_only_once_an_epoch_can_have_passed():
+    data = torch.randn(6400, 3)
+    early, late = (shares_in_use(data[torch.randint(6400, (n, 128))])[-1] for n in (14, 150))
+    assert early == 0 and late == pytest.approx(128 / 6400, rel=0.3)
 
 
 def test_draws_with_replacement_give_the_size_of_the_data_too():

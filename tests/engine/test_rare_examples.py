@@ -18,7 +18,7 @@ LOSSES = {
 
 
 def unevenness(grad, are_logits=1.0):
-    return [float(own) for own in unevenness_of(grad, torch.tensor(are_logits))]
+    return [float(own) for own in unevenness_of(grad, torch.tensor(are_logits))[:2]]
 
 
 @pytest.mark.parametrize("scale", [1e-20, 1, 1e20])

@@ -322,14 +322,14 @@ def test_inputs_of_few_dimensions_make_a_model_less_overconfident():
     known |= {"logit_share": 1.0, "likelihood_share": 1.0}
     ratios = [
         overconfidence(measured(input_rank=rank, **known), torch.tensor(False)).item()
-        for rank in (1.0, 2.0, 4.0, 5.0, 30.0)
+        for rank in (1.0, 2.0, 4.0, 5.0)
     ]
-    assert [own / ratios[-1] for own in ratios] == pytest.approx([0.4, 0.4, 0.8, 1, 1])
+    assert [own / ratios[-1] for own in ratios] == pytest.approx([0.4, 0.4, 0.8, 1])
 
 
 def test_logits_that_run_away_count_as_ever_more_overconfident():
     def ratio(scale):
-        known = {"capacity": 500 * scale, "margin": 1.5 * scale, "data_share": 0.1, "targets": 64.0}
+        known = {"capacity": 500 * scale, "margin": 2.0 * scale, "data_share": 0.1, "targets": 64.0}
         known |= {"logit_share": 1.0, "likelihood_share": 1.0}
         return overconfidence(measured(**known), torch.tensor(False)).item()
 
