@@ -42,6 +42,7 @@ def any_scales(seed):
         growth=scales.growth * torch.randn(shape[0]).sign(),
         error=scales.error.minimum(scales.first_error.max()),
         data_share=scales.data_share.clamp_max(1e6),
+        is_sorted=scales.is_sorted.clamp_max(1),
         is_generator=torch.zeros(shape[0]),
         is_discriminator=torch.zeros(shape[0]),
     )
