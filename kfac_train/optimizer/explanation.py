@@ -92,8 +92,8 @@ def explain(
     lines += _of_game(scales, start, automatic)
     if scales.chasing() > 0.5:
         lines.append(
-            "The data seems to be sorted by class. Steps are shortened, so that the model forgets "
-            "less of the earlier classes. It would learn far better from shuffled data."
+            "The data seems to be sorted by class. The automatic step is shortened, so that less "
+            "of the earlier classes is forgotten. The model would learn more from shuffled data."
         )
     elif scales.rarity() > 0.5:
         cause = "A few examples hold most of the gradient"

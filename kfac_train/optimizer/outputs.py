@@ -42,6 +42,7 @@ class Output(NamedTuple):
     weighted_offset: Tensor
     one_class_magnitude: Tensor
     weighted_class: Tensor
+    weighted_squared_class: Tensor
     # Σ g
     total: Tensor
     # Σ |g|, times the last pass's evidence that the model predicts its variance.

@@ -304,8 +304,12 @@ def _variance_evidence(output: Output, error_ratio: Tensor, targets: Tensor) -> 
 
 def _with_classes(before: Scales, output: Output) -> Scales:
     """A rare class leaves most batches with one class too, but that is always the same one."""
-    has_one = output.one_class_magnitude > output.magnitude / 2
-    sole = (output.weighted_class / output.one_class_magnitude).round()
+    weight = output.one_class_magnitude
+    sole = (output.weighted_class / weight).round()
+    # All calls and ranks must have the same class, but for the rounding of these sums.
+    scatter = (output.weighted_squared_class - 2 * sole * output.weighted_class) / weight + sole**2
+    has_one = (weight > output.magnitude / 2) & (scatter < 1e-6 * sole**2)
+    has_one &= before.are_logits() > 0
     has_changed = (sole != before.sole_class) & (before.sole_class > 0)
     is_sorted = before.is_sorted.maximum(has_changed).where(has_one, before.is_sorted * MEMORY**0.5)
     return before._replace(sole_class=sole.where(has_one, before.sole_class), is_sorted=is_sorted)

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from kfac_train import KFACOptimizer
 from kfac_train.curvature.capture.rare_examples import unevenness_of
+from kfac_train.optimizer.scales import Scales
 
 FINDING = "sorted by class"
 
@@ -58,3 +59,33 @@ def test_the_finding_fades_once_the_data_is_shuffled():
     labels = torch.cat([torch.arange(4).repeat_interleave(160), torch.randint(4, (2560,))])
     share, report = trained(labels, classes=4)
     assert share < 0.7 and FINDING not in report
+
+
+def one_call_for_each_class(model):
+    labels = [torch.full((16,), label) for label in range(4)]
+    return sum(F.cross_entropy(model(0.1 * (torch.randn(16, 4) + own[0])), own) for own in labels)
+
+
+def frames_of_shuffled_clips(model):
+    labels = torch.randint(4, (16, 1)).expand(-1, 64)
+    return F.cross_entropy(model(0.1 * (torch.randn(16, 64, 4) + labels[..., None])).mT, labels)
+
+
+def regression_with_drifting_offsets(model):
+    inputs = torch.randn(32, 4)
+    return F.mse_loss(model(inputs), inputs[:, :1] + 9 * torch.randn(()))
+
+
+@pytest.mark.parametrize(
+    ("loss", "outputs"),
+    [(one_call_for_each_class, 4), (frames_of_shuffled_clips, 4)]
+    + [(regression_with_drifting_offsets, 1)],
+)
+def test_balanced_steps_with_uniform_parts_never_count_as_sorted(loss, outputs):
+    model = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, outputs))
+    optimizer = KFACOptimizer(model, total_steps=60, update_freq=2)
+    for _ in range(60):
+        optimizer.zero_grad()
+        loss(model).backward()
+        optimizer.step()
+        assert Scales(*optimizer.state[model[0].weight]["scales"]).is_sorted == 0

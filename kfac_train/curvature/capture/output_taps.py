@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from kfac_train.curvature.capture.direct_gradients import DirectGradients, norms
 from kfac_train.curvature.capture.dot_products import ends_in_dot_products
+from kfac_train.curvature.capture.rare_examples import confirmed
 from kfac_train.curvature.capture.readings import DirectPart, Reading, Summary, summary_of, sums_of
 from kfac_train.curvature.capture.taps import (
     Listener,
@@ -225,6 +226,7 @@ class OutputTaps:
         norm, magnitude = norms(grad, (2, 1))
         of_grad = _sample_like(sample, grad)
         readings, summary = [], summary_of(sample, of_grad)
+        summary = summary._replace(unevenness=confirmed(summary.unevenness, grad, magnitude))
         sums = sums_of(norm.square(), magnitude, summary, grad.sum(dtype=norm.dtype))
         is_open: Any = True
         for head in heads if whole is not None else ():

@@ -25,9 +25,10 @@ class Unevenness(NamedTuple):
     # The error would fall by this factor if the model learned what all examples share. For a new
     # classifier, that is the concentration that it will have once it has learned the prior.
     offset: Tensor | float = 1.0
-    # If all examples have one class, these are 1 and that class, counted from 1.
+    # If all examples have one class, these are 1, that class counted from 1, and its square.
     has_one_class: Tensor | float = 0.0
     sole_class: Tensor | float = 0.0
+    squared_class: Tensor | float = 0.0
 
 
 def _sole_class(grad: Tensor, count: Tensor) -> Tensor:
@@ -51,4 +52,15 @@ def unevenness_of(grad: Tensor, are_logits: Tensor) -> Unevenness:
     concentration = (sizes.square() * count).sum((-2, -1))
     concentration, offset = (own.nan_to_num(1).clamp_min(1) for own in (concentration, offset))
     sole_class = _sole_class(grad, count[..., 0, 0])
-    return Unevenness(concentration, offset**are_logits, sole_class.sign(), sole_class)
+    return Unevenness(
+        concentration, offset**are_logits, sole_class.sign(), sole_class, sole_class**2
+    )
+
+
+def confirmed(sample: Unevenness, grad: Tensor, magnitude: Tensor) -> Unevenness:
+    """A sample may lie within one sequence, so its class must hold for the whole gradient too."""
+    sums = grad[None].sum(tuple(range(grad.ndim)), dtype=magnitude.dtype)
+    # Either all of the negative part is in one column, or a lone logit has none.
+    negative = (magnitude - sums.sum()) / 2
+    holds = negative + sums.amin().clamp_max(0) < CANCELLED * magnitude
+    return Unevenness(*sample[:2], *(own * holds for own in sample[2:]))
