@@ -32,7 +32,7 @@ def test_the_optimizer_sees_texts_come_again_in_other_batches(name, texts):
     random, model = np.random.default_rng(0), MODELS[name]()
     data = [random.integers(12, size=random.integers(7, 11)) for _ in range(texts)]
     optimizer = KFACOptimizer(model, total_steps=100, update_freq=1)
-    for _ in range(8):
+    for _ in range(20):
         batch = pad_sequences([data[i] for i in random.permutation(texts)[:4]], [2] * 4)
         optimizer.zero_grad()
         score_tokens(model, batch).target.sum().backward()
